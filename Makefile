@@ -1,0 +1,35 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+comma := ,
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o '^GPU')
+EXTRAS ?= test,lint,mpi$(if $(GPU),$(comma)cuda)
+# Without a GPU, any build of this version serves; a CPU build is used where the index has one.
+TORCH ?= $(if $(GPU),torch,torch==2.13.0)
+READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
+
+.PHONY: verify test test-gpu bench lint
+
+verify: $(READY)
+	$(BIN)/ll-ep verify
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m gpu
+
+bench: $(READY)
+	$(BIN)/ll-ep bench
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests -name '*.h' -o -name '*.cpp')
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q '$(TORCH)' -e '.[$(EXTRAS)]'
+	touch $@

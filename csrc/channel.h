@@ -1,0 +1,160 @@
+// The handshake that dispatch and combine share: epochs, slots, arrivals and acknowledgements.
+#pragma once
+
+namespace ll_ep {
+
+// Every block of a kernel adds its share to a counter, and the shares of any grid add up to CALL.
+// They are even, which leaves the lowest bit for CLOSED.
+constexpr u32 CLOSED = 1;
+constexpr u32 ABSENT = ~0u;  // in place of the tag of a peer that is lost
+
+DEVICE u32 share_of(int blocks) { return block() == 0 ? CALL - 2 * (blocks - 1) : 2; }
+
+enum Half { SEND, RECEIVE };
+
+// A block reads this before it adds its own share, so it never sees the next epoch.
+DEVICE u32 epoch_of(const Rank& me, Kind kind, Half half) {
+  return load_flag(at<u64>(me.heap, heap::PROGRESS, kind, half)) / CALL;
+}
+
+// The tag describes the call. It lies beside the count so that one load fetches both.
+struct Arrival {
+  u32 count, tag;
+};
+
+DEVICE u32 count_after(u32 epoch) { return (epoch / 2 + 1) * CALL; }
+
+// Loading both slots lets the loads start before the epoch is known.
+struct SlotPair {
+  u64 even, odd;
+
+  DEVICE SlotPair(const u64* words) : even(load_flag(words)), odd(load_flag(words + 1)) {}
+  DEVICE u64 of(u32 epoch) const { return epoch % 2 ? odd : even; }
+};
+
+// Only kernels of the same kind close a counter, and those never run together. So all blocks of a
+// receive agree on whether a peer has arrived, however close to the deadline it comes.
+DEVICE void close_arrivals(const Rank& me, Kind kind, int peer) {
+  for (int slot = 0; slot < 2; ++slot) {
+    set_flag_bits(at<u32>(me.heap, heap::ARRIVED, kind, peer, slot), CLOSED);
+  }
+}
+
+// A block's view of a send, in shared memory.
+struct Outlets {
+  u32 epoch;
+  u8* heaps[WORLD];  // null unless the peer is mapped and may be written to
+  bool staged[WORLD];
+};
+
+// Waits until each peer has read what this rank last wrote to the slot. Stores depend on the
+// outcome and are never speculated, so they need no fence. A barrier must follow.
+template <class Opened>
+DEVICE void open_outlets(const Rank& me, Kind kind, Outlets& outlets, Opened opened) {
+  wait_for_peers(me, [&](int peer, bool expired) {
+    const Peer link = me.peers[peer];
+    const u32 epoch = epoch_of(me, kind, SEND);
+    const SlotPair consumed(at<u64>(me.heap, heap::CONSUMED, kind, peer));
+    const bool lost = is_lost(me, peer);
+    const bool open = !lost && int(u32(consumed.of(epoch)) + 1 - epoch) >= 0;
+    if (!open) {
+      if (!lost && !expired) return false;
+      if (!lost) give_up_on(me, kind, peer, epoch_of(me, COMBINE, RECEIVE));
+      close_arrivals(me, kind, peer);
+    }
+    if (peer == 0) outlets.epoch = epoch;
+    outlets.heaps[peer] = open && is_mapped(link) ? link.heap : nullptr;
+    outlets.staged[peer] = open && !is_mapped(link);
+    opened(peer, epoch);
+    return true;
+  });
+}
+
+DEVICE Arrival* arrival_at(u8* peer_heap, const Rank& me, Kind kind, u32 epoch) {
+  return at<Arrival>(peer_heap, heap::ARRIVED, kind, me.index, epoch % 2);
+}
+
+// Ends a send that has `senders` blocks: publishes this block's stores to the mapped peers.
+DEVICE void announce(const Rank& me, Kind kind, const Outlets& outlets, int senders) {
+  sync_block();
+  each_watched_peer([&](int peer) {
+    u8* peer_heap = outlets.heaps[peer];
+    if (peer == 0)
+      add_to_flag(at<u64>(me.heap, heap::PROGRESS, kind, SEND), u64(share_of(senders)));
+    release_fence();  // covers the whole block's stores, by way of the barrier
+    if (peer_heap) {
+      add_to_flag(&arrival_at(peer_heap, me, kind, outlets.epoch)->count, share_of(senders));
+    }
+  });
+}
+
+// A NIC's writes are not atomic with the GPU's, so an unmapped peer signals a word of its own.
+// Whichever block sees that carries it over to the counter.
+DEVICE void relay_signal(const Rank& me, Kind kind, int peer) {
+  const u32 epoch = epoch_of(me, kind, RECEIVE);
+  u64* signal = at<u64>(me.heap, heap::SIGNALS, kind, peer, epoch % 2);
+  const u64 word = load_flag(signal);
+  if (u32(word) != count_after(epoch) || !transport::confirm(signal, word)) return;
+  Arrival* arrival = at<Arrival>(me.heap, heap::ARRIVED, kind, peer, epoch % 2);
+  store_flag(&arrival->tag, u32(word >> 32));
+  release_fence();
+  replace_flag(&arrival->count, count_after(epoch) - CALL, count_after(epoch));
+}
+
+// A block's view of a receive, in shared memory.
+struct Inlets {
+  u32 epoch;
+  u32 tags[WORLD];
+  Peer links[WORLD];
+};
+
+// Waits until each peer has delivered or is lost. A barrier must follow.
+template <class Settled>
+DEVICE void await_inlets(const Rank& me, Kind kind, Inlets& inlets, Settled settled) {
+  wait_for_peers(me, [&](int peer, bool expired) {
+    const Peer link = me.peers[peer];
+    if (!is_mapped(link)) relay_signal(me, kind, peer);
+    const u32 epoch = epoch_of(me, kind, RECEIVE);
+    const u64 word = SlotPair(at<u64>(me.heap, heap::ARRIVED, kind, peer)).of(epoch);
+    const u32 count = word;
+    const bool arrived = count == count_after(epoch);
+    if (!arrived && !(count & CLOSED)) {
+      const bool lost = is_lost(me, peer);
+      if (!lost && !expired) return false;
+      u32* counter = at<u32>(me.heap, heap::ARRIVED, kind, peer, epoch % 2);
+      if (!replace_flag(counter, count, count | CLOSED)) return false;
+      if (!lost) give_up_on(me, kind, peer, epoch_of(me, COMBINE, RECEIVE));
+      close_arrivals(me, kind, peer);
+    }
+    acquire_fence();
+    const u32 tag = arrived ? word >> 32 : ABSENT;
+    if (peer == 0) inlets.epoch = epoch;
+    inlets.tags[peer] = tag;
+    inlets.links[peer] = link;
+    settled(peer, epoch, tag);
+    return true;
+  });
+}
+
+// Ends a receive: the last block to get here hands the slot back. Every load from the slot has fed
+// a store before the barrier, so it is complete, and no fence has to wait for those stores.
+DEVICE void acknowledge(const Rank& me, Kind kind, const Inlets& inlets) {
+  sync_block();
+  if (wave() != WAVES - 1) return;
+  const u64 share = share_of(blocks());
+  u64* progress = at<u64>(me.heap, heap::PROGRESS, kind, RECEIVE);
+  if (!wave_or(lane() == 0 && (add_to_flag(progress, share) + share) % CALL == 0)) return;
+  u64* consumed = at<u64>(me.heap, heap::CONSUMED, kind, me.index, inlets.epoch % 2);
+  for (int peer = lane(); peer < WORLD; peer += WAVE) {
+    if (inlets.tags[peer] != ABSENT) notify(me, inlets.links[peer], consumed, inlets.epoch + 1);
+  }
+}
+
+// Reports that a peer made this call with other arguments.
+DEVICE void report_mismatch(const Rank& me, Kind kind, int peer) {
+  if (block() != 0) return;
+  store_flag(at<u64>(me.status, status::MISMATCHED, peer), u64(kind) + 1);
+  alert_host(me);
+}
+
+}  // namespace ll_ep

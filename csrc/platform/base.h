@@ -1,0 +1,42 @@
+// Types and arithmetic that every platform shares. NVRTC has no standard library.
+#pragma once
+
+namespace ll_ep {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum Dtype { BF16, FP16, FP32 };
+
+constexpr int FP8_GROUP = 128;  // channels that share a scale
+constexpr float FP8_MAX = 448.0f;
+constexpr float FP8_MIN_AMAX = 1e-4f;
+constexpr u32 MAGNITUDE = 0x7fffffff;  // of a float32; also the NaN that GPUs produce
+constexpr u32 INFINITE = 0x7f800000;
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// An array in a block of memory. _layout.py computes every one of them.
+struct Region {
+  u64 offset, stride0, stride1, stride2;
+};
+
+template <class T = u8>
+constexpr T* at(u8* block, Region region, u64 i = 0, u64 j = 0, u64 k = 0) {
+  return (T*)(block + region.offset + i * region.stride0 + j * region.stride1 + k * region.stride2);
+}
+
+}  // namespace ll_ep

@@ -1,0 +1,120 @@
+// The CPU as a platform: a block is one thread, and a launch runs its blocks one after another.
+#pragma once
+
+#include <fenv.h>
+#include <sched.h>
+#include <string.h>
+#include <time.h>
+
+#define DEVICE inline __attribute__((always_inline))
+#define SHARED
+#define UNROLLED
+#define ROLLED
+#define KERNEL(name, Params, body)                         \
+  extern "C" void name(const Params* params, int blocks) { \
+    ll_ep::launch(blocks, [&] { body(*params); });         \
+  }
+
+// Launches come from Python, whose interpreter exports these.
+extern "C" {
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+int PyErr_CheckSignals();
+}
+
+namespace ll_ep {
+
+constexpr int WAVE = 1;
+constexpr int THREADS = 1;
+
+struct Launch {
+  int block, blocks;
+  void* interpreter;
+  bool interrupted;
+};
+static thread_local Launch running;
+
+template <class Body>
+void launch(int blocks, Body body) {
+  running = {0, blocks, PyEval_SaveThread(), false};
+  // The caller may have asked for subnormals to be flushed, which would change results.
+  fenv_t callers;
+  fegetenv(&callers);
+  fesetenv(FE_DFL_ENV);
+  for (; running.block < blocks; ++running.block) body();
+  fesetenv(&callers);
+  PyEval_RestoreThread(running.interpreter);
+}
+
+DEVICE int thread() { return 0; }
+DEVICE int block() { return running.block; }
+DEVICE int blocks() { return running.blocks; }
+DEVICE void await_earlier_kernels() {}
+
+DEVICE void sync_block() {}
+DEVICE void sync_wave() {}
+DEVICE u32 wave_sum(u32 value) { return value; }
+DEVICE u32 wave_or(u32 value) { return value; }
+template <class T>
+DEVICE T from_lane(T value, int) {
+  return value;
+}
+DEVICE void shared_or(u32* word, u32 bits) { *word |= bits; }
+DEVICE void shared_add(u32* word, u32 amount) { *word += amount; }
+DEVICE void shared_min(u32* word, u32 value) { *word = lesser(*word, value); }
+
+// Flags acquire and release by themselves here, which leaves nothing for the fences to do.
+template <class T>
+DEVICE T load_flag(const T* flag) {
+  return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+}
+template <class T>
+DEVICE void store_flag(T* flag, T value) {
+  __atomic_store_n(flag, value, __ATOMIC_RELEASE);
+}
+template <class T>
+DEVICE T add_to_flag(T* flag, T amount) {
+  return __atomic_fetch_add(flag, amount, __ATOMIC_ACQ_REL);
+}
+DEVICE void set_flag_bits(u32* flag, u32 bits) { __atomic_fetch_or(flag, bits, __ATOMIC_ACQ_REL); }
+DEVICE bool replace_flag(u32* flag, u32 old, u32 value) {
+  return __atomic_compare_exchange_n(flag, &old, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+}
+DEVICE void acquire_fence() {}
+DEVICE void release_fence() {}
+
+DEVICE u64 now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+// The awaited peer may need this very core.
+DEVICE void relax(u64 waited_ns) {
+  constexpr timespec NAP{0, 50000};
+  waited_ns < 2000000 ? sched_yield() : nanosleep(&NAP, nullptr);
+}
+
+// Runs Python's signal handlers. An exception from one is raised when the launch returns.
+inline bool interrupted() {
+  if (!running.interrupted) {
+    PyEval_RestoreThread(running.interpreter);
+    running.interrupted = PyErr_CheckSignals() != 0;
+    running.interpreter = PyEval_SaveThread();
+  }
+  return running.interrupted;
+}
+
+DEVICE int count_bits(u32 bits) { return __builtin_popcount(bits); }
+DEVICE int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+
+// Each rounds once: the build turns contraction off.
+DEVICE float add(float a, float b) { return a + b; }
+DEVICE float multiply(float a, float b) { return a * b; }
+DEVICE float divide(float a, float b) { return a / b; }
+
+}  // namespace ll_ep
+
+#include "platform/soft_float.h"

@@ -1,0 +1,47 @@
+// Lanes and waves, on top of any platform and for any wave width.
+#pragma once
+
+namespace ll_ep {
+
+constexpr int WAVES = THREADS / WAVE;
+
+DEVICE int lane() { return u32(thread()) % WAVE; }
+DEVICE int wave() { return u32(thread()) / WAVE; }
+
+// A short array dealt out over the lanes of a wave.
+template <class T, int N>
+struct WaveArray {
+  static constexpr int PER_LANE = ceil_div(N, WAVE);
+  T mine[PER_LANE];
+
+  // Calls visit(index, element) for the elements that this lane holds.
+  template <class Visit>
+  DEVICE void each(Visit visit) {
+    UNROLLED
+    for (int i = 0; i < PER_LANE; ++i) {
+      if (i * WAVE + lane() < N) visit(i * WAVE + lane(), mine[i]);
+    }
+  }
+
+  // The whole wave asks for the same index.
+  DEVICE T operator[](int index) const { return from_lane(mine[index / WAVE], index % WAVE); }
+};
+
+// One wave fills starts[0..count] with running totals of size(i), counting from `total`.
+template <int MAX_COUNT, class Size>
+DEVICE void running_totals(u32* starts, int count, u32 total, Size size) {
+  if (lane() == 0) starts[0] = total;
+  for (int first = 0; first < count; first += WAVE) {
+    const int i = first + lane();
+    u32 sum = i < count ? size(i) : 0;
+    UNROLLED
+    for (int step = 1; step < lesser(WAVE, MAX_COUNT); step *= 2) {
+      const u32 below = from_lane(sum, (lane() - step) & (WAVE - 1));
+      if (lane() >= step) sum += below;
+    }
+    if (i < count) starts[i + 1] = total + sum;
+    if (MAX_COUNT > WAVE) total += from_lane(sum, WAVE - 1);
+  }
+}
+
+}  // namespace ll_ep

@@ -1,0 +1,52 @@
+// What every kernel knows: who it is, where its peers are, and where the experts live.
+#pragma once
+
+namespace ll_ep {
+
+enum Kind { DISPATCH, COMBINE };
+enum Format { PLAIN, FP8 };
+
+struct Peer {
+  u8* heap;    // its address here, where it has one
+  int pe;      // its number in the SHMEM library
+  int mapped;  // reached by stores and atomics, not by puts and signals
+};
+
+struct Rank {
+  u8* heap;
+  const Peer* peers;
+  u8* status;  // in host memory, so that the host reads it without synchronising
+  int index;
+};
+
+DEVICE bool is_mapped(const Peer& peer) { return !STAGED || peer.mapped; }
+
+// Experts lie in consecutive runs, and the first ranks hold one more than the rest.
+constexpr int SHORT_RUN = EXPERTS / WORLD, LONG_RUNS = EXPERTS % WORLD;
+
+DEVICE int first_expert(int rank) { return rank * SHORT_RUN + lesser(rank, LONG_RUNS); }
+
+DEVICE int rank_of(u32 expert) {
+  if (expert < LONG_RUNS * (SHORT_RUN + 1)) return expert / (SHORT_RUN + 1);
+  return (expert - LONG_RUNS) / greater(SHORT_RUN, 1);
+}
+
+// Where an expert's answer to a token goes: a rank, and a place in the token's `returns`.
+// The token's rank records the expert's rank in it, and the expert's rank records the token's.
+using Address = int;
+constexpr Address UNROUTED = -1, MISROUTED = -2;
+
+DEVICE Address address_of(int rank, u32 place) { return rank << 20 | place; }
+DEVICE int rank_in(Address address) { return address >> 20; }
+DEVICE int place_in(Address address) { return address & 0xfffff; }
+
+// A masked rank may wake and write at any time, so with masking each writer has rows of its own.
+DEVICE int first_return_row(int writer) { return MASKING ? writer * PAIR_ROWS : 0; }
+
+// Tells the host to look at the fields of the status that were just written.
+DEVICE void alert_host(const Rank& me) {
+  release_fence();
+  store_flag(at<u64>(me.status, status::ALERT), 1ull);
+}
+
+}  // namespace ll_ep

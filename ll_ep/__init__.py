@@ -1,0 +1,20 @@
+"""Low-latency expert-parallel dispatch and combine for MoE decoding."""
+
+from . import reference
+from ._buffer import Buffer
+from ._errors import ConfigMismatch, Error, PeerTimeout, RoutingError
+from ._results import Pending, Received, Stats
+from ._version import __version__
+
+__all__ = [
+    "Buffer",
+    "ConfigMismatch",
+    "Error",
+    "PeerTimeout",
+    "Pending",
+    "Received",
+    "RoutingError",
+    "Stats",
+    "__version__",
+    "reference",
+]

@@ -1,0 +1,14 @@
+"""The ll-ep command."""
+
+from collections.abc import Sequence
+
+from . import bench, build, doctor, verify
+from .options import parser
+from .output import guarded
+
+_COMMANDS = {"verify": verify, "bench": bench, "doctor": doctor, "build": build}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser(_COMMANDS).parse_args(argv)
+    return guarded(lambda: _COMMANDS[args.command].run(args))

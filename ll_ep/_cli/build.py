@@ -1,0 +1,42 @@
+"""Compile the kernels for a shape ahead of time. It needs no GPU."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from .._layout import Layout
+from .._runtimes import Program, cache, cpu
+from . import options
+from .workload import Workload
+
+
+def add_options(command: ArgumentParser) -> None:
+    options.add_shape(command)
+    command.add_argument(
+        "--arch", required=True, nargs="+", action="extend", help="such as sm_90, or cpu"
+    )
+    command.add_argument("--ranks", type=options.positive, default=8, metavar="N")
+    command.add_argument("--on-timeout", choices=["raise", "mask"], default="raise")
+    command.add_argument(
+        "--out", type=Path, metavar="DIR", help="a folder for LL_EP_CACHE (default: the cache)"
+    )
+
+
+def run(args: Namespace) -> int:
+    shape, masking = Workload.from_args(args, args.ranks).shape, args.on_timeout == "mask"
+    programs = {"mapped peers": Program(Layout(shape, False, masking))}
+    if shape.world_size > 1:
+        programs["puts as copies"] = Program(Layout(shape, True, masking))
+        programs["NVSHMEM puts"] = Program(Layout(shape, True, masking), "nvshmem")
+    for arch in args.arch:
+        for purpose, program in programs.items():
+            if arch != "cpu":
+                from .._runtimes import nvrtc
+
+                print(f"{nvrtc.build(program, arch, args.out)}  {purpose}", flush=True)
+            elif program.library == "copy":
+                print(f"{cpu.build(program, args.out)}  {purpose}", flush=True)
+    if args.out:
+        print(f"to use them, set LL_EP_CACHE={args.out.absolute()}")
+    else:
+        print(f"they are in the cache, {cache.default_directory()}")
+    return 0

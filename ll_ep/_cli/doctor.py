@@ -1,0 +1,115 @@
+"""Say what this machine can run, and why not the rest."""
+
+import importlib.util
+import platform
+import shutil
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+
+import torch
+
+from .. import _runtimes
+from .._buffer import Buffer
+from .._errors import Error
+from .._runtimes import cache, cpu
+from .._shape import Shape
+from .._transports import Site, gpus, nvshmem
+from .._version import __version__
+from . import checks
+from .workload import Workload
+
+
+def add_options(command: ArgumentParser) -> None:
+    pass
+
+
+def _round_trip(device: str, transport: str) -> str:
+    sizes = {"num_experts": 4, "hidden": 256, "top_k": 2, "max_tokens": 4}
+    tokens = Workload(Shape(1, **sizes), None, 0).tokens(4)  # type: ignore[arg-type]
+    with Buffer(**sizes, device=device, transport=transport) as buffer:  # type: ignore[arg-type]
+        _, faults = checks.checked_round_trip([buffer], [tokens], "fp8", checks.distinct)
+    if faults:
+        raise Error(faults[0])
+    return "a round trip on one rank is exact"
+
+
+def _cache() -> str:
+    cache.prepare(cache.default_directory())
+    return str(cache.default_directory())
+
+
+def _gpus() -> str:
+    if not torch.version.cuda:
+        raise Error("this PyTorch was built without CUDA; install a CUDA 13 build")
+    if not torch.cuda.is_available():
+        raise Error("PyTorch sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    return ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+
+
+def _nvrtc() -> str:
+    _runtimes.require_cuda()
+    from .._runtimes import nvrtc
+
+    return f"NVRTC {nvrtc.version()}"
+
+
+def _ipc() -> str:
+    _gpus()
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    sites = [Site.here(device) for device in devices]
+    for device in devices:
+        if gap := gpus.unreachable_peer(device, device.index, sites):
+            raise Error(f"with one rank on each GPU, {gap}")
+    return _round_trip("cuda", "ipc")
+
+
+def _nvshmem() -> str:
+    nvshmem.bindings()
+    from .._runtimes import nvrtc
+
+    for library in ("cudart", "cccl"):
+        nvrtc.headers(library)
+    archive = nvrtc.nvshmem_archive()
+    _gpus()
+    return f"installed in {archive.parent.parent}; try `ll-ep verify --transport nvshmem`"
+
+
+def _network() -> str:
+    if not nvshmem.has_network():
+        raise Error("no RDMA device, so GPU jobs cannot span hosts")
+    return "an RDMA device or NVLink between hosts is present"
+
+
+def _mpi() -> str:
+    if not importlib.util.find_spec("mpi4py"):
+        raise Error("mpi4py is missing; pip install '.[mpi]' in a checkout")
+    if not (launcher := shutil.which("mpirun")):
+        raise Error("mpirun is missing; install an MPI (apt-get install openmpi-bin)")
+    return f"mpi4py and {launcher}"
+
+
+_PROBES: dict[str, Callable[[], str]] = {
+    "kernel cache": _cache,
+    "C++ compiler": lambda: " ".join(cpu.compiler()),
+    "cpu, local": lambda: _round_trip("cpu", "local"),
+    "cpu, shm": lambda: _round_trip("cpu", "shm"),
+    "GPU": _gpus,
+    "GPU compiler": _nvrtc,
+    "cuda, local": lambda: _gpus() and _round_trip("cuda", "local"),
+    "cuda, ipc": _ipc,
+    "cuda, nvshmem": _nvshmem,
+    "network": _network,
+    "MPI": _mpi,
+}
+
+
+def run(args: Namespace) -> int:
+    print(f"ll_ep {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}")
+    working = set()
+    for name, probe in _PROBES.items():
+        try:
+            print(f"yes  {name:<15} {probe()}", flush=True)
+            working.add(name)
+        except (RuntimeError, ValueError, OSError) as error:
+            print(f"no   {name:<15} {error}", flush=True)
+    return 0 if working & {"cpu, local", "cuda, local"} else 1

@@ -1,0 +1,80 @@
+"""The flags that several commands share."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+
+from .._shape import DTYPES
+from .._transports import TRANSPORTS
+from .._version import __version__
+from .workload import MODELS
+
+
+def parser(commands: Mapping[str, ModuleType]) -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="ll-ep", description="Low-latency expert-parallel dispatch and combine."
+    )
+    root.add_argument("--version", action="version", version=f"ll-ep {__version__}")
+    subparsers = root.add_subparsers(dest="command", required=True)
+    for name, module in commands.items():
+        summary = module.__doc__
+        # An abbreviation would stop working once a later flag shares its prefix.
+        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_options(command)
+    return root
+
+
+def natural(text: str, least: int = 0) -> int:
+    if not text.strip().isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    return natural(text, least=1)
+
+
+def _unmapped(text: str) -> bool | list[int]:
+    return True if text == "all" else [natural(rank) for rank in text.split(",")]
+
+
+def add_shape(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("shape (flags override the model)")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
+        "--model",
+        type=str.lower,
+        choices=MODELS,
+        metavar="NAME",
+        help=f"one of {', '.join(MODELS)} (default: the first)",
+    )
+    source.add_argument(
+        "--trace", type=Path, metavar="FILE", help="tokens and routing from a safetensors file"
+    )
+    group.add_argument("--experts", "--num-experts", type=positive, metavar="E")
+    group.add_argument("--hidden", type=positive, metavar="H")
+    group.add_argument("--top-k", type=positive, metavar="K")
+    group.add_argument("--max-tokens", type=positive, metavar="M", help="per rank (default: 128)")
+    group.add_argument("--dtype", choices=DTYPES, help="default: the trace's, or bf16")
+
+
+def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
+    group = command.add_argument_group("ranks")
+    group.add_argument(
+        "--ranks",
+        type=positive,
+        metavar="N",
+        help=f"start N ranks (default: those of torchrun or mpirun, else {default_ranks})",
+    )
+    group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    group.add_argument("--transport", choices=["auto", *TRANSPORTS], default="auto")
+    group.add_argument(
+        "--unmapped",
+        type=_unmapped,
+        default=False,
+        metavar="RANKS",
+        help="ranks that use puts even if they could be mapped: all, or a list such as 0,2",
+    )
+    group.add_argument("--timeout", type=float, default=60.0, metavar="SECONDS")
+    group.add_argument("--seed", type=natural, default=0)

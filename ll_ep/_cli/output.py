@@ -1,0 +1,31 @@
+"""Errors and progress go to stderr, which leaves stdout to the results."""
+
+import sys
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.progress import Progress
+
+from .._errors import Error
+
+
+def guarded(action: Callable[[], int], speaker: str = "ll-ep") -> int:
+    """The exit status of `action`, with its errors as messages."""
+    try:
+        return action()
+    except (Error, ValueError, OSError, MemoryError) as error:
+        print(f"{speaker}: error: {error}", file=sys.stderr, flush=True)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def progress_bar(shown: bool) -> Progress:
+    console = Console(stderr=True)
+    # A refresh thread would disturb timings on the CPU.
+    return Progress(
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not (shown and console.is_terminal),
+    )

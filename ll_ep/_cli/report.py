@@ -1,0 +1,68 @@
+"""Results as people read them."""
+
+import dataclasses
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .._buffer import Buffer
+from .._shape import Shape
+from .._version import __version__
+from .job import Job
+
+FORMAT = 1  # of the JSON report
+HALVES = ("dispatch_send", "dispatch_receive", "combine_send", "combine_receive")
+
+
+def setting(job: Job, shape: Shape, buffers: Sequence[Buffer]) -> dict[str, Any]:
+    """Collective: what a run is made of."""
+    on_gpu = job.device.type == "cuda"
+    unmapped = sum(buffer._endpoint.mapped.count(False) for buffer in buffers)
+    return {
+        "version": __version__,
+        "torch": str(torch.__version__),
+        "device": torch.cuda.get_device_name(job.device) if on_gpu else f"{platform.machine()} CPU",
+        "transport": buffers[0].transport,
+        "unmapped_pairs": sum(job.group.all_gather(unmapped)) // 2,
+        **dataclasses.asdict(shape),
+        "dtype": str(shape.dtype).removeprefix("torch."),
+    }
+
+
+def describe(setting: dict[str, Any]) -> str:
+    ranks = setting["world_size"]
+    pairs = f", {setting['unmapped_pairs']} of {ranks * (ranks - 1) // 2} pairs by puts"
+    return (
+        f"{ranks} rank{'s' * (ranks > 1)} on {setting['device']} over {setting['transport']}"
+        f"{pairs * (ranks > 1)}\n"
+        "{num_experts} experts, top-{top_k}, hidden {hidden}, {dtype}".format(**setting)
+    )
+
+
+def print_benchmark(summary: dict[str, Any], method: str) -> None:
+    results = summary["results"]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("tokens per rank", no_wrap=True)
+    for result in results:
+        table.add_column(str(result["tokens"]), justify="right", no_wrap=True)
+
+    for name in ("round_trip", "dispatch", *HALVES[:2], "combine", *HALVES[2:], "baseline"):
+        if name in results[0]["us"]:
+            label = "  " + name.partition("_")[2] if name in HALVES else name.replace("_", " ")
+            times = ["{p50:.1f} ({p99:.1f})".format(**result["us"][name]) for result in results]
+            table.add_row(label, *times, style="bold" if name == "round_trip" else None)
+    gains = [r["us"]["baseline"]["p50"] / r["us"]["round_trip"]["p50"] for r in results]
+    table.add_row("  / round trip", *(f"{gain:.1f}x" for gain in gains), end_section=True)
+    for kind in ("dispatch", "combine"):
+        table.add_row(f"{kind} wire kB", *(f"{r['wire_bytes'][kind] / 1e3:.0f}" for r in results))
+    table.add_row("heap MB", *(f"{result['heap_bytes'] / 1e6:.1f}" for result in results))
+
+    print(f"{describe(summary)}, quant {summary['quant'] or 'none'}, {summary['routing']} routing")
+    print(f"{summary['method']}: {method}\nbaseline: {summary['baseline']}")
+    print("microseconds, p50 (p99)\n")
+    Console(width=1000).print(table)  # a narrow terminal must not cut figures short

@@ -1,0 +1,90 @@
+"""Clocks. Each returns samples in microseconds for one run of some steps."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Step = Callable[[], object]
+_WARM_UPS = 3
+
+
+@dataclass
+class HostClock:
+    """Eager calls, each iteration a sample."""
+
+    iterations: int
+    repeats: int
+    barrier: Step
+    settle: Step = lambda: None  # waits for the device
+
+    def each(self, steps: Sequence[Step]) -> list[list[float]]:
+        samples = []
+        self.barrier()
+        for _ in range(_WARM_UPS + self.iterations * self.repeats):
+            times = [time.perf_counter()]
+            for step in steps:
+                step()
+                self.settle()
+                times.append(time.perf_counter())
+            samples.append([(end - start) * 1e6 for start, end in itertools.pairwise(times)])
+        return [list(column) for column in zip(*samples[_WARM_UPS:], strict=True)]
+
+    def total(self, steps: Sequence[Step]) -> list[float]:
+        return [sum(parts) for parts in zip(*self.each(steps), strict=True)]
+
+
+@dataclass
+class GraphClock:
+    """Iterations captured in one CUDA graph. `streams` are those that the steps switch to."""
+
+    iterations: int
+    repeats: int
+    barrier: Step
+    streams: Sequence[torch.cuda.Stream] = ()
+
+    def _capture(self, steps: Sequence[Step]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for stream in self.streams:
+                stream.wait_stream(torch.cuda.current_stream())
+            for _ in range(self.iterations):
+                for step in steps:
+                    step()
+            for stream in self.streams:
+                torch.cuda.current_stream().wait_stream(stream)
+        self.barrier()
+        for _ in range(_WARM_UPS):
+            graph.replay()
+        return graph
+
+    def total(self, steps: Sequence[Step]) -> list[float]:
+        """A sample is the mean over one replay."""
+        graph = self._capture(steps)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(self.repeats + 1)]
+        events[0].record()
+        for event in events[1:]:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return [a.elapsed_time(b) * 1e3 / self.iterations for a, b in itertools.pairwise(events)]
+
+    def each(self, steps: Sequence[Step]) -> list[list[float]]:
+        """Events between the steps keep kernels from overlapping, and take time themselves."""
+        events: list[torch.cuda.Event] = []
+
+        def mark() -> None:
+            events.append(torch.cuda.Event(enable_timing=True, external=True))
+            events[-1].record()
+
+        graph = self._capture([mark, *(part for step in steps for part in (step, mark))])
+        samples: list[list[float]] = [[] for _ in steps]
+        for _ in range(self.repeats):
+            graph.replay()
+            torch.cuda.synchronize()
+            for first in range(0, len(events), len(steps) + 1):
+                for i, column in enumerate(samples, first):
+                    column.append(events[i].elapsed_time(events[i + 1]) * 1e3)
+        return samples

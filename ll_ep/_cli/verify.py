@@ -1,0 +1,116 @@
+"""Check round trips bit for bit against the reference."""
+
+import hashlib
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._buffer import Buffer
+from . import checks, job, options, report
+from .job import Job
+from .output import progress_bar
+from .workload import Tokens, Workload
+
+_DEFAULT_RANKS = 2
+_DEFAULT_TOKENS = 512
+
+
+class Check(NamedTuple):
+    name: str
+    tokens: Tokens
+    quant: str | None
+    expert: checks.Expert
+    expected: Callable[[Tokens], torch.Tensor] | None = None  # None: the reference
+
+
+def add_options(command: ArgumentParser) -> None:
+    options.add_shape(command)
+    options.add_job(command, str(_DEFAULT_RANKS))
+    command.add_argument(
+        "--tokens",
+        type=options.positive,
+        metavar="N",
+        help=f"over all ranks (default: the whole trace, or {_DEFAULT_TOKENS})",
+    )
+    command.add_argument(
+        "--mode",
+        choices=["all", "known", "reference"],
+        default="all",
+        help="known: identity experts and unit weights must give x*K; "
+        "reference: experts that differ, against ll_ep.reference",
+    )
+    command.add_argument(
+        "--quant", choices=["all", "none", "fp8"], default="all", help="for the reference mode"
+    )
+
+
+def run(args: Namespace) -> int:
+    ranks = job.world_size(args, _DEFAULT_RANKS)
+    args.workload = Workload.from_args(args, ranks)
+    return job.run(_verify, args, ranks, in_process=args.transport == "local" or ranks == 1)
+
+
+def _times_k(tokens: Tokens) -> torch.Tensor:
+    choices = (tokens.topk_idx >= 0).sum(1, keepdim=True)
+    return (tokens.x.float() * choices + 0.0).to(tokens.x.dtype)  # a sum from zero is never -0
+
+
+def _checks(args: Namespace) -> list[Check]:
+    trace = args.workload.trace
+    tokens = args.workload.tokens(args.tokens or (len(trace.x) if trace else _DEFAULT_TOKENS))
+    chosen = []
+    if args.mode != "reference":
+        # With 8 significant bits, adding K copies in float32 is exact.
+        x = tokens.x.bfloat16().to(tokens.x.dtype)
+        known = Tokens(x, tokens.topk_idx, torch.ones_like(tokens.topk_weights))
+        chosen.append(Check("known values", known, None, checks.identity, _times_k))
+    if args.mode != "known" and args.quant != "fp8":
+        chosen.append(Check("reference", tokens, None, checks.distinct))
+    if args.mode != "known" and args.quant != "none":
+        chosen.append(Check("reference, fp8", tokens, "fp8", checks.distinct))
+    return chosen
+
+
+def _run_check(job: Job, buffers: Sequence[Buffer], check: Check) -> tuple[bytes, list[str]]:
+    """The hashes of all tokens' outputs in order, and the faults of all ranks."""
+    shape = job.args.workload.shape
+    hashes: dict[int, bytes] = {}
+    faults: list[str] = []
+    with progress_bar(job.leads) as bar:
+        rounds = torch.arange(len(check.tokens.x)).split(shape.capacity)
+        task = bar.add_task(check.name, total=len(rounds))
+        for number, dealt in enumerate(rounds):
+            hands = dealt.tensor_split(shape.world_size)
+            batches = [check.tokens.take(hand) for hand in hands]
+            outputs, found = checks.checked_round_trip(buffers, batches, *check[2:])
+            faults += [f"round {number}: {fault}" for fault in found]
+            for buffer, out in zip(buffers, outputs, strict=True):
+                for token, row in zip(hands[buffer.rank].tolist(), out, strict=True):
+                    hashes[token] = hashlib.sha256(row.view(torch.uint8).numpy().data).digest()
+            bar.update(task, advance=1, refresh=True)
+    shares = job.group.all_gather((hashes, faults))
+    hashes = {token: value for share, _ in shares for token, value in share.items()}
+    faults = [fault for _, share in shares for fault in share]
+    return b"".join(hashes[token] for token in sorted(hashes)), faults
+
+
+def _verify(job: Job) -> int:
+    say = print if job.leads else lambda *_, **__: None
+    digest, failed = hashlib.sha256(), False
+    chosen = job.group.attempt(lambda: _checks(job.args))
+    with job.buffers(job.args.workload.shape) as buffers:
+        say(report.describe(report.setting(job, job.args.workload.shape, buffers)), flush=True)
+        for check in chosen:
+            hashes, faults = _run_check(job, buffers, check)
+            digest.update(hashes)
+            failed |= bool(faults)
+            verdict = "MISMATCH" if faults else "bit-exact"
+            say(f"{check.name:<15} {len(check.tokens.x)} tokens  {verdict}", flush=True)
+            for fault in faults[:5]:
+                say(f"  {fault}", file=sys.stderr, flush=True)
+    if not failed:
+        say(f"digest {digest.hexdigest()[:32]}")
+    return int(failed)

@@ -1,0 +1,127 @@
+"""Shapes and tokens: model presets, seeded random data, and traces."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+import torch
+
+from .._shape import DTYPES, Shape
+
+# Hidden size, experts and top-k.
+MODELS = {
+    "deepseek-v3": (7168, 256, 8),
+    "deepseek-r1": (7168, 256, 8),
+    "deepseek-v4-pro": (7168, 384, 6),
+    "kimi-k2": (7168, 384, 8),
+    "kimi-k3": (3584, 896, 16),
+    "glm-5": (6144, 256, 8),
+    "qwen3-30b": (2048, 128, 8),
+    "qwen3-235b": (4096, 128, 8),
+    "qwen3.5-397b": (4096, 512, 10),
+    "gpt-oss-120b": (2880, 128, 4),
+    "nemotron-3-super": (1024, 512, 22),
+    "llama-4-maverick": (5120, 128, 1),
+    "mixtral-8x7b": (4096, 8, 2),
+}
+MAX_TOKENS = 128
+
+
+class Tokens(NamedTuple):
+    x: torch.Tensor
+    topk_idx: torch.Tensor
+    topk_weights: torch.Tensor
+
+    def take(self, index: torch.Tensor) -> "Tokens":
+        return Tokens(*(tensor[index] for tensor in self))
+
+    def to(self, device: torch.device) -> "Tokens":
+        return Tokens(*(tensor.to(device) for tensor in self))
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    trace: Tokens | None
+    seed: int
+
+    @staticmethod
+    def from_args(args: Namespace, world_size: int) -> "Workload":
+        trace, (hidden, experts, top_k) = None, MODELS[args.model or next(iter(MODELS))]
+        dtype = DTYPES[args.dtype or "bf16"]
+        if args.trace:
+            trace, experts = load_trace(args.trace, args.experts)
+            hidden, top_k = trace.x.shape[1], trace.topk_idx.shape[1]
+            for flag, given, traced in (
+                ("hidden", args.hidden, hidden),
+                ("top-k", args.top_k, top_k),
+            ):
+                if given not in (None, traced):
+                    raise ValueError(
+                        f"--{flag} {given} but {args.trace} has {traced}; leave it out"
+                    )
+            dtype = dtype if args.dtype else trace.x.dtype
+            trace = trace._replace(x=trace.x.to(dtype))
+        sizes = (args.experts or experts, args.hidden or hidden, args.top_k or top_k)
+        shape = Shape(world_size, *sizes, args.max_tokens or MAX_TOKENS, dtype)
+        return Workload(shape, trace, getattr(args, "seed", 0))
+
+    def tokens(self, count: int, skewed: bool = False) -> Tokens:
+        """The trace's, repeated as needed, or random ones that do not depend on the ranks."""
+        if self.trace is None:
+            return random_tokens(self.shape, count, np.random.default_rng(self.seed), skewed)
+        return self.trace.take(torch.arange(count) % len(self.trace.x))
+
+
+def random_tokens(shape: Shape, count: int, rng: np.random.Generator, skewed: bool) -> Tokens:
+    """Values are scaled integers, so that no machine's math library changes a bit of them."""
+    if shape.top_k > shape.num_experts:
+        raise ValueError(
+            f"top_k={shape.top_k} distinct experts cannot be drawn from {shape.num_experts}; "
+            "lower --top-k or raise --experts"
+        )
+    x = rng.integers(-(2**15), 2**15, (count, shape.hidden), np.int32).astype(np.float32)
+    x = np.ldexp(x, rng.integers(-17, -11, (count, 1), np.int32))
+    weights = rng.integers(1, 2**24, (count, shape.top_k), np.int32).astype(np.float32) / 2**24
+    keys = rng.random((count, shape.num_experts))
+    if skewed:  # an exponential race: the nth most popular expert has weight 1/n
+        keys = -np.log1p(-keys) * (1 + rng.permutation(shape.num_experts))
+    ids = np.ascontiguousarray(keys.argsort(1, kind="stable")[:, : shape.top_k])
+    return Tokens(torch.from_numpy(x).to(shape.dtype), *map(torch.from_numpy, (ids, weights)))
+
+
+def load_trace(path: Path, num_experts: int | None) -> tuple[Tokens, int]:
+    """The tokens of a trace and its number of experts, which the argument overrides."""
+
+    def require(condition: object, problem: str) -> None:
+        if not condition:
+            raise ValueError(f"--trace {path}: {problem}")
+
+    require(path.is_file(), "no such file")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            missing = [name for name in Tokens._fields if name not in file.keys()]  # noqa: SIM118
+            require(not missing, f"it lacks {missing}; a trace holds {list(Tokens._fields)}")
+            x, ids, weights = map(file.get_tensor, Tokens._fields)
+            stated = str(num_experts or (file.metadata() or {}).get("num_experts")).strip()
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"--trace {path}: not a safetensors file ({error})") from error
+
+    require(stated.isdecimal(), f"num_experts is {stated} in its metadata; pass --experts")
+    sizes = [list(tensor.shape) for tensor in (x, ids, weights)]
+    require(
+        x.ndim == ids.ndim == 2 and ids.shape == weights.shape and 0 < len(x) == len(ids),
+        f"its tensors have shapes {sizes}; they must be [N, H], [N, K] and [N, K], with N above 0",
+    )
+    require(x.dtype in DTYPES.values(), f"x is {x.dtype}; save it as one of {list(DTYPES)}")
+    require(ids.dtype in (torch.int32, torch.int64), f"topk_idx is {ids.dtype}; save it as int64")
+    require(weights.is_floating_point(), f"topk_weights is {weights.dtype}; save it as float32")
+    require(
+        ids.max() < int(stated),
+        f"token {int(ids.amax(1).argmax())} names expert {int(ids.max())}, but there are {stated}; "
+        "pass a larger --experts",
+    )
+    return Tokens(x, ids, weights.float()), int(stated)

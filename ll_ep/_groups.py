@@ -1,0 +1,66 @@
+"""The ranks of a job, as far as set-up needs them. No token travels through a group."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ._errors import Error
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    all_gather: Callable[[Any], list[Any]]
+
+    def barrier(self) -> None:
+        self.all_gather(None)
+
+    def share(self, step: Callable[[], T]) -> list[T]:
+        """Runs `step` on every rank and returns all results. If one rank fails, all raise."""
+        try:
+            result = step()
+        except Exception as error:
+            self.all_gather((None, f"{type(error).__name__}: {error}"))
+            raise
+        outcomes = self.all_gather((result, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure:
+                raise Error(f"rank {rank} failed with {failure}")
+        return [result for result, _ in outcomes]
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        """Like `share`, for a result that stays on its rank."""
+        results = []
+        self.share(lambda: results.append(step()))
+        return results[0]
+
+
+def wrap(group: Any) -> Group:
+    if group is None:
+        return Group(0, 1, lambda value: [value])
+    if dist.is_available() and isinstance(group, dist.ProcessGroup):
+        return _torch_group(group)
+    mpi = sys.modules.get("mpi4py.MPI")  # importing it would start MPI
+    if mpi and isinstance(group, mpi.Intracomm) and group != mpi.COMM_NULL:
+        return Group(group.Get_rank(), group.Get_size(), group.allgather)
+    raise TypeError(
+        f"group={group!r} is not a group that this process belongs to; pass a torch.distributed "
+        "ProcessGroup such as dist.group.WORLD, an mpi4py communicator, or None for one rank"
+    )
+
+
+def _torch_group(group: "dist.ProcessGroup") -> Group:
+    def all_gather(value: Any) -> list[Any]:
+        values = [None] * group.size()
+        with torch.device("cpu"):  # pickles become tensors on the default device
+            dist.all_gather_object(values, value, group)
+        return values
+
+    return Group(group.rank(), group.size(), all_gather)

@@ -1,0 +1,82 @@
+"""What all runtimes have in common: the program, and the way to run it."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .._layout import Layout
+
+_PACKAGE = Path(__file__).parent.parent
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+# kernel(blocks, stream, alone, *parameters). `alone`: no other rank needs room on the device.
+Kernel = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Program:
+    """The kernels for one layout, with the named file of csrc/transport to reach unmapped peers."""
+
+    layout: Layout
+    puts: str = "copy"
+    csrc: Path = CSRC
+
+    @property
+    def library(self) -> str:
+        """The transport that gets compiled in: none is needed if every peer is mapped."""
+        return self.puts if self.layout.staged else "copy"
+
+    def config(self, platform: str, rows: str, **tuning: int) -> str:
+        lines = [
+            f'#define LL_EP_PLATFORM "platform/{platform}.h"',
+            f'#define LL_EP_ROWS "platform/{rows}_rows.h"',
+            f'#define LL_EP_TRANSPORT "transport/{self.library}.h"',
+            f"#define LL_EP_STAGED {int(self.layout.staged)}",
+            "namespace ll_ep {",
+            *self.layout.declarations(),
+            *(f"constexpr int {name} = {value};" for name, value in tuning.items()),
+            "}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def sources(self) -> list[str]:
+        files = sorted([*self.csrc.rglob("*.h"), *self.csrc.rglob("*.cpp")])
+        return [file.read_text("utf-8") for file in files]
+
+
+class Runtime(ABC):
+    """A loaded program. The defaults suit a device that runs each launch before returning."""
+
+    processors = 1  # blocks that make progress at once
+    module = 0  # the driver's handle of the loaded code
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def kernel(self, name: str, parameters: struct.Struct) -> Kernel: ...
+
+    def stream(self) -> int:
+        return 0
+
+    def capturing(self) -> bool:
+        return False
+
+    def mark(self, event: int, stream: int) -> None:  # noqa: B027
+        """Lets `follow` wait for what `stream` now holds."""
+
+    def follow(self, event: int, stream: int) -> None:  # noqa: B027
+        """Orders `stream` after the last `mark` of the same event."""
+
+    def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:  # noqa: B027
+        """Keeps the memory of tensors from another stream until the current one has used it."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all enqueued work."""
+
+    def unload(self) -> None:  # noqa: B027
+        pass

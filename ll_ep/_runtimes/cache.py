@@ -1,0 +1,81 @@
+"""The one cache of compiled kernels: content-addressed, private, and safe for racing ranks."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import filelock
+
+from .._errors import Error
+
+_DIGEST_BYTES = 32
+_LOCK_SECONDS = 60
+
+
+def default_directory() -> Path:
+    if chosen := os.environ.get("LL_EP_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ll_ep"
+
+
+def fetch(
+    inputs: Sequence[str], suffix: str, build: Callable[[], bytes], directory: Path | None = None
+) -> Path:
+    """The file that `build` makes from `inputs`, built now unless a sound copy is there."""
+    directory = (directory or default_directory()).absolute()
+    path = directory / (hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32] + suffix)
+    try:
+        prepare(directory)
+        if not _is_sound(path):
+            with _turn_to_build(path):
+                if not _is_sound(path):
+                    _publish(path, build())
+    except OSError as error:
+        raise Error(
+            f"cannot use the kernel cache {directory}: {error}; "
+            "set LL_EP_CACHE to a folder that you can write to"
+        ) from error
+    return path
+
+
+def prepare(directory: Path) -> None:
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_trusted(directory):
+        raise Error(
+            f"other users can write to the kernel cache {directory}, whose files are run as code; "
+            "set LL_EP_CACHE to a folder of your own, or `chmod go-w` this one"
+        )
+
+
+def _is_trusted(path: Path) -> bool:
+    status = path.stat()
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022
+
+
+def _is_sound(path: Path) -> bool:
+    """An entry ends in the digest of the rest, which loaders of ELF files ignore."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    digest = hashlib.sha256(content[:-_DIGEST_BYTES]).digest()
+    return digest == content[-_DIGEST_BYTES:] and _is_trusted(path)
+
+
+def _turn_to_build(path: Path) -> contextlib.ExitStack:
+    """Saves the other ranks the work. Building without the lock is only slower."""
+    turn = contextlib.ExitStack()
+    with contextlib.suppress(filelock.Timeout, NotImplementedError):
+        turn.enter_context(filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS, mode=0o600))
+    return turn
+
+
+def _publish(path: Path, binary: bytes) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(binary + hashlib.sha256(binary).digest())
+        draft.chmod(0o644)  # the folder decides who may read
+        draft.replace(path)

@@ -1,0 +1,76 @@
+"""The CPU runtime: the system's C++ compiler, and ctypes."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from .._errors import Error
+from . import cache
+from .base import Kernel, Program, Runtime
+
+_FLAGS = (
+    "-std=c++17 -O3 -march=native -fPIC -shared -pthread -fno-strict-aliasing "
+    "-ffp-contract=off -fno-trapping-math"
+)
+
+
+def compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise Error(
+        f"the CPU kernels need a C++ compiler, and {chosen[0] if chosen else 'c++'} was not found; "
+        "install one (apt-get install g++) or name it in CXX"
+    )
+
+
+@functools.cache
+def _processor() -> str:
+    """What -march=native depends on: hosts that share a cache may differ in it."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return f"{platform.machine()} {features} {platform.libc_ver()}"
+
+
+def build(program: Program, directory: Path | None = None) -> Path:
+    config = program.config("cpu", "cpu")
+
+    def compile_() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.h").write_text(config)
+            binary = Path(folder, "kernels.so")
+            command = [*compiler(), *_FLAGS.split(), f"-I{folder}", f"-I{program.csrc}"]
+            command += [str(program.csrc / "kernels.cpp"), "-o", str(binary)]
+            result = subprocess.run(command, capture_output=True, text=True)
+            if result.returncode:
+                raise Error(f"{shlex.join(command)} failed:\n{result.stderr}")
+            return binary.read_bytes()
+
+    inputs = [_processor(), os.environ.get("CXX", ""), _FLAGS, config, *program.sources()]
+    return cache.fetch(inputs, ".cpu.so", compile_, directory)
+
+
+class CpuRuntime(Runtime):
+    def __init__(self, program: Program, device: torch.device) -> None:
+        super().__init__(device)
+        # The kernels release the interpreter lock themselves, and retake it to notice Ctrl-C.
+        self.library = ctypes.PyDLL(str(build(program)))
+
+    def kernel(self, name: str, parameters: struct.Struct) -> Kernel:
+        function = self.library[name]
+        function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_int], None
+
+        def launch(blocks: int, stream: int, alone: bool, *values: int) -> None:
+            function(parameters.pack(*values), blocks)
+
+        return launch

@@ -1,0 +1,116 @@
+"""Compiles the kernels for an NVIDIA GPU. It needs no GPU, no driver and no nvcc."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .._errors import Error
+from . import cache
+from .base import Program
+
+INSTALL = "install ll_ep with its cuda extra: pip install '.[cuda]' in a checkout"
+
+try:
+    from cuda import pathfinder
+    from cuda.bindings import nvjitlink, nvrtc
+except ImportError as error:
+    raise Error(f"the GPU kernels need cuda-python ({error}); {INSTALL}") from error
+
+THREADS = 512
+LOADS_IN_FLIGHT = 8  # 16-byte loads per thread
+_OPTIONS = ["-std=c++17", "-default-device"]
+
+
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    status, *values = outcome
+    if status:
+        raise Error(f"NVRTC failed with {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def version() -> str:
+    try:
+        return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+    except RuntimeError as error:
+        raise Error(f"the GPU kernels need NVRTC ({error}); {INSTALL}") from error
+
+
+def headers(library: str) -> Path:
+    folder = pathfinder.find_nvidia_header_directory(library)
+    if not folder:
+        raise Error(f"the put path needs the headers of {library}; {INSTALL}")
+    return Path(folder)
+
+
+def nvshmem_archive() -> Path:
+    include = headers("nvshmem")
+    # Wheels and tarballs keep it beside the headers; Debian's packages name a CUDA version.
+    folders = [
+        include.parent / "lib",
+        include.parent / "lib64",
+        *Path("/usr/lib").glob("*/nvshmem/13"),
+    ]
+    for folder in folders:
+        if (folder / "libnvshmem_device.a").is_file():
+            return folder / "libnvshmem_device.a"
+    raise Error(f"libnvshmem_device.a was not found beside {include}; {INSTALL}")
+
+
+def _compile(program: Program, config: str, options: list[str]) -> bytes:
+    source = (program.csrc / "kernels.cpp").read_bytes()
+    unit = _checked(
+        nvrtc.nvrtcCreateProgram(source, b"kernels.cpp", 1, [config.encode()], [b"config.h"])
+    )
+    try:
+        encoded = [option.encode() for option in [*options, f"-I{program.csrc}"]]
+        (status,) = nvrtc.nvrtcCompileProgram(unit, len(encoded), encoded)
+        if status:
+            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(unit)))
+            nvrtc.nvrtcGetProgramLog(unit, log)
+            raise Error(f"NVRTC {version()} failed with {' '.join(options)}:\n{log[:-1].decode()}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(unit)))
+        _checked(nvrtc.nvrtcGetCUBIN(unit, cubin))
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(unit)
+
+
+def _link_nvshmem(cubin: bytes, arch: str) -> bytes:
+    linker = nvjitlink.create(1, [f"-arch={arch}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.CUBIN, cubin, len(cubin), "kernels")
+        nvjitlink.add_file(linker, nvjitlink.InputType.LIBRARY, str(nvshmem_archive()))
+        nvjitlink.complete(linker)
+        linked = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, linked)
+        return bytes(linked)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise Error(f"linking NVSHMEM for {arch} failed: {error}\n{log.decode()}") from error
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def build(program: Program, arch: str, directory: Path | None = None) -> Path:
+    if not (match := re.fullmatch(r"sm_(\d+)", arch)) or int(match[1]) < 80:
+        raise ValueError(f"arch={arch!r} is not supported; name sm_80 or a later one, as in sm_90")
+    linked = program.library == "nvshmem"
+    # Two resident blocks let a kernel start under the one before it. NVSHMEM's functions need more
+    # registers than that leaves.
+    threads, residents = (256, 1) if linked else (THREADS, 2)
+    config = program.config(
+        "cuda", "gpu", THREADS=threads, RESIDENTS=residents, LOADS_IN_FLIGHT=LOADS_IN_FLIGHT
+    )
+    options = [*_OPTIONS, f"-arch={arch}"]
+    inputs = [version(), *options, config, *program.sources()]
+    if linked:
+        inputs.append((headers("nvshmem") / "non_abi" / "nvshmem_version.h").read_text())
+
+    def compile_() -> bytes:
+        if not linked:
+            return _compile(program, config, options)
+        includes = [f"-I{headers(library)}" for library in ("nvshmem", "cudart", "cccl")]
+        return _link_nvshmem(_compile(program, config, [*options, "-rdc=true", *includes]), arch)
+
+    return cache.fetch(inputs, f".{arch}.cubin", compile_, directory)

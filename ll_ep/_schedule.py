@@ -1,0 +1,69 @@
+"""The host's record of a rank's calls. It refuses those that could only end in a timeout."""
+
+from ._errors import Error, name_ranks
+from ._layout import KINDS, SLOTS
+
+
+class Schedule:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.siblings: list[Schedule] = []  # the other ranks of this process
+        self.resets = -1
+        self.restart()
+
+    def restart(self) -> None:
+        self.resets += 1
+        self.sent, self.received = [0 for _ in KINDS], [0 for _ in KINDS]
+        self.masked: set[int] = set()
+        self.stream: int | None = None  # of the latest launch
+        self.captured = False
+
+    def admit_send(self, kind: int, async_op: bool) -> None:
+        name, sent = KINDS[kind], self.sent[kind]
+        outstanding = sent - self.received[kind]
+        if outstanding >= (SLOTS if async_op else 1):
+            raise Error(
+                f"{name} with async_op={async_op} is refused with {outstanding} outstanding, as "
+                f"at most {SLOTS} may be and they end in order; call wait() on the earliest first"
+            )
+        if not self.siblings:
+            return
+        if late := [s.rank for s in self.siblings if s.resets != self.resets]:
+            raise Error(f"rank {self.rank} and {name_ranks(late)} differ in resets; reset() all")
+        self._require(
+            [s.rank for s in self.siblings if s.received[kind] + SLOTS <= sent],
+            f"this {name} needs the slot of an earlier one, not yet waited for by",
+        )
+        if not async_op:
+            self._require_sent(kind)
+
+    def admit_receive(self, kind: int, ticket: tuple[int, int]) -> None:
+        if ticket[0] != self.resets:
+            raise Error(f"this {KINDS[kind]} was sent before reset(); send it again")
+        if ticket[1] != self.received[kind]:
+            raise Error(f"an earlier {KINDS[kind]} is outstanding; call wait() in the order sent")
+        self._require_sent(kind)
+
+    def latest(self, kind: int) -> tuple[int, int]:
+        """The ticket with which the call that was sent last is received."""
+        return self.resets, self.sent[kind] - 1
+
+    def runs_beside_siblings(self, stream: int, captured: bool, sending: bool) -> bool:
+        """Notes a launch, and says whether it may have to wait for a kernel on another stream."""
+        self.stream, self.captured = stream, captured
+        # A send waits only for earlier calls, and those from before a capture have ended by then.
+        rivals = [s for s in self.siblings if s.captured or not (captured and sending)]
+        return any(s.stream is not None and s.stream != stream for s in rivals)
+
+    def _require_sent(self, kind: int) -> None:
+        self._require(
+            [s.rank for s in self.siblings if s.sent[kind] <= self.received[kind]],
+            f"this {KINDS[kind]} has not been sent by",
+        )
+
+    def _require(self, behind: list[int], problem: str) -> None:
+        if behind := [rank for rank in behind if rank not in self.masked]:
+            raise Error(
+                f"rank {self.rank} would wait in vain: {problem} {name_ranks(behind)} of the same "
+                "process; send on every rank with async_op=True, then call wait() on every rank"
+            )

@@ -1,0 +1,82 @@
+"""What a transport provides."""
+
+import os
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from .._groups import Group
+from .._runtimes import Runtime
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a rank runs."""
+
+    hostname: str
+    # Ranks can pass each other memory if they share a kernel, a network namespace and a user.
+    neighbourhood: tuple[str, int, int]
+    gpu: str | None
+
+    @staticmethod
+    def here(device: torch.device) -> "Site":
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        neighbourhood = (boot, os.stat("/proc/self/ns/net").st_ino, os.geteuid())
+        gpu = gpu_id(device.index) if device.type == "cuda" else None
+        return Site(socket.gethostname(), neighbourhood, gpu)
+
+
+def gpu_id(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+@dataclass
+class Heap:
+    """One rank's view of a symmetric allocation."""
+
+    memory: torch.Tensor  # its own bytes
+    addresses: list[int]  # of each rank's bytes, or 0
+    pes: list[int]  # each rank's number in the SHMEM library
+    release: Callable[[], None]  # waits for no peer, and is safe while peers still write
+
+
+class Transport(ABC):
+    name: ClassVar[str]
+    devices: ClassVar[tuple[str, ...]]
+    puts: ClassVar[str] = "copy"  # the file in csrc/transport
+
+    def __init__(self, group: Group, device: torch.device, sites: list[Site]) -> None:
+        self.group, self.device, self.sites = group, device, sites
+
+    @abstractmethod
+    def obstacle(self) -> str | None:
+        """Why this rank cannot use the transport, and what to do about it."""
+
+    def start(self) -> list[bool]:
+        """Collective. Returns whether this rank's stores and atomics reach each rank."""
+        return [True] * self.group.size
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Heap:
+        """Collective. The heap's contents are undefined."""
+
+    def attach(self, runtime: Runtime) -> None:  # noqa: B027
+        """Prepares loaded kernels that put through this transport."""
+
+    def detach(self, runtime: Runtime) -> None:  # noqa: B027
+        pass
+
+    def distant_peer(self) -> str | None:
+        """Names a rank that cannot be passed memory, if there is one."""
+        for rank, site in enumerate(self.sites):
+            if site.neighbourhood != self.sites[0].neighbourhood:
+                return (
+                    f"rank 0 ({self.sites[0].hostname}) and rank {rank} ({site.hostname}) differ "
+                    "in host, network namespace or user"
+                )
+        return None

@@ -1,0 +1,80 @@
+"""The GPUs of one host, without NVSHMEM.
+
+Heaps come from the driver's virtual memory API. Unlike cudaIpc handles, its allocations last as
+long as any process maps them, so a survivor does not fault on a dead peer's heap.
+"""
+
+import contextlib
+import os
+from typing import Any
+
+from .._errors import Error
+from .._shape import ceil_div
+from . import descriptors, gpus
+from .base import Heap, Transport
+
+
+class Ipc(Transport):
+    name = "ipc"
+    devices = ("cuda",)
+
+    def obstacle(self) -> str | None:
+        return self.distant_peer() or gpus.unreachable_peer(
+            self.device, self.group.rank, self.sites
+        )
+
+    def start(self) -> list[bool]:
+        return self.group.attempt(
+            lambda: [not gpus.lacks_atomics(self.device, site) for site in self.sites]
+        )
+
+    def allocate(self, nbytes: int) -> Heap:
+        from .._runtimes.cuda import checked, current, driver, primary_context
+
+        shareable = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.requestedHandleTypes = shareable
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (properties.location, access.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = self.device.index
+        finest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        page = checked(driver.cuMemGetAllocationGranularity(properties, finest))
+        size = ceil_div(nbytes, page) * page
+        addresses = [0] * self.group.size
+
+        def hold(handle: Any) -> Any:
+            temporaries.callback(driver.cuMemRelease, handle)  # a mapping keeps it alive
+            return handle
+
+        def create() -> int:
+            status, handle = driver.cuMemCreate(size, properties, 0)
+            if status:
+                raise Error(
+                    f"cannot allocate a heap of {size / 1e6:.0f} MB on {self.device} "
+                    f"({status.name}); free some memory or lower max_tokens"
+                )
+            descriptor = int(
+                checked(driver.cuMemExportToShareableHandle(hold(handle), shareable, 0))
+            )
+            temporaries.callback(os.close, descriptor)
+            return descriptor
+
+        def map_(rank: int, descriptor: int) -> None:
+            handle = hold(checked(driver.cuMemImportFromShareableHandle(descriptor, shareable)))
+            address = checked(driver.cuMemAddressReserve(size, page, 0, 0))
+            mappings.callback(driver.cuMemAddressFree, address, size)
+            checked(driver.cuMemMap(address, size, 0, handle, 0))
+            mappings.callback(driver.cuMemUnmap, address, size)
+            checked(driver.cuMemSetAccess(address, size, [access], 1))
+            addresses[rank] = int(address)
+
+        with (
+            current(primary_context(self.device)),
+            contextlib.ExitStack() as temporaries,
+            contextlib.ExitStack() as mappings,
+        ):
+            descriptors.exchange(self.group, self.group.attempt(create), map_)
+            memory = gpus.as_tensor(addresses[self.group.rank], nbytes, self.device)
+            return Heap(memory, addresses, [0] * self.group.size, mappings.pop_all().close)

@@ -1,0 +1,133 @@
+"""GPUs on any number of hosts, through NVSHMEM.
+
+The library is never finalised, since that waits for every rank.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from .._errors import Error
+from .._runtimes import Runtime
+from . import gpus
+from .base import Heap, Transport
+from .symmetric import SymmetricPool
+
+_POOL = SymmetricPool("NVSHMEM")
+_ALIGNMENT = 512
+_NETWORKS = ("sys/class/infiniband/*", "dev/cxi*", "dev/nvidia-caps-imex-channels/*")
+
+
+@functools.cache
+def bindings() -> Any:
+    from .._runtimes import nvrtc
+
+    try:
+        import nvshmem.bindings
+
+        nvrtc.pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
+    except (ImportError, RuntimeError) as error:
+        raise Error(f"nvshmem4py or NVSHMEM is missing ({error}); {nvrtc.INSTALL}") from error
+    return nvshmem.bindings
+
+
+def has_network() -> bool:
+    """Whether there is an RDMA device or NVLink between hosts, or the user vouches for one."""
+    if chosen := os.environ.get("NVSHMEM_REMOTE_TRANSPORT"):
+        return chosen.lower() != "none"
+    return any(any(Path("/").glob(pattern)) for pattern in _NETWORKS)
+
+
+def _is_running() -> bool:
+    return bindings().init_status() >= bindings().Init_status.STATUS_IS_INITIALIZED
+
+
+class Nvshmem(Transport):
+    name = "nvshmem"
+    devices = ("cuda",)
+    puts = "nvshmem"
+
+    def obstacle(self) -> str | None:
+        try:
+            bindings()
+        except Error as error:
+            return str(error)
+        if _is_running() or has_network() or self.group.size == 1:
+            return None
+        # NVSHMEM ends the process if it finds no way to a peer.
+        gap = gpus.unreachable_peer(self.device, self.group.rank, self.sites)
+        if os.environ.get("NVSHMEM_DISABLE_P2P", "0").lower() not in ("0", "false", "no", "n"):
+            gap = "NVSHMEM_DISABLE_P2P is set (unmapped=True forces puts without it)"
+        return gap and f"{self.distant_peer() or gap}, and this host has no RDMA device"
+
+    def _in_context(self) -> Any:
+        from .._runtimes.cuda import current, primary_context
+
+        return current(primary_context(self.device))
+
+    def _initialise(self) -> None:
+        api, group = bindings(), self.group
+        if self.distant_peer() is None:
+            os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
+
+        def unique_id() -> Any:
+            unique = api.uniqueid()
+            if group.rank == 0:
+                api.get_uniqueid(unique.ptr)
+            return unique
+
+        unique, attributes = group.share(unique_id)[0], api.InitAttr()
+        api.set_attr_uniqueid_args(group.rank, group.size, unique.ptr, attributes.ptr)
+        group.attempt(lambda: api.hostlib_init_attr(api.Flags.INIT_WITH_UNIQUEID, attributes.ptr))
+
+    def start(self) -> list[bool]:
+        running = self.group.share(_is_running)
+        if any(running) and not all(running):
+            raise Error(
+                f"NVSHMEM already runs on rank {running.index(True)} but not on rank "
+                f"{running.index(False)}; pass the group that started it, or another transport"
+            )
+        with self._in_context():
+            if not any(running):
+                self._initialise()
+            self._pes = _POOL.join(self.group, bindings().my_pe(), bindings().n_pes())
+        # Whether staging is needed depends on who is mapped, which only an allocation tells.
+        probe = self.allocate(_ALIGNMENT)
+        probe.release()
+        return [
+            bool(address) and not gpus.lacks_atomics(self.device, site)
+            for address, site in zip(probe.addresses, self.sites, strict=True)
+        ]
+
+    def allocate(self, nbytes: int) -> Heap:
+        from .._runtimes.cuda import checked, driver
+
+        api = bindings()
+
+        def require(enough: object) -> None:
+            if not enough:
+                raise Error(
+                    f"NVSHMEM cannot allocate a heap of {nbytes / 1e6:.0f} MB on {self.device}; "
+                    "free some memory, raise NVSHMEM_SYMMETRIC_SIZE or lower max_tokens"
+                )
+
+        def malloc() -> int:
+            # NVSHMEM ends the process if the GPU runs out.
+            require(min(self.group.all_gather(checked(driver.cuMemGetInfo()))) > nbytes)
+            require(address := api.align(_ALIGNMENT, nbytes))
+            return address
+
+        with self._in_context():
+            address, release = _POOL.allocate(self.group, malloc, api.free)
+            addresses = [api.ptr(address, pe) for pe in self._pes]
+        return Heap(gpus.as_tensor(address, nbytes, self.device), addresses, self._pes, release)
+
+    def attach(self, runtime: Runtime) -> None:
+        with self._in_context():
+            if status := bindings().cumodule_init(runtime.module):
+                raise Error(f"NVSHMEM could not initialise the kernels (status {status})")
+
+    def detach(self, runtime: Runtime) -> None:
+        with self._in_context():
+            bindings().cumodule_finalize(runtime.module)

@@ -1,0 +1,36 @@
+"""CPU processes on one host, through anonymous shared memory."""
+
+import contextlib
+import mmap
+import os
+
+import torch
+
+from . import descriptors
+from .base import Heap, Transport
+
+
+class Shm(Transport):
+    name = "shm"
+    devices = ("cpu",)
+
+    def obstacle(self) -> str | None:
+        return self.distant_peer()
+
+    def allocate(self, nbytes: int) -> Heap:
+        memories: dict[int, torch.Tensor] = {}
+
+        def create() -> int:
+            descriptor = os.memfd_create("ll_ep")
+            cleanup.callback(os.close, descriptor)
+            os.fchmod(descriptor, 0o600)
+            os.ftruncate(descriptor, nbytes)
+            return descriptor
+
+        def map_(rank: int, descriptor: int) -> None:
+            memories[rank] = torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
+
+        with contextlib.ExitStack() as cleanup:
+            descriptors.exchange(self.group, self.group.attempt(create), map_)
+        addresses = [memories[rank].data_ptr() for rank in range(self.group.size)]
+        return Heap(memories[self.group.rank], addresses, [0] * self.group.size, memories.clear)

@@ -1,0 +1,56 @@
+import os
+import secrets
+
+import numpy as np
+import pytest
+import torch
+from helpers import poisoned_allocators
+
+import ll_ep
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def seed():
+    """Fresh for each test. A failure shows it, and LL_EP_TEST_SEED repeats it."""
+    value = int(os.environ.get("LL_EP_TEST_SEED") or secrets.randbits(32))
+    print(f"LL_EP_TEST_SEED={value}")
+    return value
+
+
+@pytest.fixture
+def rng(seed):
+    return np.random.default_rng(seed)
+
+
+@pytest.fixture(autouse=True)
+def poison(monkeypatch):
+    for name, allocator in poisoned_allocators().items():
+        monkeypatch.setattr(torch, name, allocator)
+
+
+@pytest.fixture
+def local():
+    """Makes in-process buffers for a shape, and closes them after the test."""
+    made = []
+
+    def make(shape, device, **options):
+        options.setdefault("timeout", 20)
+        buffers = ll_ep.Buffer.local(**vars(shape), device=device, **options)
+        made.extend(buffers)
+        return buffers
+
+    yield make
+    for buffer in made:
+        buffer.close()

@@ -1,0 +1,97 @@
+import torch
+
+import ll_ep
+from ll_ep import reference
+from ll_ep._cli.checks import apply_experts, checked_round_trip, differences, distinct
+from ll_ep._cli.workload import Tokens
+from ll_ep._shape import Shape
+
+# Tests share this shape where they can, because each new one has to be compiled.
+SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)
+PAIR = Shape(world_size=2, num_experts=4, hidden=256, top_k=2, max_tokens=8)
+
+
+def poisoned_allocators():
+    """Stand-ins for torch's allocators, so that a byte that nobody wrote cannot be right."""
+
+    def poisoning(allocate):
+        def allocator(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            storage = tensor.untyped_storage()
+            if 0 < storage.nbytes() < 2**26 and not tensor.is_meta:
+                tensor.new_empty(0, dtype=torch.uint8).set_(storage).fill_(0x7B)
+            return tensor
+
+        return allocator
+
+    return {name: poisoning(getattr(torch, name)) for name in ("empty", "empty_strided")}
+
+
+def tokens(shape, count, rng, unrouted=0.1):
+    """Ids are drawn with repetition, so some tokens name an expert twice."""
+    x = rng.standard_normal((count, shape.hidden), "float32") * 10.0 ** rng.integers(
+        -3, 3, (count, 1)
+    )
+    ids = rng.integers(0, shape.num_experts, (count, shape.top_k))
+    ids[rng.random(ids.shape) < unrouted] = -1
+    weights = rng.standard_normal(ids.shape, "float32")
+    return Tokens(torch.from_numpy(x).to(shape.dtype), *map(torch.from_numpy, (ids, weights)))
+
+
+def batches(shape, rng, counts=None, **options):
+    if counts is None:
+        counts = rng.integers(0, shape.max_tokens + 1, shape.world_size)
+        counts[rng.integers(shape.world_size)] = shape.max_tokens
+    return [tokens(shape, count, rng, **options) for count in counts]
+
+
+def assert_round_trip(buffers, everyones, quant=None):
+    outputs, faults = checked_round_trip(buffers, everyones, quant, distinct)
+    assert faults == []
+    return outputs
+
+
+def assert_same_bits(got, expected):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    assert differences(got.cpu(), expected.cpu()).nonzero()[:3].tolist() == []
+
+
+def expected(batch, quant=None):
+    return reference.round_trip(*batch, distinct, quant=quant)
+
+
+def answer(buffer, recv):
+    """Runs the experts without reading the counts on the host, so a graph can hold it."""
+    experts = torch.arange(
+        buffer.local_experts.start, buffer.local_experts.stop, device=buffer.device
+    )
+    return distinct(experts[:, None, None], recv.dequantize())
+
+
+def answer_valid_rows(buffer, recv, dtype=torch.bfloat16):
+    return apply_experts(buffer, recv, distinct, dtype)
+
+
+def send_all(buffers, everyones, quant=None):
+    return [
+        b.dispatch(*everyones[b.rank].to(b.device), quant=quant, async_op=True) for b in buffers
+    ]
+
+
+def return_all(buffers, received):
+    pairs = zip(buffers, received, strict=True)
+    return [buffer.combine(answer(buffer, recv), recv, async_op=True) for buffer, recv in pairs]
+
+
+def wait_all(pending):
+    return [each.wait() for each in pending]
+
+
+def round_trip(buffers, everyones, quant=None):
+    return wait_all(return_all(buffers, wait_all(send_all(buffers, everyones, quant))))
+
+
+def join(group, shape, device, **options):
+    """This process's buffer for a shape."""
+    sizes = {name: value for name, value in vars(shape).items() if name != "world_size"}
+    return ll_ep.Buffer(group, **{**sizes, "device": device, "timeout": 30, **options})

@@ -1,0 +1,84 @@
+"""Runs a function as every rank of a job of real processes."""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from helpers import poisoned_allocators
+
+ROOT = Path(__file__).parent.parent
+MPI_FLAGS = ["--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
+MPIRUN = ["mpirun", *MPI_FLAGS, "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+DIED = "died"
+
+
+def environment(**extra):
+    paths = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        **extra,
+    }
+
+
+def run(command, timeout=150, **variables):
+    command = list(map(str, command))
+    env = environment(**variables)
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+
+
+def _play(worker, rank, size, folder, env, args):
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    vars(torch).update(poisoned_allocators())
+    try:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        outcome = (worker(dist.group.WORLD, *args), None)
+    except BaseException:
+        outcome = (None, traceback.format_exc())
+    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def run_ranks(size, worker, *args, timeout=120, **variables):
+    """Each rank's result of `worker(group, *args)`, or DIED if its process ended before."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch.distributed", "numpy", "pytest"])
+    env, deadline = environment(**variables), time.monotonic() + timeout
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            context.Process(target=_play, args=(worker, rank, size, folder, env, args))
+            for rank in range(size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(max(0, deadline - time.monotonic()))
+            hung = [rank for rank, process in enumerate(ranks) if process.is_alive()]
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+        files = [Path(folder, str(rank)) for rank in range(size)]
+        outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (DIED, None) for f in files]
+    failures = [f"rank {rank}: {text}" for rank, (_, text) in enumerate(outcomes) if text]
+    assert not failures, "\n".join(failures)
+    assert not hung, f"ranks {hung} hung"
+    return [result for result, _ in outcomes]
+
+
+def check_ranks(size, worker, *args, **options):
+    """For workers that assert by themselves: every one must reach its end."""
+    assert DIED not in run_ranks(size, worker, *args, **options)

@@ -1,0 +1,68 @@
+"""Compiling, ahead of time and into the cache."""
+
+import importlib.util
+import os
+import shutil
+import stat
+
+import pytest
+from helpers import PAIR, assert_round_trip, batches
+
+import ll_ep
+from ll_ep._cli import main
+from ll_ep._runtimes import cache
+
+SHAPE = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
+needs_cuda_extra = pytest.mark.skipif(
+    not importlib.util.find_spec("nvshmem"), reason="the cuda extra is not installed"
+)
+
+
+@needs_cuda_extra
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_cuda_kernels_compile_and_link(tmp_path, arch):
+    assert main(["build", "--arch", arch, "--model=deepseek-v3", "--out", str(tmp_path)]) == 0
+    cubins = [path.read_bytes() for path in tmp_path.glob(f"*.{arch}.cubin")]
+    assert len(cubins) == 3
+    assert all(c.startswith(b"\x7fELF") and b"ll_ep_dispatch_send_fp8" in c for c in cubins)
+    assert sum(b"ll_ep_combine_put" in cubin for cubin in cubins) == 2
+    assert sum(b"nvshmemi_transfer_rma_nbi" in cubin for cubin in cubins) == 1
+
+
+@needs_cuda_extra
+def test_an_old_architecture_is_refused(capsys):
+    assert main(["build", "--arch", "sm_70"]) == 2
+    assert "sm_80 or a later one" in capsys.readouterr().err
+
+
+def test_a_folder_built_ahead_of_time_serves_as_the_cache(
+    local, device, rng, tmp_path, monkeypatch
+):
+    arch = "cpu"
+    if device == "cuda":
+        from ll_ep._runtimes.cuda import arch_of
+
+        arch = arch_of(device)
+    assert main(["build", "--arch", arch, *SHAPE, "--out", str(tmp_path / "built")]) == 0
+    monkeypatch.setenv("LL_EP_CACHE", str(shutil.move(tmp_path / "built", tmp_path / "moved")))
+    monkeypatch.setattr(cache, "_publish", lambda *_: pytest.fail("compiled again"))
+    assert_round_trip(local(PAIR, device), batches(PAIR, rng))
+
+
+def test_the_cache_is_private_and_replaces_damaged_entries(tmp_path):
+    builds = []
+
+    def fetch(inputs=("source",)):
+        return cache.fetch(inputs, ".so", lambda: builds.append(1) or b"code", tmp_path / "cache")
+
+    path = fetch()
+    sound = path.read_bytes()
+    assert (fetch(), len(builds)) == (path, 1)
+    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    for damaged in (b"", sound[:-1], b"C" + sound[1:]):
+        path.write_bytes(damaged)
+        assert fetch().read_bytes() == sound
+    assert fetch(["other source"]) != path
+    os.chmod(path.parent, 0o777)
+    with pytest.raises(ll_ep.Error, match="other users can write"):
+        fetch()

@@ -1,0 +1,84 @@
+"""Full buffers, large offsets, limits and sizes."""
+
+import dataclasses
+
+import pytest
+import torch
+from helpers import SMALL, assert_round_trip, batches, send_all, tokens, wait_all
+
+import ll_ep
+from ll_ep._shape import LIMITS, Shape
+
+DEEPSEEK = {"num_experts": 256, "hidden": 7168, "top_k": 8, "max_tokens": 128}
+
+
+def crowded(shape, rng, experts):
+    """Every token of every rank names the same experts."""
+    ids = torch.tensor(experts).repeat(shape.max_tokens, 1)
+    full = batches(shape, rng, [shape.max_tokens] * shape.world_size)
+    return [batch._replace(topk_idx=ids) for batch in full]
+
+
+def guard_mask(layout):
+    outside = torch.ones(layout.heap.nbytes, dtype=torch.bool)
+    for region in layout.heap.values():
+        outside[region.offset : region.end] = False
+    return outside
+
+
+@pytest.mark.parametrize(("max_tokens", "unmapped"), [(1, False), (2, True), (8, False), (8, True)])
+def test_full_buffers_leave_the_guards_round_each_region(local, device, rng, max_tokens, unmapped):
+    shape = dataclasses.replace(SMALL, max_tokens=max_tokens)
+    buffers = local(shape, device, unmapped=unmapped)
+    guards = guard_mask(buffers[0]._endpoint.layout).to(device)
+    for buffer in buffers:
+        buffer._endpoint.memory[guards] = 0xA5
+    for quant in (None, None, "fp8", "fp8"):
+        assert_round_trip(buffers, batches(shape, rng, [max_tokens] * 4, unrouted=0), quant)
+        for experts in ([0, 1, 2], [7, 8, 9]):
+            assert_round_trip(buffers, crowded(shape, rng, experts), quant)
+    for buffer in buffers:
+        assert buffer._endpoint.memory[guards].unique().tolist() == [0xA5]
+
+
+def test_offsets_past_32_bits(local, device, rng):
+    """The second slot of the heap, and the last expert's rows, lie beyond 4 GiB."""
+    shape = Shape(2, 10, 32768, 8, 4096, torch.float32)
+    buffers = local(shape, device)
+    layout = buffers[0]._endpoint.layout
+    assert layout.heap["returns"].strides[0] >= 2**32 <= 4 * shape.capacity * shape.row_bytes
+    for _ in range(2):
+        everyones = batches(shape, rng, [2, 3])
+        everyones[0].topk_idx[0, :2] = torch.tensor([4, 9])
+        assert_round_trip(buffers, everyones)
+
+
+def test_one_token_too_many_can_be_retried(local, device, rng):
+    buffers = local(SMALL, device)
+    everyones = batches(SMALL, rng)
+    sent = send_all(buffers[:3], everyones)
+    with pytest.raises(ValueError, match="9 tokens but max_tokens=8"):
+        buffers[3].dispatch(*tokens(SMALL, 9, rng).to(device), async_op=True)
+    wait_all(sent + send_all(buffers[3:], everyones))
+    assert_round_trip(buffers, everyones)
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_sizes_beyond_the_limits_are_refused(name):
+    for value in (0, LIMITS[name] + 1, 2**70):
+        with pytest.raises(ValueError, match=f"{name}={value} .* 1 to {LIMITS[name]}"):
+            ll_ep.Buffer.local(**{**vars(SMALL), name: value})
+    with pytest.raises(TypeError, match=f"{name}=2.0"):
+        ll_ep.Buffer.heap_bytes(**{**vars(SMALL), name: 2.0})
+
+
+def test_heap_bytes_is_what_gets_allocated(local):
+    for staging in (False, True):
+        buffer = local(SMALL, "cpu", unmapped=staging)[0]
+        predicted = ll_ep.Buffer.heap_bytes(**vars(SMALL), staging=staging)
+        assert predicted == buffer.nbytes == buffer._endpoint.memory.numel()
+
+
+def test_heaps_stay_small():
+    assert ll_ep.Buffer.heap_bytes(8, **DEEPSEEK) <= 64e6
+    assert ll_ep.Buffer.heap_bytes(8, **DEEPSEEK, staging=True) <= 190e6

@@ -1,0 +1,186 @@
+"""The ll-ep command."""
+
+import importlib.util
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+from helpers import SMALL, tokens
+from processes import MPIRUN, TORCHRUN, run
+from safetensors.torch import save_file
+
+import ll_ep
+from ll_ep._cli import main
+
+LL_EP = [sys.executable, "-m", "ll_ep"]
+SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
+VERIFY = ["verify", *SHAPE, "--tokens=70"]
+BENCH = ["bench", *SHAPE, "--tokens", "1,8", "--iterations=2", "--repeats=3"]
+needs_mpi = pytest.mark.skipif(
+    not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")), reason="no MPI"
+)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return call
+
+
+def digest_in(text):
+    (digest,) = re.findall(r"digest ([0-9a-f]{32})", text)
+    return digest
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def digest(cli):
+    return digest_in(cli(*VERIFY, "--ranks=1", "--device=cpu").out)
+
+
+def test_the_digest_follows_the_tokens_alone(cli, digest, device):
+    in_process = [*VERIFY, "--transport=local", "--ranks=4", f"--device={device}"]
+    assert digest_in(cli(*in_process).out) == digest
+    assert digest_in(cli(*in_process, "--unmapped=1,3").out) == digest
+    assert digest_in(cli(*in_process, "--seed=1").out) != digest
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param(LL_EP, id="own"),
+        pytest.param([*TORCHRUN, "--nproc-per-node=4", "-m", "ll_ep"], id="torchrun"),
+        pytest.param([*MPIRUN, "-n", "4", *LL_EP], id="mpirun", marks=needs_mpi),
+    ],
+)
+def test_verify_under_each_launcher(digest, device, launcher):
+    output = succeeded(run([*launcher, *VERIFY, "--ranks=4", f"--device={device}"]))
+    assert f"over {'shm' if device == 'cpu' else 'ipc'}" in output
+    assert digest_in(output) == digest
+
+
+@pytest.mark.parametrize(
+    ("region", "half", "message"),
+    [
+        ("inbox", "receive_dispatch", r"rank 2, expert \d+, token \d+ of rank \d, channel 5: got"),
+        ("returns", "receive_combine", r"rank 2, token \d+, experts \[.*\], channel 5: got"),
+    ],
+)
+def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, message):
+    receive = getattr(ll_ep._endpoint.Endpoint, half)
+
+    def corrupting(end, *arguments):
+        if end.rank == 2:
+            area = end.layout.heap[region]
+            end.memory[area.offset + 10 : area.end : end.layout.row_stride] ^= 4
+        return receive(end, *arguments)
+
+    monkeypatch.setattr(ll_ep._endpoint.Endpoint, half, corrupting)
+    for mode in ("known", "reference"):
+        flags = ["--transport=local", "--ranks=4", f"--device={device}", f"--mode={mode}"]
+        output = cli(*VERIFY, *flags, "--quant=none", status=1)
+        assert "MISMATCH" in output.out and "digest" not in output.out
+        assert re.search(message, output.err)
+
+
+@pytest.fixture
+def trace(tmp_path, rng):
+    def save(metadata=None, **changes):
+        tensors = tokens(SMALL, 50, rng)._asdict() | changes
+        tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        save_file(tensors, tmp_path / "t.safetensors", metadata or {"num_experts": "10"})
+        return f"--trace={tmp_path / 't.safetensors'}"
+
+    return save
+
+
+def test_traces(cli, trace):
+    flags = [trace(), "--max-tokens=8", "--transport=local", "--device=cpu"]
+    outputs = [cli("verify", *flags, f"--ranks={ranks}").out for ranks in (1, 4)]
+    assert "50 tokens" in outputs[0] and digest_in(outputs[0]) == digest_in(outputs[1])
+    assert "trace routing" in cli("bench", *flags, "--ranks=4", "--tokens=8", "--repeats=2").out
+
+
+def test_bad_traces(cli, trace, tmp_path):
+    for changes, message in [
+        ({"x": None}, "lacks ['x']"),
+        ({"x": torch.ones(49, 384)}, "shapes [[49, 384]"),
+        ({"topk_idx": torch.ones(50, 3)}, "topk_idx is torch.float32"),
+        ({"topk_idx": torch.full((50, 3), 10)}, "names expert 10"),
+        ({"metadata": {"model": "x"}}, "pass --experts"),
+    ]:
+        assert message in cli("verify", trace(**changes), status=2).err
+    assert "has 384" in cli("verify", trace(), "--hidden=5", status=2).err
+    assert "no such file" in cli("verify", "--trace", tmp_path / "none", status=2).err
+    assert "not a safetensors file" in cli("verify", "--trace", __file__, status=2).err
+
+
+def assert_is_report(report, halves=True):
+    assert [result["tokens"] for result in report["results"]] == [1, 8]
+    for result in report["results"]:
+        assert len(result["us"]) == (8 if halves else 4)
+        assert all(0 < time["p50"] <= time["p99"] for time in result["us"].values())
+        sizes = {**vars(SMALL), "world_size": report["world_size"]}
+        assert result["heap_bytes"] == ll_ep.Buffer.heap_bytes(**sizes)
+
+
+@pytest.mark.parametrize(
+    ("device", "method"),
+    [("cpu", "phased"), ("cpu", "solo")]
+    + [pytest.param("cuda", m, marks=pytest.mark.gpu) for m in ("phased", "solo", "concurrent")],
+)
+def test_bench_in_one_process(cli, tmp_path, device, method):
+    flags = [f"--device={device}", f"--method={method}", f"--ranks={1 if method == 'solo' else 4}"]
+    table = cli(*BENCH, *flags, "--routing=skewed", "--json", tmp_path / "report").out
+    report = json.loads((tmp_path / "report").read_text())
+    assert_is_report(report, halves=method != "concurrent")
+    assert f"{report['results'][1]['us']['round_trip']['p50']:.1f}" in table
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param([], id="own"), pytest.param([*MPIRUN, "-n", "4"], id="mpirun", marks=needs_mpi)],
+)
+def test_bench_on_processes(device, launcher):
+    flags = ["--ranks=4", "--method=processes", f"--device={device}", "--json"]
+    report = json.loads(succeeded(run([*launcher, *LL_EP, *BENCH, *flags])))
+    assert_is_report(report)
+    assert "all-to-all" in report["baseline"]
+
+
+def test_wire_bytes_count_a_row_once_per_remote_rank(cli, trace):
+    everywhere = trace(topk_idx=torch.tensor([0, 1, 9]).repeat(50, 1))
+    flags = ["--max-tokens=8", "--tokens=8", "--ranks=4", "--method=phased", "--device=cpu"]
+    (result,) = json.loads(cli("bench", everywhere, *flags, "--json").out)["results"]
+    # Of 4 ranks, 3 are remote to each expert.
+    assert result["wire_bytes"]["combine"] == 8 * 3 * 768 * 3 // 4
+    assert 0 < result["wire_bytes"]["dispatch"] - 8 * 2 * (384 + 12) * 3 // 4 < 200
+
+
+def test_contradictory_flags(cli):
+    for flags, message in [
+        (["--method=solo", "--ranks=2"], "leave out --ranks 2"),
+        (["--method=phased", "--transport=shm"], "runs in one process"),
+        (["--tokens=9", "--max-tokens=8"], "at most 8"),
+        (["--routing=trace"], "--trace FILE"),
+        (["--hidden=40000"], "hidden=40000"),
+    ]:
+        assert message in cli("bench", *flags, status=2).err
+
+
+def test_doctor_explains_what_cannot_run(cli, monkeypatch, device):
+    assert re.search(rf"yes +{device}, local", cli("doctor").out)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    output = cli("doctor", status=0 if torch.cuda.is_available() else 1).out
+    assert re.search(r"no +cpu, shm .*no-such-compiler was not found.*apt-get", output)
