@@ -89,7 +89,7 @@ DEVICE void announce(const Rank& me, Kind kind, const Outlets& outlets, int send
 }
 
 // A NIC's writes are not atomic with the GPU's, so an unmapped peer signals a word of its own.
-// Whichever block sees that carries it over to the counter.
+// The first block carries it over to the counter: confirming may take a trip through the NIC.
 DEVICE void relay_signal(const Rank& me, Kind kind, int peer) {
   const u32 epoch = epoch_of(me, kind, RECEIVE);
   u64* signal = at<u64>(me.heap, heap::SIGNALS, kind, peer, epoch % 2);
@@ -113,7 +113,7 @@ template <class Settled>
 DEVICE void await_inlets(const Rank& me, Kind kind, Inlets& inlets, Settled settled) {
   wait_for_peers(me, [&](int peer, bool expired) {
     const Peer link = me.peers[peer];
-    if (!is_mapped(link)) relay_signal(me, kind, peer);
+    if (!is_mapped(link) && block() == 0) relay_signal(me, kind, peer);
     const u32 epoch = epoch_of(me, kind, RECEIVE);
     const u64 word = SlotPair(at<u64>(me.heap, heap::ARRIVED, kind, peer)).of(epoch);
     const u32 count = word;

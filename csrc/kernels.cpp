@@ -19,6 +19,7 @@
 #include "combine_send.h"
 #include "combine_receive.h"
 #include "put.h"
+#include "delay.h"
 
 KERNEL(ll_ep_dispatch_send, ll_ep::DispatchSend, ll_ep::dispatch_send<ll_ep::PLAIN>)
 KERNEL(ll_ep_dispatch_send_fp8, ll_ep::DispatchSend, ll_ep::dispatch_send<ll_ep::FP8>)
@@ -26,6 +27,7 @@ KERNEL(ll_ep_dispatch_receive, ll_ep::DispatchReceive, ll_ep::dispatch_receive<l
 KERNEL(ll_ep_dispatch_receive_fp8, ll_ep::DispatchReceive, ll_ep::dispatch_receive<ll_ep::FP8>)
 KERNEL(ll_ep_combine_send, ll_ep::CombineSend, ll_ep::combine_send)
 KERNEL(ll_ep_combine_receive, ll_ep::CombineReceive, ll_ep::combine_receive)
+KERNEL(ll_ep_delay, ll_ep::Delay, ll_ep::delay)
 
 #if LL_EP_STAGED
 KERNEL(ll_ep_dispatch_put, ll_ep::Put, ll_ep::dispatch_put)

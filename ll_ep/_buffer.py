@@ -43,7 +43,7 @@ class Buffer:
         max_tokens: The most tokens that one rank dispatches in one call.
         dtype: Of tokens and expert outputs: bfloat16, float16 or float32.
         device: None means the current GPU, or else the CPU.
-        transport: "auto", "nvshmem", "ipc", "shm" or "local".
+        transport: "auto", "nvshmem", "ipc", "shm", "openshmem" or "local".
         timeout: Seconds to wait for a silent peer.
         on_timeout: "raise" a `PeerTimeout`, or "mask" the peer and go on without it.
         unmapped: Ranks that exchange data by puts even if they could be mapped, or True for all.

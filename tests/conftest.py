@@ -8,6 +8,8 @@ from helpers import poisoned_allocators
 
 import ll_ep
 
+torch.set_num_threads(1)  # tests run side by side
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

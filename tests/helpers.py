@@ -91,7 +91,30 @@ def round_trip(buffers, everyones, quant=None):
     return wait_all(return_all(buffers, wait_all(send_all(buffers, everyones, quant))))
 
 
+def unguarded(buffers):
+    """Lets in-process ranks wait for calls that have not been made, as processes can."""
+    for buffer in buffers:
+        buffer._endpoint.schedule.siblings = []
+        buffer._endpoint.sharers = buffer.world_size
+    return buffers
+
+
 def join(group, shape, device, **options):
     """This process's buffer for a shape."""
     sizes = {name: value for name, value in vars(shape).items() if name != "world_size"}
     return ll_ep.Buffer(group, **{**sizes, "device": device, "timeout": 30, **options})
+
+
+def _chooses(batch, shape, ranks):
+    experts = [expert for rank in ranks for expert in shape.experts_of(rank)]
+    return torch.isin(batch.topk_idx, torch.tensor(experts))
+
+
+def without(batch, shape, ranks):
+    """The same tokens, with their choices on some ranks unrouted."""
+    return batch._replace(topk_idx=batch.topk_idx.masked_fill(_chooses(batch, shape, ranks), -1))
+
+
+def lacking(batch, shape, ranks):
+    """The right output, with NaN for each token that needs one of some ranks."""
+    return expected(batch).masked_fill(_chooses(batch, shape, ranks).any(1, True), torch.nan)

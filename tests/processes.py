@@ -1,5 +1,6 @@
 """Runs a function as every rank of a job of real processes."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from helpers import poisoned_allocators
@@ -19,7 +21,13 @@ MPI_FLAGS = ["--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_includ
 MPIRUN = ["mpirun", *MPI_FLAGS, "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+OSHRUN = ["oshrun", *MPIRUN[1:], "--mca", "memory", "^patcher"]
 DIED = "died"
+TRANSPORTS = [
+    ("cpu", "shm"),
+    pytest.param("cuda", "ipc", marks=pytest.mark.gpu),
+    pytest.param("cuda", "nvshmem", marks=pytest.mark.gpu),
+]
 
 
 def environment(**extra):
@@ -39,16 +47,19 @@ def run(command, timeout=150, **variables):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
 
 
-def _play(worker, rank, size, folder, env, args):
+def _play(worker, rank, size, folder, env, args, patience):
     os.environ.update(env)
+    faulthandler.dump_traceback_later(patience)  # shows where a rank hangs
     torch.set_num_threads(1)
     vars(torch).update(poisoned_allocators())
+    result = Path(folder, str(rank)).open("wb")  # noqa: SIM115 (a worker may give up its rights)
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
         outcome = (worker(dist.group.WORLD, *args), None)
     except BaseException:
         outcome = (None, traceback.format_exc())
-    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+    result.write(pickle.dumps(outcome))
+    result.close()
 
 
 def run_ranks(size, worker, *args, timeout=120, **variables):
@@ -58,7 +69,7 @@ def run_ranks(size, worker, *args, timeout=120, **variables):
     env, deadline = environment(**variables), time.monotonic() + timeout
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            context.Process(target=_play, args=(worker, rank, size, folder, env, args))
+            context.Process(target=_play, args=(worker, rank, size, folder, env, args, timeout - 5))
             for rank in range(size)
         ]
         try:
@@ -71,8 +82,8 @@ def run_ranks(size, worker, *args, timeout=120, **variables):
             for process in ranks:
                 if process.is_alive():
                     process.kill()
-        files = [Path(folder, str(rank)) for rank in range(size)]
-        outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (DIED, None) for f in files]
+        results = [Path(folder, str(rank)).read_bytes() for rank in range(size)]
+    outcomes = [pickle.loads(result) if result else (DIED, None) for result in results]
     failures = [f"rank {rank}: {text}" for rank, (_, text) in enumerate(outcomes) if text]
     assert not failures, "\n".join(failures)
     assert not hung, f"ranks {hung} hung"

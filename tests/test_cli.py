@@ -13,7 +13,7 @@ from processes import MPIRUN, TORCHRUN, run
 from safetensors.torch import save_file
 
 import ll_ep
-from ll_ep._cli import main
+from ll_ep._cli import main, soak
 
 LL_EP = [sys.executable, "-m", "ll_ep"]
 SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
@@ -32,6 +32,21 @@ def cli(capsys):
         return capsys.readouterr()
 
     return call
+
+
+def test_the_soak_passes_and_notices_one_wrong_bit(cli, monkeypatch, device):
+    flags = [*VERIFY, "--transport=local", "--ranks=4", f"--device={device}", "--mode=known"]
+    assert re.search("soak +bit-exact +256 round trips", cli(*flags, "--soak=200").out)
+    answer = soak.Burst._answer
+
+    def flawed(burst, buffer, recv):
+        y = answer(burst, buffer, recv)
+        y.view(torch.int16)[:1, 0, 7] ^= buffer.rank == 3
+        return y
+
+    monkeypatch.setattr(soak.Burst, "_answer", flawed)
+    output = cli(*flags, "--soak=100", status=1)
+    assert re.search(r"round \d+: combine on rank \d, token \d, experts .*8.*channel 7", output.err)
 
 
 def digest_in(text):
@@ -65,7 +80,7 @@ def test_the_digest_follows_the_tokens_alone(cli, digest, device):
     ],
 )
 def test_verify_under_each_launcher(digest, device, launcher):
-    output = succeeded(run([*launcher, *VERIFY, "--ranks=4", f"--device={device}"]))
+    output = succeeded(run([*launcher, *VERIFY, "--ranks=4", "--soak=8", f"--device={device}"]))
     assert f"over {'shm' if device == 'cpu' else 'ipc'}" in output
     assert digest_in(output) == digest
 

@@ -17,14 +17,9 @@ from helpers import (
     join,
     round_trip,
 )
-from processes import check_ranks
+from processes import TRANSPORTS, check_ranks
 
 gpu = pytest.mark.gpu
-TRANSPORTS = [
-    ("cpu", "shm"),
-    pytest.param("cuda", "ipc", marks=gpu),
-    pytest.param("cuda", "nvshmem", marks=gpu),
-]
 
 
 def exact_with_any_mapping(group, device, transport, seed):

@@ -1,5 +1,7 @@
 """Overlapped calls, and the orders that are refused."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import (
@@ -153,5 +155,5 @@ def test_a_stream_for_each_rank_beside_a_busy_one(local, rng, unmapped):
         sent = on_each(lambda b, recv: return_all([b], [recv])[0], buffers, received)
         outputs += on_each(ll_ep.Pending.wait, sent)
     buffers[0].check()
-    for out, batch in zip(outputs, sum(data, []), strict=True):  # noqa: RUF017
+    for out, batch in zip(outputs, itertools.chain(*data), strict=True):
         assert_same_bits(out, expected(batch))

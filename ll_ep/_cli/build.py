@@ -27,13 +27,14 @@ def run(args: Namespace) -> int:
     if shape.world_size > 1:
         programs["puts as copies"] = Program(Layout(shape, True, masking))
         programs["NVSHMEM puts"] = Program(Layout(shape, True, masking), "nvshmem")
+        programs["OpenSHMEM puts"] = Program(Layout(shape, True, masking), "openshmem")
     for arch in args.arch:
         for purpose, program in programs.items():
-            if arch != "cpu":
+            if arch != "cpu" and program.library != "openshmem":
                 from .._runtimes import nvrtc
 
                 print(f"{nvrtc.build(program, arch, args.out)}  {purpose}", flush=True)
-            elif program.library == "copy":
+            elif arch == "cpu" and program.library != "nvshmem":
                 print(f"{cpu.build(program, args.out)}  {purpose}", flush=True)
     if args.out:
         print(f"to use them, set LL_EP_CACHE={args.out.absolute()}")

@@ -13,7 +13,7 @@ from .._buffer import Buffer
 from .._errors import Error
 from .._runtimes import cache, cpu
 from .._shape import Shape
-from .._transports import Site, gpus, nvshmem
+from .._transports import Site, gpus, nvshmem, openshmem
 from .._version import __version__
 from . import checks
 from .workload import Workload
@@ -36,6 +36,11 @@ def _round_trip(device: str, transport: str) -> str:
 def _cache() -> str:
     cache.prepare(cache.default_directory())
     return str(cache.default_directory())
+
+
+def _openshmem() -> str:
+    openshmem.library()
+    return f"installed; try `{openshmem.LAUNCH} ll-ep verify --transport openshmem`"
 
 
 def _gpus() -> str:
@@ -93,6 +98,7 @@ _PROBES: dict[str, Callable[[], str]] = {
     "C++ compiler": lambda: " ".join(cpu.compiler()),
     "cpu, local": lambda: _round_trip("cpu", "local"),
     "cpu, shm": lambda: _round_trip("cpu", "shm"),
+    "cpu, openshmem": _openshmem,
     "GPU": _gpus,
     "GPU compiler": _nvrtc,
     "cuda, local": lambda: _gpus() and _round_trip("cuda", "local"),

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import tempfile
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -123,14 +124,17 @@ def _join(command: Command, args: Namespace) -> int:
         dist.init_process_group("gloo")
         return _finish(command, Job(args, dist.group.WORLD))
     try:
-        from mpi4py import MPI, run
+        from mpi4py import MPI
     except ImportError as error:
         raise Error(f"mpirun needs mpi4py ({error}); pip install '.[mpi]' in a checkout") from error
     try:
-        return _finish(command, Job(args, MPI.COMM_WORLD))
-    except BaseException:
-        run.set_abort_status(1)  # finalising would wait for the other ranks
-        raise
+        status = guarded(lambda: _finish(command, Job(args, MPI.COMM_WORLD)))
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if status:
+        MPI.COMM_WORLD.Abort(status)  # finalising would wait for ranks that wait for this one
+    return status
 
 
 def _spawned(rank: int, command: Command, args: Namespace, ranks: int, store: str) -> None:

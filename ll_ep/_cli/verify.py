@@ -12,6 +12,7 @@ from .._buffer import Buffer
 from . import checks, job, options, report
 from .job import Job
 from .output import progress_bar
+from .soak import soak
 from .workload import Tokens, Workload
 
 _DEFAULT_RANKS = 2
@@ -44,6 +45,12 @@ def add_options(command: ArgumentParser) -> None:
     )
     command.add_argument(
         "--quant", choices=["all", "none", "fp8"], default="all", help="for the reference mode"
+    )
+    command.add_argument(
+        "--soak",
+        type=options.positive,
+        metavar="N",
+        help="then run at least N round trips with fresh random data and random delays",
     )
 
 
@@ -98,19 +105,28 @@ def _run_check(job: Job, buffers: Sequence[Buffer], check: Check) -> tuple[bytes
 
 
 def _verify(job: Job) -> int:
-    say = print if job.leads else lambda *_, **__: None
-    digest, failed = hashlib.sha256(), False
-    chosen = job.group.attempt(lambda: _checks(job.args))
-    with job.buffers(job.args.workload.shape) as buffers:
-        say(report.describe(report.setting(job, job.args.workload.shape, buffers)), flush=True)
+    args, shape = job.args, job.args.workload.shape
+    digest, all_faults = hashlib.sha256(), []
+
+    def say(text: str) -> None:
+        if job.leads:
+            print(text, flush=True)
+
+    def judge(name: str, extent: str, faults: list[str]) -> None:
+        all_faults.extend(faults)
+        say(f"{name:<15} {'MISMATCH' if faults else 'bit-exact'}  {extent}")
+        for fault in faults[:5] if job.leads else []:
+            print(f"  {fault}", file=sys.stderr, flush=True)
+
+    chosen = job.group.attempt(lambda: _checks(args))
+    with job.buffers(shape) as buffers:
+        say(report.describe(report.setting(job, shape, buffers)))
         for check in chosen:
             hashes, faults = _run_check(job, buffers, check)
             digest.update(hashes)
-            failed |= bool(faults)
-            verdict = "MISMATCH" if faults else "bit-exact"
-            say(f"{check.name:<15} {len(check.tokens.x)} tokens  {verdict}", flush=True)
-            for fault in faults[:5]:
-                say(f"  {fault}", file=sys.stderr, flush=True)
-    if not failed:
+            judge(check.name, f"{len(check.tokens.x)} tokens", faults)
+        if args.soak:
+            judge("soak", *soak(job, buffers, shape))
+    if not all_faults:
         say(f"digest {digest.hexdigest()[:32]}")
-    return int(failed)
+    return 1 if all_faults else 0

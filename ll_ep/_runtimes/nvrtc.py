@@ -17,6 +17,7 @@ except ImportError as error:
     raise Error(f"the GPU kernels need cuda-python ({error}); {INSTALL}") from error
 
 THREADS = 512
+RESIDENTS = 2
 LOADS_IN_FLIGHT = 8  # 16-byte loads per thread
 _OPTIONS = ["-std=c++17", "-default-device"]
 
@@ -98,7 +99,7 @@ def build(program: Program, arch: str, directory: Path | None = None) -> Path:
     linked = program.library == "nvshmem"
     # Two resident blocks let a kernel start under the one before it. NVSHMEM's functions need more
     # registers than that leaves.
-    threads, residents = (256, 1) if linked else (THREADS, 2)
+    threads, residents = (256, 1) if linked else (THREADS, RESIDENTS)
     config = program.config(
         "cuda", "gpu", THREADS=threads, RESIDENTS=residents, LOADS_IN_FLIGHT=LOADS_IN_FLIGHT
     )

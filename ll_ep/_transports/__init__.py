@@ -8,12 +8,15 @@ from .base import Heap, Site, Transport
 from .ipc import Ipc
 from .local import Local
 from .nvshmem import Nvshmem
+from .openshmem import Openshmem
 from .shm import Shm
 
 __all__ = ["TRANSPORTS", "Heap", "Site", "Transport", "choose"]
 
 # In the order in which "auto" tries them.
-TRANSPORTS: dict[str, type[Transport]] = {kind.name: kind for kind in (Local, Shm, Ipc, Nvshmem)}
+TRANSPORTS: dict[str, type[Transport]] = {
+    kind.name: kind for kind in (Local, Shm, Openshmem, Ipc, Nvshmem)
+}
 
 
 def choose(name: str, group: Group, device: torch.device, sites: list[Site]) -> Transport:

@@ -65,6 +65,12 @@ class Transport(ABC):
     def allocate(self, nbytes: int) -> Heap:
         """Collective. The heap's contents are undefined."""
 
+    def probe(self) -> list[bool]:
+        """Collective: which ranks have an address here, where only an allocation tells."""
+        heap = self.allocate(8)
+        heap.release()
+        return [address != 0 for address in heap.addresses]
+
     def attach(self, runtime: Runtime) -> None:  # noqa: B027
         """Prepares loaded kernels that put through this transport."""
 

@@ -12,10 +12,9 @@ from .._errors import Error
 from .._runtimes import Runtime
 from . import gpus
 from .base import Heap, Transport
-from .symmetric import SymmetricPool
+from .symmetric import ALIGNMENT, SymmetricPool
 
 _POOL = SymmetricPool("NVSHMEM")
-_ALIGNMENT = 512
 _NETWORKS = ("sys/class/infiniband/*", "dev/cxi*", "dev/nvidia-caps-imex-channels/*")
 
 
@@ -41,6 +40,13 @@ def has_network() -> bool:
 
 def _is_running() -> bool:
     return bindings().init_status() >= bindings().Init_status.STATUS_IS_INITIALIZED
+
+
+@functools.cache
+def _hold_reference() -> None:
+    """NVSHMEM counts initialisations, so now no other library's finalize frees our heaps."""
+    attributes = bindings().InitAttr()
+    bindings().hostlib_init_attr(0, attributes.ptr)
 
 
 class Nvshmem(Transport):
@@ -70,6 +76,8 @@ class Nvshmem(Transport):
         api, group = bindings(), self.group
         if self.distant_peer() is None:
             os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
+        # That thread would keep a core busy only to serve calls that we never make.
+        os.environ.setdefault("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY", "1")
 
         def unique_id() -> Any:
             unique = api.uniqueid()
@@ -91,13 +99,11 @@ class Nvshmem(Transport):
         with self._in_context():
             if not any(running):
                 self._initialise()
+            _hold_reference()
             self._pes = _POOL.join(self.group, bindings().my_pe(), bindings().n_pes())
-        # Whether staging is needed depends on who is mapped, which only an allocation tells.
-        probe = self.allocate(_ALIGNMENT)
-        probe.release()
         return [
-            bool(address) and not gpus.lacks_atomics(self.device, site)
-            for address, site in zip(probe.addresses, self.sites, strict=True)
+            mapped and not gpus.lacks_atomics(self.device, site)
+            for mapped, site in zip(self.probe(), self.sites, strict=True)
         ]
 
     def allocate(self, nbytes: int) -> Heap:
@@ -115,7 +121,7 @@ class Nvshmem(Transport):
         def malloc() -> int:
             # NVSHMEM ends the process if the GPU runs out.
             require(min(self.group.all_gather(checked(driver.cuMemGetInfo()))) > nbytes)
-            require(address := api.align(_ALIGNMENT, nbytes))
+            require(address := api.align(ALIGNMENT, nbytes))
             return address
 
         with self._in_context():

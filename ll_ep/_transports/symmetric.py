@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from .._errors import Error
 from .._groups import Group
 
+ALIGNMENT = 512
+
 
 @dataclass
 class SymmetricPool:

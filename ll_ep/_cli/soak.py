@@ -1,0 +1,167 @@
+"""Many round trips with fresh data, random delays and no barriers.
+
+Rounds run in bursts. Between bursts the device checks all outputs and draws new inputs, so that
+during one the ranks do little but exchange.
+"""
+
+import contextlib
+import random
+import resource
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from .. import reference
+from .._buffer import Buffer
+from .._results import Received
+from .._shape import Shape
+from . import checks
+from .job import Job
+from .output import progress_bar
+from .workload import Tokens
+
+_BURST_ELEMENTS = 2**27
+_GROWTH_BYTES = 2**26  # more than this after the warm-up is a leak
+# D and C send a dispatch and a combine, d and c receive them: one round after another, then two
+# at once. The last of the four is quantized.
+_CYCLE = "D0 d0 C0 c0 D1 d1 C1 c1 D2 D3 d2 C2 d3 C3 c2 c3"
+_ROUNDS_PER_CYCLE, _QUANTIZED = 4, 3
+
+
+class Burst:
+    """Some rounds on the ranks of this process, over tensors of `[rank, round, token, ...]`."""
+
+    def __init__(self, buffers: Sequence[Buffer], shape: Shape, rounds: int, seed: int) -> None:
+        self.buffers, self.shape, self.device = buffers, shape, buffers[0].device
+        self.generator = torch.Generator(self.device).manual_seed(seed)
+        self.random, self.rounds = random.Random(seed), rounds
+        size = (len(buffers), rounds, shape.max_tokens)
+        x = torch.empty((*size, shape.hidden), dtype=shape.dtype, device=self.device)
+        ids = x.new_empty((*size, shape.top_k), dtype=torch.int64)
+        self.tokens, self.out = Tokens(x, ids, ids.float()), torch.empty_like(x)
+        self.delays = ids.new_empty((len(buffers), rounds, 2), dtype=torch.int32)
+        # Half of the calls are full, and the others have any number of tokens.
+        draws = torch.randint(2 * size[2] + 1, size[:2], generator=self.generator, device=x.device)
+        self.counts = draws.clamp(max=size[2]).tolist()
+        self.sent = torch.arange(size[2], device=x.device) < draws[..., None]
+        experts = torch.arange(shape.num_experts, device=x.device)[:, None]
+        self.gains = checks.distinct(experts, x.new_ones((shape.num_experts, shape.hidden)))
+        runtimes = [buffer._endpoint.runtime for buffer in buffers]
+        self.delay = [(r, r.kernel("ll_ep_delay", struct.Struct("Q"))) for r in runtimes]
+        self.graph = self._capture() if self.device.type == "cuda" else None
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream() for _ in self.buffers]
+        with torch.cuda.graph(graph):
+            for stream in streams:
+                stream.wait_stream(torch.cuda.current_stream())
+            self._enqueue([torch.cuda.stream(stream) for stream in streams])
+            for stream in streams:
+                torch.cuda.current_stream().wait_stream(stream)
+        return graph
+
+    def _answer(self, buffer: Buffer, recv: Received) -> torch.Tensor:
+        gains = self.gains[buffer.local_experts.start : buffer.local_experts.stop, None]
+        if self.device.type == "cuda":
+            return recv.dequantize() * gains
+        y, used = recv.dequantize(), max(recv.counts.tolist(), default=0)
+        y[:, :used] *= gains
+        return y
+
+    def _step(self, step: str, rank: int, number: int, state: dict) -> None:
+        buffer, count = self.buffers[rank], self.counts[rank][number]
+        if self.random.random() < 0.5:
+            runtime, delay = self.delay[rank]
+            delay(
+                1, runtime.stream(), False, self.delays[rank, number, int(step in "Cc")].data_ptr()
+            )
+        if step == "D":
+            inputs = [tensor[rank, number, :count] for tensor in self.tokens]
+            quant = "fp8" if number % _ROUNDS_PER_CYCLE == _QUANTIZED else None
+            state[rank, number] = buffer.dispatch(*inputs, quant=quant, async_op=True)
+        elif step == "C":
+            recv, out = state[rank, number], self.out[rank, number, :count]
+            y = self._answer(buffer, recv)
+            state[rank, number] = buffer.combine(y, recv, out=out, async_op=True)
+        else:
+            state[rank, number] = state[rank, number].wait()
+
+    def _enqueue(self, contexts: Sequence[contextlib.AbstractContextManager]) -> None:
+        for first in range(0, self.rounds, _ROUNDS_PER_CYCLE):
+            state: dict = {}
+            for step in _CYCLE.split():
+                for rank, context in enumerate(contexts):
+                    with context:
+                        self._step(step[0], rank, first + int(step[1]), state)
+
+    def _draw(self) -> None:
+        generator = self.generator
+        self.tokens.x.normal_(generator=generator)
+        self.tokens.topk_weights.uniform_(generator=generator)
+        self.tokens.topk_idx.random_(-1, self.shape.num_experts, generator=generator)
+        # One round in eight crowds two experts. Most delays are tiny, and a few last 100 us.
+        self.tokens.topk_idx[:, self.random.randrange(8) :: 8] %= min(2, self.shape.num_experts)
+        luck = torch.rand(self.delays.shape, generator=generator, device=self.device)
+        self.delays.copy_(luck * 2e3 + luck**128 * 1e5)
+        self.out.fill_(torch.nan)
+
+    def _expected(self) -> torch.Tensor:
+        rows = self.tokens.x.clone()
+        quantized = rows[:, _QUANTIZED::_ROUNDS_PER_CYCLE]
+        quantized.copy_(reference.dequantize(*reference.quantize(quantized), rows.dtype))
+        ids, weights = (tensor.flatten(0, 2) for tensor in self.tokens[1:])
+        answers = rows.flatten(0, 2)[:, None] * self.gains[ids]
+        return reference.combine(answers, ids, weights).view_as(rows)
+
+    def run(self, first_round: int) -> str | None:
+        """Describes the first wrong value, if there is one."""
+        self._draw()
+        if self.graph:
+            self.graph.replay()
+        else:
+            self._enqueue([contextlib.nullcontext()] * len(self.buffers))
+        expected = self._expected()
+        wrong = checks.differences(self.out, expected) & self.sent[..., None]
+        for buffer in self.buffers:
+            buffer.check()
+        if not wrong.any():
+            return None
+        rank, number, token, channel = at = tuple(wrong.nonzero()[0].tolist())
+        return (
+            f"round {first_round + number}: combine on rank {self.buffers[rank].rank}, "
+            f"token {token}, experts {self.tokens.topk_idx[at[:3]].tolist()}, channel {channel}: "
+            f"got {float(self.out[at])}, expected {float(expected[at])}"
+        )
+
+
+def _peak_memory(device: torch.device) -> tuple[int, int]:
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return host, torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def soak(job: Job, buffers: Sequence[Buffer], shape: Shape) -> tuple[str, list[str]]:
+    """A summary, and the faults of all ranks."""
+    per_round = len(buffers) * shape.max_tokens * shape.top_k * shape.hidden
+    cycles = min(_BURST_ELEMENTS // per_round, 128, job.args.soak + 3) // _ROUNDS_PER_CYCLE
+    rounds = max(cycles, 1) * _ROUNDS_PER_CYCLE
+    burst = Burst(buffers, shape, rounds, job.args.seed * shape.world_size + job.group.rank)
+    bursts = range(0, job.args.soak, rounds)
+    fault, warm = None, _peak_memory(job.device)
+    job.group.barrier()
+    with progress_bar(job.leads) as bar:
+        task = bar.add_task("soak", total=len(bursts))
+        for index, first_round in enumerate(bursts):
+            found = burst.run(first_round)  # goes on after a fault, as the other ranks do
+            fault = fault or found
+            if index <= max(3, len(bursts) // 10):
+                warm = _peak_memory(job.device)
+            bar.update(task, advance=1, refresh=True)
+    growth = [end - start for start, end in zip(warm, _peak_memory(job.device), strict=True)]
+    shares = job.group.all_gather((fault, growth))
+    host, device = (max(growth[i] for _, growth in shares) for i in range(2))
+    memory = f"memory grew by {host / 1e6:.1f} MB on the host and {device / 1e6:.1f} MB on the GPU"
+    faults = [fault for fault, _ in shares if fault] + [memory] * (
+        max(host, device) > _GROWTH_BYTES
+    )
+    return f"{len(bursts) * rounds} round trips on each rank; after warming up, {memory}", faults

@@ -1,0 +1,51 @@
+"""The CPU kernels under AddressSanitizer and ThreadSanitizer. tools/sanitize-gpu covers the GPU."""
+
+import os
+import subprocess
+
+import pytest
+from stress import SUCCESS, stress
+
+FAULTS = {
+    "address": (
+        "platform/cpu_rows.h",
+        "memcpy(row, source, BYTES)",
+        "memcpy(row, source, BYTES + 8)",
+    ),
+    "thread": (
+        "platform/cpu.h",
+        "__atomic_load_n(flag, __ATOMIC_ACQUIRE)",
+        "__atomic_load_n(flag, 0)",
+    ),
+}
+
+
+@pytest.fixture(params=FAULTS)
+def sanitizer(request):
+    return request.param
+
+
+@pytest.fixture
+def sanitized(sanitizer):
+    query = ["g++", f"-print-file-name=lib{sanitizer[0]}san.so"]
+    library = subprocess.run(query, capture_output=True, text=True).stdout.strip()
+    if not os.path.isabs(library):
+        pytest.skip(f"g++ lacks the {sanitizer} sanitizer")
+    return {
+        # The compiler itself must run without the preloaded library.
+        "CXX": f"env -u LD_PRELOAD g++ -g -fsanitize={sanitizer}",
+        "LD_PRELOAD": library,
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "TSAN_OPTIONS": "halt_on_error=1",
+    }
+
+
+@pytest.mark.parametrize("unmapped", [False, [1, 2]])
+def test_nothing_is_reported(tmp_path, seed, sanitized, unmapped):
+    result = stress(tmp_path, unmapped, seed, **sanitized)
+    assert SUCCESS in result.stdout and "Sanitizer" not in result.stderr, result.stderr
+
+
+def test_a_planted_fault_is_reported(tmp_path, seed, sanitizer, sanitized):
+    result = stress(tmp_path, False, seed, edit=FAULTS[sanitizer], **sanitized)
+    assert f"{sanitizer.title()}Sanitizer" in result.stderr and "ll_ep" in result.stderr

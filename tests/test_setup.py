@@ -1,0 +1,155 @@
+"""Machines that lack something, and libraries that others have started."""
+
+import ctypes
+import dataclasses
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import PAIR, assert_round_trip, batches, join
+from processes import MPIRUN, OSHRUN, check_ranks, run
+
+import ll_ep
+from ll_ep import _transports
+from ll_ep._cli import main
+from ll_ep._groups import Group
+from ll_ep._transports import Site, gpus, nvshmem
+
+HERE = Site("alpha", ("boot", 1, 0), "gpu-0")
+
+
+@pytest.fixture
+def refusal(monkeypatch):
+    """Why rank 0 cannot reach a rank elsewhere, on a mock host with two GPUs and no NIC."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: False)
+    monkeypatch.setattr(gpus, "gpu_id", "gpu-{}".format)
+    monkeypatch.setattr(nvshmem, "bindings", lambda: None)
+    monkeypatch.setattr(nvshmem, "_is_running", lambda: False)
+    monkeypatch.setattr(nvshmem, "has_network", lambda: False)
+
+    def refuse(device, transport="auto", **site):
+        sites = [HERE, dataclasses.replace(HERE, **site)]
+        with pytest.raises(ll_ep.Error) as info:
+            _transports.choose(
+                transport, Group(0, 2, lambda v: [v, v]), torch.device(device), sites
+            )
+        return str(info.value)
+
+    return refuse
+
+
+def test_gpus_without_peer_access_are_named(refusal):
+    message = refusal("cuda:0", gpu="gpu-1")
+    assert message.count("the GPUs of rank 0 and rank 1 have no peer access") == 2
+    assert "no RDMA device" in message
+    assert "CUDA_VISIBLE_DEVICES" in refusal("cuda:0", gpu="gpu-7")
+
+
+def test_hosts_without_a_network_are_named(refusal):
+    elsewhere = {"hostname": "beta", "neighbourhood": ("other boot", 1, 0), "gpu": "gpu-7"}
+    assert refusal("cuda:0", **elsewhere).count("rank 0 (alpha) and rank 1 (beta)") == 2
+    assert "openshmem: " in refusal("cpu", **elsewhere)
+
+
+def test_nvshmem_is_not_started_where_it_would_exit(refusal, monkeypatch):
+    monkeypatch.setenv("NVSHMEM_DISABLE_P2P", "1")
+    assert "unmapped=True" in refusal("cuda:0", "nvshmem")
+
+
+def test_a_missing_package_is_named_with_its_fix():
+    script = "import sys; sys.modules['cuda'] = None; from ll_ep._cli import main; sys.exit(main())"
+    result = run([sys.executable, "-c", script, "build", "--arch=sm_90"])
+    assert result.returncode == 1 and "pip install '.[cuda]'" in result.stderr
+
+
+def as_nobody(group, folder, seed):
+    with join(group, PAIR, "cpu") as buffer:  # imports all that nobody may be unable to read
+        assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
+    program = ll_ep._connect.Program
+    ll_ep._connect.Program = lambda *fields: program(*fields, Path(folder, "csrc"))
+    os.environ.update(LL_EP_CACHE=f"{folder}/cache", TMPDIR=folder)
+    tempfile.tempdir = folder
+    os.setuid(65534)
+    ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, as for a process that began as this user
+    with join(group, PAIR, "cpu") as buffer:
+        assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="the other tests already run without root")
+def test_no_privilege_is_needed(seed):
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(ll_ep._runtimes.base.CSRC, f"{folder}/csrc")
+        os.chown(folder, 65534, 65534)
+        check_ranks(2, as_nobody, folder, seed)
+
+
+def beside_torch(group, seed):
+    import torch.distributed._symmetric_memory as symmetric
+
+    torch.cuda.set_device(0)
+    symmetric.set_backend("NVSHMEM")
+    theirs = symmetric.empty(1024, device="cuda").fill_(3)
+    assert nvshmem._is_running()
+    with join(group, PAIR, "cuda", transport="nvshmem", unmapped=True) as buffer:
+        nvshmem.bindings().hostlib_finalize()  # as its owner may
+        assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
+    assert theirs.unique().tolist() == [3]
+    alone = [dist.new_group([rank]) for rank in range(2)][group.rank()]
+    with pytest.raises(ll_ep.Error, match="already runs in this process for other ranks"):
+        join(alone, PAIR, "cuda", transport="nvshmem")
+    globals()["kept"] = theirs  # freeing it is collective
+
+
+@pytest.mark.gpu
+def test_nvshmem_that_torch_has_started(seed):
+    check_ranks(2, beside_torch, seed, NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo")
+
+
+needs_openshmem = pytest.mark.skipif(not shutil.which("oshrun"), reason="no OpenSHMEM")
+VERIFY = [sys.executable, "-m", "ll_ep", "verify", "--experts=10", "--hidden=384", "--top-k=3"]
+VERIFY += ["--max-tokens=8", "--tokens=70", "--device=cpu"]
+LOOPBACK_TCP = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
+
+
+@needs_openshmem
+@pytest.mark.parametrize(
+    ("fabric", "flags", "puts"),
+    [(LOOPBACK_TCP, [], 6), ({"UCX_NET_DEVICES": "lo"}, ["--unmapped=1"], 3)],
+    ids=["tcp", "mixed"],
+)
+def test_openshmem(capsys, fabric, flags, puts):
+    command = [*OSHRUN, "-n", "4", *VERIFY, "--transport=openshmem", "--soak=200", *flags]
+    result = run(command, **fabric)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"over openshmem, {puts} of 6 pairs by puts" in result.stdout
+    assert main([*VERIFY[3:], "--ranks=1"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == result.stdout.splitlines()[-1]
+
+
+FAILING = """
+from mpi4py import MPI
+from helpers import PAIR, join
+buffer = join(MPI.COMM_WORLD, PAIR, "cpu", transport="openshmem")
+if buffer.rank == 1:
+    raise KeyError("on one rank")
+MPI.COMM_WORLD.barrier()
+"""
+
+
+@needs_openshmem
+def test_an_exception_on_one_rank_ends_an_openshmem_job():
+    result = run([*OSHRUN, "-n", "2", sys.executable, "-c", FAILING], **LOOPBACK_TCP)
+    assert result.returncode != 0 and "KeyError: 'on one rank'" in result.stderr
+
+
+@needs_openshmem
+def test_openshmem_says_how_to_start_it():
+    result = run([*MPIRUN, "-n", "1", *VERIFY, "--transport=openshmem"])
+    assert result.returncode == 1 and "oshrun --mca memory ^patcher" in result.stderr
