@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 comma := ,
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o '^GPU')
-EXTRAS ?= test,lint,mpi$(if $(GPU),$(comma)cuda)
+EXTRAS ?= test,lint,mpi,plot$(if $(GPU),$(comma)cuda)
 # Without a GPU, any build of this version serves; a CPU build is used where the index has one.
 TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))

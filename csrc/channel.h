@@ -40,6 +40,23 @@ DEVICE void close_arrivals(const Rank& me, Kind kind, int peer) {
   }
 }
 
+// What is known of the calls that a peer has received. A mapped peer mentions them with each of
+// its sends, which is soon enough unless two calls are outstanding; then its own counter is read.
+// An unmapped peer signals at the end of each receive.
+struct Receipts {
+  SlotPair told;
+
+  DEVICE Receipts(const Rank& me, Kind kind, int peer)
+      : told(at<u64>(me.heap, heap::CONSUMED, kind, peer)) {}
+
+  DEVICE bool cover(const Peer& link, Kind kind, u32 calls) const {
+    const auto enough = [&](u32 received) { return int(received - calls) >= 0; };
+    if (!is_mapped(link)) return enough(told.of(calls - 1));
+    return enough(told.even) ||
+           enough(load_flag(at<u64>(link.heap, heap::PROGRESS, kind, RECEIVE)) / CALL);
+  }
+};
+
 // A block's view of a send, in shared memory.
 struct Outlets {
   u32 epoch;
@@ -53,18 +70,24 @@ template <class Opened>
 DEVICE void open_outlets(const Rank& me, Kind kind, Outlets& outlets, Opened opened) {
   wait_for_peers(me, [&](int peer, bool expired) {
     const Peer link = me.peers[peer];
+    const Receipts receipts(me, kind, peer);
+    const u32 received[] = {epoch_of(me, DISPATCH, RECEIVE), epoch_of(me, COMBINE, RECEIVE)};
     const u32 epoch = epoch_of(me, kind, SEND);
-    const SlotPair consumed(at<u64>(me.heap, heap::CONSUMED, kind, peer));
     const bool lost = is_lost(me, peer);
-    const bool open = !lost && int(u32(consumed.of(epoch)) + 1 - epoch) >= 0;
+    const bool open = !lost && receipts.cover(link, kind, epoch - 1);
     if (!open) {
       if (!lost && !expired) return false;
-      if (!lost) give_up_on(me, kind, peer, epoch_of(me, COMBINE, RECEIVE));
+      if (!lost) give_up_on(me, kind, peer, received[COMBINE]);
       close_arrivals(me, kind, peer);
     }
     if (peer == 0) outlets.epoch = epoch;
     outlets.heaps[peer] = open && is_mapped(link) ? link.heap : nullptr;
     outlets.staged[peer] = open && !is_mapped(link);
+    UNROLLED
+    for (int told = DISPATCH; told <= COMBINE; ++told) {
+      if (block() != 0 || !open || !is_mapped(link)) break;
+      store_flag(at<u64>(link.heap, heap::CONSUMED, told, me.index), u64(received[told]));
+    }
     opened(peer, epoch);
     return true;
   });
@@ -74,13 +97,18 @@ DEVICE Arrival* arrival_at(u8* peer_heap, const Rank& me, Kind kind, u32 epoch) 
   return at<Arrival>(peer_heap, heap::ARRIVED, kind, me.index, epoch % 2);
 }
 
-// Ends a send that has `senders` blocks: publishes this block's stores to the mapped peers.
+DEVICE void set_tag(u8* peer_heap, const Rank& me, Kind kind, u32 epoch, u32 tag) {
+  store_flag(&arrival_at(peer_heap, me, kind, epoch)->tag, tag);
+}
+
+// Ends a send. The first `senders` blocks publish their stores to the mapped peers.
 DEVICE void announce(const Rank& me, Kind kind, const Outlets& outlets, int senders) {
   sync_block();
   each_watched_peer([&](int peer) {
+    u64* progress = at<u64>(me.heap, heap::PROGRESS, kind, SEND);
+    if (peer == 0) add_to_flag(progress, u64(share_of(blocks())));
+    if (block() >= senders) return;
     u8* peer_heap = outlets.heaps[peer];
-    if (peer == 0)
-      add_to_flag(at<u64>(me.heap, heap::PROGRESS, kind, SEND), u64(share_of(senders)));
     release_fence();  // covers the whole block's stores, by way of the barrier
     if (peer_heap) {
       add_to_flag(&arrival_at(peer_heap, me, kind, outlets.epoch)->count, share_of(senders));
@@ -136,24 +164,28 @@ DEVICE void await_inlets(const Rank& me, Kind kind, Inlets& inlets, Settled sett
   });
 }
 
-// Ends a receive: the last block to get here hands the slot back. Every load from the slot has fed
-// a store before the barrier, so it is complete, and no fence has to wait for those stores.
+// Ends a receive: once all blocks have been here, the slot is free. Every load from it has fed a
+// store before the barrier, so it is complete, and no fence has to wait for those stores.
 DEVICE void acknowledge(const Rank& me, Kind kind, const Inlets& inlets) {
   sync_block();
-  if (wave() != WAVES - 1) return;
+  if (wave() != waves() - 1) return;
   const u64 share = share_of(blocks());
   u64* progress = at<u64>(me.heap, heap::PROGRESS, kind, RECEIVE);
-  if (!wave_or(lane() == 0 && (add_to_flag(progress, share) + share) % CALL == 0)) return;
-  u64* consumed = at<u64>(me.heap, heap::CONSUMED, kind, me.index, inlets.epoch % 2);
-  for (int peer = lane(); peer < WORLD; peer += WAVE) {
-    if (inlets.tags[peer] != ABSENT) notify(me, inlets.links[peer], consumed, inlets.epoch + 1);
+  if constexpr (!STAGED) {
+    if (lane() == 0) add_to_flag(progress, share);
+  } else if (wave_or(lane() == 0 && (fetch_add_flag(progress, share) + share) % CALL == 0)) {
+    u64* consumed = at<u64>(me.heap, heap::CONSUMED, kind, me.index, inlets.epoch % 2);
+    for (int peer = lane(); peer < WORLD; peer += WAVE) {
+      if (inlets.tags[peer] == ABSENT || inlets.links[peer].mapped) continue;
+      transport::signal(me, inlets.links[peer], consumed, inlets.epoch + 1);
+    }
   }
 }
 
 // Reports that a peer made this call with other arguments.
-DEVICE void report_mismatch(const Rank& me, Kind kind, int peer) {
-  if (block() != 0) return;
-  store_flag(at<u64>(me.status, status::MISMATCHED, peer), u64(kind) + 1);
+DEVICE void report_mismatch(const Rank& me, Field field, int peer) {
+  u64* reported = at<u64>(me.status, status::MISMATCHED, peer);
+  if (load_flag(reported) == 0) store_flag(reported, u64(field));
   alert_host(me);
 }
 

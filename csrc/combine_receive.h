@@ -9,6 +9,7 @@ struct CombineReceive {
   const float* weights;  // null: those that the plan holds
   u8* out;               // [tokens, HIDDEN]
   int tokens;
+  CombineMode mode;
 };
 
 enum Standing : u8 {
@@ -17,76 +18,137 @@ enum Standing : u8 {
   ROGUE,   // it may have written over anybody's answers
 };
 
-// A lost peer can still write the two combines that it had slots for. Until those slots come round
+// A lost peer can still write the combines that it had slots for. Until those slots come round
 // again it writes only where its own answers belong.
-DEVICE Standing standing_of(const Rank& me, int peer, u32 epoch, u32 tag, u32 serial) {
-  if (tag == serial) return ANSWERED;
+DEVICE Standing standing_of(const Rank& me, int peer, u32 epoch, u32 tag, u32 own_tag) {
   if (tag != ABSENT) {
-    report_mismatch(me, COMBINE, peer);
+    const u32 difference = (tag ^ own_tag) & 0x3ffffff;
+    if (!difference) return ANSWERED;
+    const Field field = difference & 0xffffff ? RECV : difference >> 25 ? COMBINE_QUANT : REDUCE;
+    if (block() == 0) report_mismatch(me, field, peer);
     return ROGUE;
   }
   const u64 lost = load_flag(at<u64>(me.heap, heap::LOST, peer));
   return !MASKING && lost != 0 && epoch - u32(lost) >= 2 ? ROGUE : SILENT;
 }
 
-struct Terms {
-  WaveArray<int, TOP_K> rows;  // addresses, until they are resolved
-  WaveArray<float, TOP_K> weights;
+// In shared memory.
+struct Answers {
+  Inlets inlets;
+  Standing standings[WORLD];
 
-  DEVICE void load(const CombineReceive& p, int token) {
-    const float* from = p.weights ? p.weights : at<float>(p.plan, plan::WEIGHTS);
-    rows.each(
-        [&](int k, int& row) { row = *at<Address>(p.plan, plan::ADDRESSES, token * TOP_K + k); });
-    weights.each([&](int k, float& weight) { weight = from[token * TOP_K + k]; });
+  DEVICE bool is_pulled(int peer) const {
+    return standings[peer] == ANSWERED && input_in(inlets.tags[peer]) &&
+           is_mapped(inlets.links[peer]);
   }
 
-  // A term that cannot be had gets a NaN weight, so that the sum cannot pass for right.
-  DEVICE void resolve(const Standing* standings, bool spoilt) {
-    rows.each([&](int k, int& row) {
-      const Address address = row;
-      const bool silent = address >= 0 && standings[rank_in(address)] == SILENT;
-      if (spoilt || address == MISROUTED || (silent && !MASKING)) {
-        row = 0;
-        weights.mine[k / WAVE] = float_of(MAGNITUDE);
-      } else if (address == UNROUTED || silent) {
-        row = -1;
-      } else {
-        row = first_return_row(rank_in(address)) + place_in(address);
-      }
-    });
+  DEVICE const u8* row(const CombineReceive& p, Address address, int token) const {
+    const int peer = rank_in(address), place = place_in(address);
+    if (!is_pulled(peer))
+      return returns_of(p.me.heap, peer, inlets.epoch) + place * p.mode.stride();
+    const u64 row = p.mode.by_rank ? p.me.index * MAX_TOKENS + token
+                                   : input_rows_of(p.me.heap, peer, inlets.epoch)[place];
+    return at(inlets.links[peer].heap, heap::INPUTS, input_in(inlets.tags[peer]) - 1) +
+           row * ROW_BYTES;
   }
 };
 
-DEVICE void combine_receive(const CombineReceive& p) {
-  SHARED Inlets inlets;
-  SHARED Standing standings[WORLD];
-  constexpr u32 PIECES = RowSum::PIECES;
-  const u32 items = p.tokens * PIECES;
-  u32 item = wave() * blocks() + block();
+struct Terms {
+  WaveArray<Address, TOP_K> addresses;
+  WaveArray<float, TOP_K> weights;
+
+  DEVICE void load(const CombineReceive& p, int token) {
+    const float* given = p.weights ? p.weights : at<float>(p.plan, plan::WEIGHTS);
+    addresses.each([&](int k, Address& address) {
+      address = *at<Address>(p.plan, plan::ADDRESSES, p.mode.listing, token * TOP_K + k);
+      weights.mine[k / WAVE] = p.mode.listing == BY_TOKEN ? 1.0f : given[token * TOP_K + k];
+    });
+  }
+
+  // A rank's sum for a token counts once, at the first choice of that rank.
+  DEVICE void drop_repeats() {
+    const WaveArray<Address, TOP_K> all = addresses;
+    UNROLLED
+    for (int earlier = 0; earlier < TOP_K - 1; ++earlier) {
+      const Address taken = all[earlier];
+      addresses.each([&](int k, Address& address) {
+        if (k > earlier && address == taken && taken >= 0) address = UNROUTED;
+      });
+    }
+  }
+
+  // A term that cannot be had gets a NaN weight, so that the sum cannot pass for right.
+  DEVICE auto locate(const CombineReceive& p, const Answers& answers, int token, bool spoilt) {
+    if (p.mode.listing == BY_TOKEN) drop_repeats();
+    WaveArray<const u8*, TOP_K> rows;
+    addresses.each([&](int k, Address address) {
+      const bool silent = address >= 0 && answers.standings[rank_in(address)] == SILENT;
+      if (spoilt || address == MISROUTED || (silent && !MASKING)) {
+        rows.mine[k / WAVE] = at(p.me.heap, heap::RETURNS, answers.inlets.epoch % 2);
+        weights.mine[k / WAVE] = float_of(MAGNITUDE);
+      } else {
+        rows.mine[k / WAVE] =
+            address == UNROUTED || silent ? nullptr : answers.row(p, address, token);
+      }
+    });
+    return rows;
+  }
+};
+
+// A lane has all of a token's answers in flight at once, so with more of them it takes fewer bytes.
+using SumMover = RowCopy<ROW_BYTES, 1, TOP_K <= 8 ? 16 : 8>;
+constexpr int SUM_BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
+
+// `terms` holds those of the wave's first piece.
+template <Format FORMAT>
+DEVICE void sum_answers(const CombineReceive& p, const Answers& answers, Terms& terms,
+                        bool spoilt) {
+  for (PieceCursor<SumMover::PIECES> cursor; cursor.row < p.tokens;) {
+    const int token = cursor.row, piece = cursor.piece;
+    const auto rows = terms.locate(p, answers, token, spoilt);
+    const auto weights = terms.weights;
+    cursor.advance();
+    if (cursor.row < p.tokens) terms.load(p, cursor.row);
+    SumMover mover;
+    load_sum<FORMAT, SUM_BATCH>(mover, piece, rows, weights);
+    mover.store(p.out + u64(token) * ROW_BYTES, nullptr, piece);
+  }
+}
+
+// A rank that stalled may have read inputs that its peers had given up on it and refilled.
+DEVICE bool read_too_late(const Rank& me, const Answers& answers) {
+  bool evicted = false;
+  sync_block();
+  each_watched_peer([&](int peer) {
+    if (!answers.is_pulled(peer) || !is_evicted(me, peer)) return;
+    if (!is_lost(me, peer)) give_up_on(me, COMBINE, peer, answers.inlets.epoch);
+    evicted = true;
+  });
+  return sync_block_or(evicted);
+}
+
+template <Format FORMAT>
+DEVICE void receive_answers(const CombineReceive& p) {
+  SHARED Answers answers;
   await_earlier_kernels();
 
-  Terms terms;
-  if (item < items) terms.load(p, item / PIECES);
-  const u32 serial = *at<u32>(p.plan, plan::SERIAL);
-  u32 spoilt = *at<u32>(p.plan, plan::SPOILT);
-  await_inlets(p.me, COMBINE, inlets, [&](int peer, u32 epoch, u32 tag) {
-    standings[peer] = standing_of(p.me, peer, epoch, tag, serial);
+  Terms terms = {};
+  if (const PieceCursor<SumMover::PIECES> first; first.row < p.tokens) terms.load(p, first.row);
+  const u32 serial = *at<u32>(p.plan, plan::SERIAL), badly_sent = *at<u32>(p.plan, plan::SPOILT);
+  bool spoilt = false;
+  await_inlets(p.me, COMBINE, answers.inlets, [&](int peer, u32 epoch, u32 tag) {
+    answers.standings[peer] = standing_of(p.me, peer, epoch, tag, p.mode.tag(serial));
+    spoilt |= badly_sent || answers.standings[peer] == ROGUE;
   });
-  sync_block();
-  for (int peer = lane(); peer < WORLD; peer += WAVE) spoilt |= standings[peer] == ROGUE;
-  spoilt = wave_or(spoilt);
+  spoilt = sync_block_or(spoilt);
 
-  const u8* returns = at(p.me.heap, heap::RETURNS, inlets.epoch % 2);
-  while (item < items) {
-    Terms current = terms;
-    const u32 next = item + WAVES * blocks();
-    if (next < items) terms.load(p, next / PIECES);
-    current.resolve(standings, spoilt);
-    RowSum::run(p.out + u64(item / PIECES) * ROW_BYTES, item % PIECES, returns, current.rows,
-                current.weights);
-    item = next;
-  }
-  acknowledge(p.me, COMBINE, inlets);
+  // A second pass takes back what the first one stored.
+  constexpr bool MAY_PULL = IN_PLACE && FORMAT == PLAIN;
+  ROLLED
+  do {
+    sum_answers<FORMAT>(p, answers, terms, spoilt);
+  } while (MAY_PULL && !spoilt && (spoilt = read_too_late(p.me, answers)));
+  acknowledge(p.me, COMBINE, answers.inlets);
 }
 
 }  // namespace ll_ep

@@ -1,72 +1,155 @@
-// Combine, first half: each expert row goes to the place that its token's rank chose for it.
+// Combine, first half: each answer goes to the place that its token's rank chose for it.
 #pragma once
 
 namespace ll_ep {
 
+struct CombineMode {
+  u8 listing;
+  u8 by_rank;  // y has a row for each token, which is that token's sum already
+  u8 fp8;
+  u8 input;  // 0, or 1 + the slot of the combine input that y is
+
+  DEVICE u64 stride() const { return fp8 ? wire(FP8).stride : wire(PLAIN).stride; }
+
+  // Ranks must agree on all but the input.
+  DEVICE u32 tag(u32 serial) const {
+    return (serial & 0xffffff) | listing << 24 | fp8 << 25 | input << 26;
+  }
+};
+
+DEVICE int input_in(u32 tag) { return IN_PLACE ? tag >> 26 : 0; }
+
 struct CombineSend {
   Rank me;
   u8* plan;
-  const u8* y;  // [experts, CAPACITY, HIDDEN]
+  const u8* y;
+  CombineMode mode;
 };
 
-DEVICE u8* returns_of(u8* peer_heap, const Rank& me, u32 epoch, u32 place) {
-  return at(peer_heap, heap::RETURNS, epoch % 2, first_return_row(me.index) + place);
+// The answers of one writer begin here, each mode.stride() after the last.
+DEVICE u8* returns_of(u8* token_heap, int writer, u32 epoch) {
+  return at(token_heap, heap::RETURNS, epoch % 2, first_return_row(writer));
 }
 
+DEVICE u32* input_rows_of(u8* token_heap, int writer, u32 epoch) {
+  return at<u32>(token_heap, heap::INPUT_ROWS, epoch % 2, first_return_row(writer));
+}
+
+// A block's view of where the answers go, in shared memory.
+struct Returns {
+  Outlets outlets;
+  u8* rows[WORLD];  // null if the peer gets no rows
+  u32* row_numbers[WORLD];
+
+  DEVICE void open(const CombineSend& p) {
+    const Rank& me = p.me;
+    u32 serial = 0, first_places[WATCHED];
+    each_watched_peer([&](int peer) {
+      serial = *at<u32>(p.plan, plan::SERIAL);
+      first_places[peer / LEAST_THREADS] = *at<u32>(p.plan, plan::FIRST_PLACES, peer);
+    });
+    open_outlets(me, COMBINE, outlets, [&](int peer, u32 epoch) {
+      const u32 first = first_places[peer / LEAST_THREADS];
+      u8* peer_heap = outlets.heaps[peer];
+      rows[peer] =
+          STAGED && outlets.staged[peer] ? staging(me, heap::STAGED_RETURNS, peer) : nullptr;
+      if (!peer_heap) return;
+      if (!p.mode.input)
+        rows[peer] = returns_of(peer_heap, me.index, epoch) + first * p.mode.stride();
+      row_numbers[peer] = input_rows_of(peer_heap, me.index, epoch) + first;
+      if (block() == 0) set_tag(peer_heap, me, COMBINE, epoch, p.mode.tag(serial));
+    });
+  }
+};
+
+// Safe before the number of answers is known, so that both loads are in flight together.
+DEVICE PlannedRow planned_row(const CombineSend& p, u32 listed) {
+  if (p.mode.listing == BY_TOKEN) {
+    return *at<PlannedRow>(p.plan, plan::TOKENS, lesser<u32>(listed, CAPACITY - 1));
+  }
+  return *at<PlannedRow>(p.plan, plan::ROWS, lesser<u32>(listed, WORLD * PAIR_ROWS - 1));
+}
+
+// One piece of one answer: a row of y, or if SUMMING the weighted sum of a token's rows.
+template <Format FORMAT, bool SUMMING>
 struct ReturningPiece {
-  static constexpr u32 PIECES = RowCopy<ROW_BYTES>::PIECES;
-  RowCopy<ROW_BYTES> data;
+  using Mover = Choose<FORMAT == FP8, RowQuantizer<FP8>, RowCopy<ROW_BYTES, SUMMING ? 2 : 8>>;
+  static constexpr u32 PIECES = Mover::PIECES;
+  Mover mover;
   PlannedRow planned;
+  WaveArray<Route, TOP_K> terms;
 
-  // Safe before the number of rows is known, so that both loads are in flight together.
-  DEVICE void look_up(const CombineSend& p, u64 item) {
-    planned =
-        *at<PlannedRow>(p.plan, plan::ROWS, lesser<u64>(item / PIECES, WORLD * PAIR_ROWS - 1));
+  DEVICE void look_up(const CombineSend& p, u32 listed) {
+    planned = planned_row(p, listed);
+    if constexpr (SUMMING) {
+      listed = lesser<u32>(listed, CAPACITY - 1);
+      terms.each([&](int k, Route& term) { term = *at<Route>(p.plan, plan::TERMS, listed, k); });
+    }
   }
 
-  DEVICE void load(const CombineSend& p, u64 item) {
-    data.load(p.y + u64(planned.row) * ROW_BYTES, item % PIECES);
-  }
-
-  // Staged rows keep the order of the plan, in which each peer's rows are consecutive.
-  DEVICE void store(const Rank& me, const Outlets& outlets, Address answer, u64 item) const {
-    const int peer = rank_in(answer);
-    if (u8* peer_heap = outlets.heaps[peer]) {
-      data.store(returns_of(peer_heap, me, outlets.epoch, place_in(answer)), item % PIECES);
-    } else if (STAGED && outlets.staged[peer]) {
-      data.store(at(me.heap, heap::STAGED_RETURNS, item / PIECES), item % PIECES);
+  DEVICE void load(const CombineSend& p, int piece) {
+    if constexpr (SUMMING) {
+      WaveArray<const u8*, TOP_K> rows;
+      WaveArray<float, TOP_K> weights;
+      terms.each([&](int k, Route term) {
+        const PlannedRow* entry = at<PlannedRow>(p.plan, plan::ROWS) + term.target;
+        rows.mine[k / WAVE] = term.target < 0 ? nullptr : p.y + u64(entry->row) * ROW_BYTES;
+        weights.mine[k / WAVE] = term.weight;
+      });
+      load_sum<PLAIN, lesser(TOP_K, 2)>(mover, piece, rows, weights);
+    } else {
+      mover.load(p.y + u64(planned.row) * ROW_BYTES, piece);
     }
   }
 };
 
-DEVICE void combine_send(const CombineSend& p) {
-  SHARED Outlets outlets;
+// Returns how many blocks had rows. The others stay silent, which spares the peers their atomics.
+template <Format FORMAT, bool SUMMING>
+DEVICE int carry_answers(const CombineSend& p, const Returns& returns, u32 answers) {
+  using Piece = ReturningPiece<FORMAT, SUMMING>;
+  Piece piece;
+  PieceCursor<Piece::PIECES> cursor;
+  piece.look_up(p, cursor.row);
+  if (cursor.row < answers) piece.load(p, cursor.piece);
+  sync_block();  // the outlets are open
+  while (cursor.row < answers) {
+    const Address answer = piece.planned.answer;
+    const int current = cursor.piece;
+    cursor.advance();
+    piece.look_up(p, cursor.row);
+    piece.mover.encode(1);
+    if (u8* rows = returns.rows[rank_in(answer)]) {
+      u8* row = rows + u64(place_in(answer)) * wire(FORMAT).stride;
+      piece.mover.store(row, row + wire(FORMAT).scales_at, current);
+    }
+    if (cursor.row < answers) piece.load(p, cursor.piece);
+  }
+  return lesser<u64>(blocks(), greater<u64>(u64(answers) * Piece::PIECES, 1));
+}
+
+// Tells the mapped peers which rows of the input to read. By rank they know already.
+DEVICE void point_to_answers(const CombineSend& p, const Returns& returns, u32 answers) {
+  u32 listed = block() * threads() + thread();
+  PlannedRow planned = planned_row(p, listed);
+  sync_block();  // the outlets are open
+  for (; listed < answers; listed += grid_threads(), planned = planned_row(p, listed)) {
+    const int peer = rank_in(planned.answer);
+    if (returns.outlets.heaps[peer])
+      returns.row_numbers[peer][place_in(planned.answer)] = planned.row;
+  }
+}
+
+template <Format FORMAT, bool SUMMING>
+DEVICE void send_answers(const CombineSend& p) {
+  SHARED Returns returns;
   await_earlier_kernels();
 
-  ReturningPiece piece;
-  u64 item = wave() * blocks() + block();
-  piece.look_up(p, item);
-  const u32 serial = *at<u32>(p.plan, plan::SERIAL);
-  const u64 items = u64(*at<u32>(p.plan, plan::SOURCE_STARTS, WORLD)) * ReturningPiece::PIECES;
-  // Blocks without rows leave, which spares the peers their atomics.
-  const int senders = lesser<u64>(blocks(), greater<u64>(items, 1));
-  if (block() >= senders) return;
-
-  if (item < items) piece.load(p, item);
-  open_outlets(p.me, COMBINE, outlets, [&](int peer, u32 epoch) {
-    if (block() != 0 || !outlets.heaps[peer]) return;
-    store_flag(&arrival_at(outlets.heaps[peer], p.me, COMBINE, epoch)->tag, serial);
-  });
-  sync_block();
-  while (item < items) {
-    const Address answer = piece.planned.answer;
-    const u64 next = item + WAVES * blocks();
-    if (next < items) piece.look_up(p, next);
-    piece.store(p.me, outlets, answer, item);
-    if (next < items) piece.load(p, next);
-    item = next;
-  }
-  announce(p.me, COMBINE, outlets, senders);
+  const u32 answers = *at<u32>(p.plan, plan::STARTS, p.mode.listing, WORLD);
+  returns.open(p);
+  const bool pulled = IN_PLACE && FORMAT == PLAIN && !SUMMING && p.mode.input;
+  if (pulled && !p.mode.by_rank) point_to_answers(p, returns, answers);
+  const int carriers = !pulled || STAGED ? carry_answers<FORMAT, SUMMING>(p, returns, answers) : 0;
+  announce(p.me, COMBINE, returns.outlets, pulled ? blocks() : carriers);
 }
 
 }  // namespace ll_ep

@@ -1,160 +1,176 @@
-// Dispatch, second half. The manifests, end to end, list every row of the result. A wave takes a
-// piece of one row and finds its place from the manifests alone, so blocks never wait for each
-// other.
+// Dispatch, second half. A wave takes a piece of one row and finds its place from the manifests
+// alone, so blocks never wait for each other.
 #pragma once
 
 namespace ll_ep {
 
+enum ResultLayout { EXPERT_LAYOUT, PACKED_LAYOUT, RANK_LAYOUT };
+
 struct DispatchReceive {
   Rank me;
   u8* plan;
-  u8* x;          // [experts, CAPACITY, HIDDEN]
-  float* scales;  // [experts, FP8_GROUPS, CAPACITY]
+  u8* x;
+  u32* scales;
+  int* ids;        // packed: each row's expert. By rank: [CAPACITY, TOP_K]
+  float* weights;  // by rank: [CAPACITY, TOP_K]
+  int layout;
+  u32 rows;  // of each expert, or of all if they are packed
+  u32 alignment;
+  Signature signature;
+  int in_place;
+  int await_readers;
 };
 
-// A row of the result as the plan records it for combine.
-struct alignas(8) PlannedRow {
-  u32 row;
-  Address answer;
-};
-
+// Scales lie as GEMMs read them: 32-bit ones in columns, 8-bit ones in tiles of 128 rows by 4.
 template <Format FORMAT>
-struct IncomingPiece {
-  static constexpr int BYTES = FORMAT == FP8 ? HIDDEN : ROW_BYTES;
-  static constexpr u32 PIECES = RowCopy<BYTES>::PIECES;
-  static constexpr int GROUPS = FORMAT == FP8 ? FP8_GROUPS : 0;
-  static constexpr int PIECE_GROUPS = ceil_div(FP8_GROUPS, PIECES);
-  RowCopy<BYTES> data;
-  WaveArray<float, PIECE_GROUPS> scales;
+DEVICE u64 scale_word_index(u64 plane, u64 rows, u64 row, u32 word) {
+  constexpr u64 WORDS = wire(FORMAT).scale_words();
+  if constexpr (FORMAT != MXFP8 && FORMAT != NVFP4) return (plane * WORDS + word) * rows + row;
+  const u64 tile = plane * ceil_div(rows, 128) + row / 128;
+  return (tile * WORDS + word) * 128 + row % 32 * 4 + row % 128 / 32;
+}
 
-  template <class Visit>
-  DEVICE void each_scale(int piece, Visit visit) {
-    scales.each([&](int i, float& scale) {
-      if (piece * PIECE_GROUPS + i < GROUPS) visit(piece * PIECE_GROUPS + i, scale);
+// `firsts` holds each expert's first row if the result is packed.
+template <Format FORMAT>
+DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
+                             const u32* firsts) {
+  constexpr Wire WIRE = wire(FORMAT);
+  ScaledCopy<FORMAT, 8> mover;
+  const Rank& me = p.me;
+  each_piece<mover.PIECES>(delivery.starts[BY_ENTRY][WORLD], [&](u32 listed, int piece) {
+    const int source = delivery.source_of(listed);
+    const u32 index = listed - delivery.starts[BY_ENTRY][source];
+    const u32 entry =
+        entries_of(delivery.manifest_of(me, source), delivery.size(source, BY_TOKEN))[index];
+    const int expert = expert_in(entry), token = token_in(entry);
+    const u8* from = delivery.inbox_row(me, source, token, WIRE.stride);
+    mover.load(from, from + WIRE.scales_at, piece);
+
+    const u32 first_entry = delivery.first_entry(me, source, expert);
+    const u32 place = delivery.rows_before(me, source, expert) + index - first_entry;
+    const u32 plane = firsts ? 0 : expert, row = firsts ? firsts[expert] + place : place;
+    const u32 result_row = plane * p.rows + row;
+    mover.data.store(p.x + u64(result_row) * WIRE.data_bytes, nullptr, piece);
+    mover.each_word(piece, [&](int word, u32 bits) {
+      p.scales[scale_word_index<FORMAT>(plane, p.rows, row, word)] = bits;
     });
+    if (piece != 0 || lane() != 0) return;
+    *at<int>(p.plan, plan::SRC_RANK, result_row) = source;
+    *at<int>(p.plan, plan::SRC_TOKEN, result_row) = token;
+    *at<PlannedRow>(p.plan, plan::ROWS, listed) = {result_row, address_of(source, index)};
+  });
+}
+
+// Copies the rows that their senders could not store in place.
+template <Format FORMAT>
+DEVICE void unpack_by_rank(const DispatchReceive& p, const Delivery& delivery) {
+  constexpr Wire WIRE = wire(FORMAT);
+  ScaledCopy<FORMAT, 4> mover;
+  each_piece<mover.PIECES>(CAPACITY, [&](u64 row, int piece) {
+    const int source = row / MAX_TOKENS, token = row % MAX_TOKENS;
+    if (p.in_place && is_mapped(delivery.inlets.links[source])) return;
+    if (!delivery.bound(p.me, source, token).has(token)) return;
+    const u8* from = delivery.inbox_row(p.me, source, token, WIRE.stride);
+    mover.load(from, from + WIRE.scales_at, piece);
+    mover.store(p.x + row * WIRE.scales_at, (u8*)(p.scales + row * WIRE.scale_words()), piece);
+  });
+}
+
+// Every block works out for itself where each expert begins. Includes barriers.
+DEVICE void pack_experts(const DispatchReceive& p, const Delivery& delivery, u32* firsts) {
+  const int experts = experts_on(p.me.index);
+  for (int expert = wave(); expert < experts; expert += waves()) {
+    const u32 rows = delivery.rows_before(p.me, WORLD, expert);
+    if (lane() == 0) firsts[expert + 1] = (rows + p.alignment - 1) & -p.alignment;
   }
-
-  DEVICE void load(const u8* wire, int piece) {
-    data.load(wire, piece);
-    const float* from = (const float*)(wire + FP8_SCALES_AT);
-    each_scale(piece, [&](int group, float& scale) { scale = from[group]; });
+  sync_block();
+  if (wave() == 0) {
+    running_totals<LOCAL_EXPERTS>(firsts, experts, 0, [&](int i) { return firsts[i + 1]; });
   }
+  sync_block();
+  for (u32 row = firsts[experts] + spare_thread(); row < p.rows; row += grid_threads())
+    p.ids[row] = -1;
+}
 
-  DEVICE void store(const DispatchReceive& p, u64 expert, u32 place, int piece) {
-    data.store(p.x + (expert * CAPACITY + place) * BYTES, piece);
-    each_scale(piece, [&](int group, float scale) {
-      p.scales[(expert * GROUPS + group) * CAPACITY + place] = scale;
-    });
-  }
-};
-
-// What has arrived, in shared memory.
-struct Delivery {
-  u8* heap;
-  int slot;
-  const u32* starts;  // of each source's rows, in the list of all rows
-
-  DEVICE u8* manifest_of(int source) const { return at(heap, heap::MANIFESTS, slot, source); }
-  DEVICE bool has_rows(int source) const { return starts[source + 1] > starts[source]; }
-
-  DEVICE u32 first_entry(int source, int expert) const {
-    return *at<u32>(manifest_of(source), manifest::STARTS, expert);
-  }
-
-  DEVICE u32 rows_for(int source, int expert) const {
-    return has_rows(source) ? first_entry(source, expert + 1) - first_entry(source, expert) : 0;
-  }
-
-  DEVICE int source_of(u32 row) const {
-    u32 passed = 0;
-    for (int source = lane(); source < WORLD; source += WAVE) passed += starts[source + 1] <= row;
-    return wave_sum(passed);
-  }
-
-  DEVICE u32 rows_before(int source, int expert) const {
-    u32 rows = 0;
-    for (int first = 0; first < WORLD; first += WAVE) {
-      if (first + lane() < source) rows += rows_for(first + lane(), expert);
+DEVICE void count_rows(const DispatchReceive& p, const Delivery& delivery, const u32* firsts) {
+  for (int expert = spare_thread() / WAVE; expert < experts_on(p.me.index);
+       expert += grid_threads() / WAVE) {
+    const u32 rows = delivery.rows_before(p.me, WORLD, expert);
+    if (lane() == 0) {
+      *at<u32>(p.plan, plan::COUNTS, expert) = rows;
+      add_to_flag(at<u64>(p.me.heap, heap::EXPERT_TOKENS, expert), u64(rows));
+      if (firsts) *at<u32>(p.plan, plan::OFFSETS, expert) = firsts[expert + 1];
     }
-    return wave_sum(rows);
-  }
-};
-
-template <Format FORMAT>
-DEVICE void unpack_piece(const DispatchReceive& p, const Delivery& delivery, u32 row, int piece) {
-  const int source = delivery.source_of(row);
-  const u32 index = row - delivery.starts[source];
-  const u32 entry = *at<u32>(delivery.manifest_of(source), manifest::ENTRIES, index);
-  const u32 first_place = *at<u32>(delivery.manifest_of(source), manifest::FIRST_PLACE);
-  const int expert = expert_in(entry), token = token_in(entry);
-
-  IncomingPiece<FORMAT> incoming;
-  incoming.load(at(p.me.heap, heap::INBOX, delivery.slot, source) + token * Wire<FORMAT>::STRIDE,
-                piece);
-  const u32 first_entry = delivery.first_entry(source, expert);
-  const u32 place = delivery.rows_before(source, expert) + index - first_entry;
-  incoming.store(p, expert, place, piece);
-
-  if (piece != 0 || lane() != 0) return;
-  const u32 result_row = expert * CAPACITY + place;
-  *at<int>(p.plan, plan::SRC_RANK, result_row) = source;
-  *at<int>(p.plan, plan::SRC_TOKEN, result_row) = token;
-  *at<PlannedRow>(p.plan, plan::ROWS, row) = {result_row, address_of(source, first_place + index)};
-}
-
-// The last waves of the grid do this, as they are the last to get rows.
-DEVICE void count_rows(const DispatchReceive& p, const Delivery& delivery) {
-  const int experts = first_expert(p.me.index + 1) - first_expert(p.me.index);
-  const int waves = WAVES * blocks();
-  for (int expert = waves - 1 - (wave() * blocks() + block()); expert < experts; expert += waves) {
-    const u32 rows = delivery.rows_before(WORLD, expert);
-    if (lane() != 0) continue;
-    *at<u32>(p.plan, plan::COUNTS, expert) = rows;
-    add_to_flag(at<u64>(p.me.heap, heap::EXPERT_TOKENS, expert), u64(rows));
+    if (!firsts) continue;
+    ROLLED
+    for (u32 row = firsts[expert] + lane(); row < firsts[expert + 1]; row += WAVE) {
+      p.ids[row] = row < firsts[expert] + rows ? expert : -1;
+    }
   }
 }
 
-// Rows in another format are dropped, so nobody will answer them: the result is spoilt.
-DEVICE void record_call(const DispatchReceive& p, Format format, const Inlets& inlets,
-                        const u32* starts) {
+// Saves each token's routes, for a combine that sums here first or for a result by rank.
+DEVICE void record_tokens(const DispatchReceive& p, const Delivery& delivery) {
+  // It begins past the waves that count rows.
+  const u32 busy = LOCAL_EXPERTS * WAVE % grid_threads();
+  const u32 first = spare_thread() + (spare_thread() < busy ? grid_threads() : 0) - busy;
+  ROLLED
+  for (u32 choice = first; choice < CAPACITY * TOP_K; choice += grid_threads()) {
+    const u32 row = choice / TOP_K, k = choice % TOP_K;
+    const int source = row / MAX_TOKENS, token = row % MAX_TOKENS;
+    const BoundTokens bound = delivery.bound(p.me, source, token);
+    Route route{-1, 0};
+    if (bound.has(token)) {
+      const u32 index = bound.index(token), listed = delivery.starts[BY_TOKEN][source] + index;
+      route = *at<Route>(delivery.manifest_of(p.me, source), manifest::ROUTES, index, k);
+      const int entry = route.target < 0 ? -1 : delivery.starts[BY_ENTRY][source] + route.entry();
+      *at<Route>(p.plan, plan::TERMS, listed, k) = {entry, route.weight};
+      if (k == 0) *at<PlannedRow>(p.plan, plan::TOKENS, listed) = {row, address_of(source, index)};
+    }
+    if (p.layout != RANK_LAYOUT) continue;
+    p.ids[choice] = route.local_expert();
+    p.weights[choice] = route.weight;
+  }
+}
+
+// Rows that were sent another way make no sense here, and their tokens must not seem right.
+DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
   u32 spoilt = 0;
-  for (int peer = lane(); peer < WORLD; peer += WAVE) {
-    *at<u32>(p.plan, plan::SOURCE_STARTS, peer) = starts[peer];
-    if (inlets.tags[peer] == ABSENT || format_in(inlets.tags[peer]) == format) continue;
-    report_mismatch(p.me, DISPATCH, peer);
-    spoilt = 1;
+  for (int peer = lane(); peer <= WORLD; peer += WAVE) {
+    for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
+      *at<u32>(p.plan, plan::STARTS, listing, peer) = delivery.starts[listing][peer];
+    }
+    if (peer == WORLD || delivery.inlets.tags[peer] == ABSENT) continue;
+    u8* manifest = delivery.manifest_of(p.me, peer);
+    const u32 difference = *at<u32>(manifest, manifest::SIGNATURE) ^ p.signature.bits();
+    *at<u32>(p.plan, plan::FIRST_PLACES, peer) = *at<u32>(manifest, manifest::FIRST_PLACE);
+    if (difference) report_mismatch(p.me, difference & 0xff ? DISPATCH_QUANT : LAYOUT, peer);
+    spoilt |= difference;
   }
   spoilt = wave_or(spoilt);
   if (lane() != 0) return;
-  *at<u32>(p.plan, plan::SOURCE_STARTS, WORLD) = starts[WORLD];
   *at<u32>(p.plan, plan::SPOILT) = spoilt;
-  *at<u32>(p.plan, plan::SERIAL) = inlets.epoch & MAGNITUDE;
+  *at<u32>(p.plan, plan::SERIAL) = delivery.inlets.epoch;
 }
 
-template <Format FORMAT>
 DEVICE void dispatch_receive(const DispatchReceive& p) {
-  SHARED Inlets inlets;
-  SHARED u32 starts[WORLD + 1];
+  SHARED Delivery delivery;
+  SHARED u32 packed_firsts[LOCAL_EXPERTS + 1];
   await_earlier_kernels();
 
-  await_inlets(p.me, DISPATCH, inlets, [](int, u32, u32) {});
-  WORLD > WAVE ? sync_block() : sync_wave();
-  if (wave() == WAVES - 1) {
-    running_totals<WORLD>(starts, WORLD, 0, [&](int peer) {
-      return format_in(inlets.tags[peer]) == FORMAT ? entries_in(inlets.tags[peer]) : 0;
-    });
-  }
-  sync_block();
-
-  const Delivery delivery{p.me.heap, int(inlets.epoch % 2), starts};
-  constexpr u32 PIECES = IncomingPiece<FORMAT>::PIECES;
-  const u64 items = u64(starts[WORLD]) * PIECES;
-  for (u64 item = wave() * blocks() + block(); item < items; item += WAVES * blocks()) {
-    unpack_piece<FORMAT>(p, delivery, item / PIECES, item % PIECES);
-  }
-  count_rows(p, delivery);
-  if (block() == 0 && wave() == WAVES - 1) record_call(p, FORMAT, inlets, starts);
-  acknowledge(p.me, DISPATCH, inlets);
+  delivery.await(p.me);
+  const u32* firsts = p.layout == PACKED_LAYOUT ? packed_firsts : nullptr;
+  if (firsts) pack_experts(p, delivery, packed_firsts);
+  with_format(p.signature.format, [&](auto tag) {
+    constexpr Format FORMAT = decltype(tag)::VALUE;
+    if (p.layout != RANK_LAYOUT) return unpack_by_expert<FORMAT>(p, delivery, firsts);
+    if (STAGED || !p.in_place) unpack_by_rank<FORMAT>(p, delivery);
+  });
+  count_rows(p, delivery, firsts);
+  record_tokens(p, delivery);
+  if (block() == 0 && wave() == waves() / 2) record_call(p, delivery);
+  if (IN_PLACE && p.await_readers && block() == 0) await_readers(p.me);
+  acknowledge(p.me, DISPATCH, delivery.inlets);
 }
 
 }  // namespace ll_ep

@@ -4,78 +4,85 @@
 
 namespace ll_ep {
 
+// What all ranks of a dispatch must agree on.
+struct Signature {
+  u8 format;
+  u8 by_rank;  // the result has a row for each token, not for each token and expert
+  u8 slot;     // of the rows in place
+  u8 unused;
+
+  DEVICE u32 bits() const { return format | by_rank << 8 | slot << 16; }
+};
+
+// Where in each heap rows are read in place, if they are: data and scales, each [CAPACITY, ...].
+struct InPlace {
+  u64 data, scales;  // offsets, or zeros
+};
+
 struct DispatchSend {
   Rank me;
   u8* plan;
-  const u8* x;
-  const float* weights;  // may be null
   Routes routes;
+  const u8* x;
+  const u8* scales;  // not null if x is quantized already
+  const float* global_scale;
+  InPlace in_place;
+  Signature signature;
 };
-
-template <Format FORMAT>
-struct Wire {
-  using Encoder = RowCopy<ROW_BYTES>;
-  static constexpr u64 STRIDE = ROW_STRIDE;
-};
-
-template <>
-struct Wire<FP8> {
-  using Encoder = RowQuantizer;
-  static constexpr u64 STRIDE = FP8_STRIDE;
-};
-
-DEVICE u32 dispatch_tag(Format format, u32 entries) { return format << 24 | entries; }
-DEVICE u32 format_in(u32 tag) { return tag >> 24; }
-DEVICE u32 entries_in(u32 tag) { return tag & 0xffffff; }
 
 // Saves the weights, marks the choices that no manifest will list, and reports the first bad id.
 DEVICE void record_choices(const DispatchSend& p) {
   SHARED u32 first_bad;
   if (thread() == 0) first_bad = ~0u;
+  if (thread() == 0 && p.global_scale) *at<float>(p.plan, plan::GLOBAL_SCALE) = *p.global_scale;
   sync_block();
   ROLLED
-  for (int choice = thread(); choice < p.routes.tokens * TOP_K; choice += THREADS) {
+  for (int choice = thread(); choice < p.routes.tokens * TOP_K; choice += threads()) {
     const i64 id = p.routes.id(choice);
-    *at<float>(p.plan, plan::WEIGHTS, choice) = p.weights ? p.weights[choice] : 1.0f;
+    *at<float>(p.plan, plan::WEIGHTS, choice) = p.routes.weight(choice);
     if (u64(id) < EXPERTS) continue;
-    *at<Address>(p.plan, plan::ADDRESSES, choice) = id < 0 ? UNROUTED : MISROUTED;
+    for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
+      *at<Address>(p.plan, plan::ADDRESSES, listing, choice) = id < 0 ? UNROUTED : MISROUTED;
+    }
     if (id > 0) shared_min(&first_bad, choice);
   }
   sync_block();
   u64* reported = at<u64>(p.me.status, status::BAD_TOKEN);
   if (thread() != 0 || first_bad == ~0u || load_flag(reported) != 0) return;
-  store_flag(at<u64>(p.me.status, status::BAD_ID), u64(p.routes.id(first_bad)));
+  store_flag(at<u64>(p.me.status, status::BAD_ID), u64(p.routes.given_id(first_bad)));
   release_fence();
   store_flag(reported, u64(first_bad / TOP_K + 1));
   alert_host(p.me);
 }
 
-DEVICE void send_manifest(const DispatchSend& p, Format format, int peer, const Outlets& outlets,
-                          Sorter& sorter) {
-  const u32 entries = sorter.write_manifest(p.routes, peer, p.plan, [&]() -> u8* {
-    if (STAGED && outlets.staged[peer]) return at(p.me.heap, heap::STAGED_MANIFESTS, peer);
+DEVICE void send_manifest(const DispatchSend& p, int peer, const Outlets& outlets, Sorter& sorter) {
+  const u32 tag = sorter.write_manifest(p.routes, peer, p.signature.bits(), p.plan, [&]() -> u8* {
+    if (STAGED && outlets.staged[peer]) return staging(p.me, heap::STAGED_MANIFESTS, peer);
     if (!outlets.heaps[peer]) return nullptr;
     return at(outlets.heaps[peer], heap::MANIFESTS, outlets.epoch % 2, p.me.index);
   });
   if (thread() != 0) return;
-  const u32 tag = dispatch_tag(format, entries);
   if (STAGED) *at<u32>(p.me.heap, heap::STAGED_TAGS, peer) = tag;
-  if (outlets.heaps[peer]) {
-    store_flag(&arrival_at(outlets.heaps[peer], p.me, DISPATCH, outlets.epoch)->tag, tag);
-  }
+  if (outlets.heaps[peer]) set_tag(outlets.heaps[peer], p.me, DISPATCH, outlets.epoch, tag);
 }
 
-// One piece of one token, on its way through a wave.
-template <Format FORMAT>
+// One piece of one token, on its way through a wave. A piece is about the same number of bytes
+// whether it is quantized here or only copied.
+template <Format FORMAT, bool QUANTIZING>
 struct OutgoingPiece {
-  using Encoder = typename Wire<FORMAT>::Encoder;
-  static constexpr u32 PIECES = Encoder::PIECES;
-  Encoder encoder;
+  static constexpr Wire WIRE = wire(FORMAT);
+  using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, 2>>;
+  static constexpr u32 PIECES = Mover::PIECES;
+  Mover mover;
   WaveArray<i64, TOP_K> ids;
 
   DEVICE void load(const DispatchSend& p, u32 item) {
-    const int token = item / PIECES;
-    encoder.load(p.x + u64(token) * ROW_BYTES, item % PIECES);
+    const u64 token = item / PIECES;
+    if constexpr (QUANTIZING) {
+      mover.load(p.x + token * ROW_BYTES, item % PIECES);
+    } else {
+      mover.load(p.x + token * WIRE.data_bytes, p.scales + token * WIRE.scale_bytes, item % PIECES);
+    }
     ids.each([&](int k, i64& id) { id = p.routes.id(token * TOP_K + k); });
   }
 
@@ -88,52 +95,78 @@ struct OutgoingPiece {
     return wave_or(ranks);
   }
 
-  DEVICE void store(const Rank& me, const Outlets& outlets, u32 item) {
-    const u64 offset = item / PIECES * Wire<FORMAT>::STRIDE;
-    const int slot = outlets.epoch % 2, piece = item % PIECES;
-    bool staged = false;
-    encoder.encode();
+  // An unmapped peer's rows are packed, to travel in one message.
+  static DEVICE u8* staged_row(const Rank& me, int peer, int token) {
+    const u32 index = at<BoundTokens>(me.heap, heap::STAGED_BOUND, peer, token / 32)->index(token);
+    return staging(me, heap::STAGED_TOKENS, peer) + u64(index) * WIRE.stride;
+  }
+
+  DEVICE void store(const DispatchSend& p, const Outlets& outlets, u32 item) {
+    const int token = item / PIECES, piece = item % PIECES;
+    u64 data = offset_in(heap::INBOX, outlets.epoch % 2, p.me.index) + u64(token) * WIRE.stride;
+    u64 scales = data + WIRE.scales_at;
+    if (IN_PLACE && p.in_place.data) {
+      const u64 row = p.me.index * MAX_TOKENS + token;
+      data = p.in_place.data + row * WIRE.scales_at;
+      scales = p.in_place.scales + row * 4 * WIRE.scale_words();
+    }
+    mover.encode(FORMAT == NVFP4 && p.global_scale ? *p.global_scale : 1.0f);
     for (int first = 0; first < WORLD; first += 32) {
+      ROLLED
       for (u32 ranks = destinations(first); ranks; ranks &= ranks - 1) {
         const int peer = first + lowest_bit(ranks);
-        u8* peer_heap = outlets.heaps[peer];
-        if (peer_heap) encoder.store(at(peer_heap, heap::INBOX, slot, me.index) + offset, piece);
-        staged |= STAGED && outlets.staged[peer];
+        if (u8* peer_heap = outlets.heaps[peer]) {
+          mover.store(peer_heap + data, peer_heap + scales, piece);
+        } else if (STAGED && outlets.staged[peer]) {
+          u8* row = staged_row(p.me, peer, token);
+          mover.store(row, row + WIRE.scales_at, piece);
+        }
       }
     }
-    if (staged) encoder.store(at(me.heap, heap::STAGED_TOKENS) + offset, piece);
   }
 };
 
-template <Format FORMAT>
+template <class Piece>
+DEVICE void carry_tokens(const DispatchSend& p, const Outlets& outlets, int first_carrier) {
+  const u32 carriers = blocks() - first_carrier, items = p.routes.tokens * Piece::PIECES;
+  u32 item = wave() * carriers + block() - first_carrier;
+  Piece piece;
+  if (item < items) piece.load(p, item);
+  sync_block();  // the outlets are open
+  while (item < items) {
+    piece.store(p, outlets, item);
+    item += waves() * carriers;
+    if (item < items) piece.load(p, item);
+  }
+}
+
 DEVICE void dispatch_send(const DispatchSend& p) {
   SHARED Outlets outlets;
   SHARED Sorter sorter;
   // Clerks sort or record, and carriers move rows. In a small grid every block does both.
   constexpr int CLERKS = WORLD + 1;
-  const int first_carrier = blocks() >= CLERKS + greater(p.routes.tokens / 4, 1) ? CLERKS : 0;
-  const u32 carriers = blocks() - first_carrier;
-  const u32 items = block() < first_carrier ? 0 : p.routes.tokens * OutgoingPiece<FORMAT>::PIECES;
-  u32 item = wave() * carriers + block() - first_carrier;
+  const int first_carrier =
+      blocks() >= CLERKS + lesser(p.routes.tokens / 2 + 1, CLERKS * 3) ? CLERKS : 0;
   if (block() < WORLD) sorter.clear();
   await_earlier_kernels();
 
-  OutgoingPiece<FORMAT> piece;
-  if (item < items) piece.load(p, item);
   open_outlets(p.me, DISPATCH, outlets, [](int, u32) {});
-  if (block() >= WORLD) sync_block();  // the others meet a barrier while sorting
   for (int job = block(); job < CLERKS; job += blocks()) {
     if (job == WORLD) {
       record_choices(p);
     } else {
       if (job != block()) sync_block(), sorter.clear();
-      send_manifest(p, FORMAT, job, outlets, sorter);
+      send_manifest(p, job, outlets, sorter);
     }
   }
-  while (item < items) {
-    piece.store(p.me, outlets, item);
-    item += WAVES * carriers;
-    if (item < items) piece.load(p, item);
+  if (block() >= first_carrier) {
+    with_format(p.signature.format, [&](auto tag) {
+      constexpr Format FORMAT = decltype(tag)::VALUE;
+      if constexpr (FORMAT != PLAIN) {
+        if (!p.scales) return carry_tokens<OutgoingPiece<FORMAT, true>>(p, outlets, first_carrier);
+      }
+      carry_tokens<OutgoingPiece<FORMAT, false>>(p, outlets, first_carrier);
+    });
   }
   announce(p.me, DISPATCH, outlets, blocks());
 }

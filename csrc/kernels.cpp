@@ -6,31 +6,40 @@
 
 #include LL_EP_PLATFORM
 #include "platform/wave.h"
+#include "formats.h"
 #include LL_EP_ROWS
+#include "scaled_copy.h"
 
 #include "rank.h"
 #include LL_EP_TRANSPORT
 
 #include "wait.h"
 #include "channel.h"
+#include "readers.h"
+#include "routes.h"
 #include "manifest.h"
 #include "dispatch_send.h"
+#include "delivery.h"
 #include "dispatch_receive.h"
 #include "combine_send.h"
 #include "combine_receive.h"
 #include "put.h"
 #include "delay.h"
 
-KERNEL(ll_ep_dispatch_send, ll_ep::DispatchSend, ll_ep::dispatch_send<ll_ep::PLAIN>)
-KERNEL(ll_ep_dispatch_send_fp8, ll_ep::DispatchSend, ll_ep::dispatch_send<ll_ep::FP8>)
-KERNEL(ll_ep_dispatch_receive, ll_ep::DispatchReceive, ll_ep::dispatch_receive<ll_ep::PLAIN>)
-KERNEL(ll_ep_dispatch_receive_fp8, ll_ep::DispatchReceive, ll_ep::dispatch_receive<ll_ep::FP8>)
-KERNEL(ll_ep_combine_send, ll_ep::CombineSend, ll_ep::combine_send)
-KERNEL(ll_ep_combine_receive, ll_ep::CombineReceive, ll_ep::combine_receive)
-KERNEL(ll_ep_delay, ll_ep::Delay, ll_ep::delay)
+// The forms of combine are kernels of their own: in one, they would spill each other's registers.
+KERNEL(dispatch_send, DispatchSend, dispatch_send)
+KERNEL(dispatch_receive, DispatchReceive, dispatch_receive)
+KERNEL(combine_send, CombineSend, send_answers<ll_ep::PLAIN, false>)
+KERNEL(combine_send_fp8, CombineSend, send_answers<ll_ep::FP8, false>)
+KERNEL(combine_send_sums, CombineSend, send_answers<ll_ep::PLAIN, true>)
+KERNEL(combine_send_sums_fp8, CombineSend, send_answers<ll_ep::FP8, true>)
+KERNEL(combine_receive, CombineReceive, receive_answers<ll_ep::PLAIN>)
+KERNEL(combine_receive_fp8, CombineReceive, receive_answers<ll_ep::FP8>)
+KERNEL(combine_await_readers, Rank, only_await_readers)
+KERNEL(delay, Delay, delay)
 
 #if LL_EP_STAGED
-KERNEL(ll_ep_dispatch_put, ll_ep::Put, ll_ep::dispatch_put)
-KERNEL(ll_ep_combine_put, ll_ep::Put, ll_ep::combine_put)
-KERNEL(ll_ep_drain, ll_ep::Rank, ll_ep::drain)
+KERNEL(prepare_staging, Prepare, prepare_staging)
+KERNEL(dispatch_put, DispatchPut, dispatch_put)
+KERNEL(combine_put, CombineSend, combine_put)
 #endif

@@ -1,89 +1,103 @@
-// The put path. A send leaves what is meant for unmapped peers in staging, and one of these kernels
-// follows it, a block for each peer. The send has already waited for the peers' slots.
+// The put path. A send leaves what is meant for each unmapped peer in one stretch of staging. One
+// kernel runs before it to make staging ready, and another after it to put and signal.
 #pragma once
 
 namespace ll_ep {
 
-struct Put {
+struct Prepare {
   Rank me;
-  u8* plan;
-  int tokens;
+  Routes routes;  // of a dispatch; otherwise without tokens
 };
 
-constexpr u64 round_to_16(u64 bytes) { return (bytes + 15) / 16 * 16; }
-
-// Calls put_all(peer, link, epoch), which returns the tag, for this block's peers and signals them.
-template <class PutAll>
-DEVICE void deliver(const Rank& me, Kind kind, PutAll put_all) {
+// Waiting for the last puts here, not right after them, leaves the GPU free while they fly.
+DEVICE void prepare_staging(const Prepare& p) {
+  SHARED Sorter sorter;
   await_earlier_kernels();
+  for (int peer = block(); p.routes.tokens > 0 && peer < WORLD; peer += blocks()) {
+    if (p.me.peers[peer].mapped) continue;
+    sorter.clear();
+    sorter.count(p.routes, peer, 0, 0, 0);
+    sorter.write_bound_tokens(at<BoundTokens>(p.me.heap, heap::STAGED_BOUND, peer));
+    sync_block();
+  }
+  if (block() == 0 && thread() == 0) transport::quiet(p.me);
+}
+
+// One stretch of bytes for one peer. `to` names the destination by this rank's own heap.
+struct Message {
+  u8* to;
+  const u8* from;
+  u64 bytes;
+};
+
+// A NIC takes a message whole, from any wave. Where a put is really a copy, all waves share it.
+DEVICE void put_message(const Rank& me, const Peer& link, int peer, const Message& message) {
+  const u64 units = (message.bytes + 15) / 16, share = link.heap ? ceil_div(units, waves()) : units;
+  const u64 first = (wave() + peer) % waves() * share;
+  if (first >= units) return;
+  if (first == 0 && lane() == 0) {
+    add_to_flag(at<u64>(me.heap, heap::PUTS, 0), 1ull);
+    add_to_flag(at<u64>(me.heap, heap::PUTS, 1), 16 * units);
+  }
+  transport::put(me, link, message.to + 16 * first, message.from + 16 * first,
+                 16 * lesser(share, units - first));
+}
+
+// Calls put_all(peer, link, epoch) for this block's peers, fences once, and signals tag_of(peer).
+// The send has waited for the peers' slots already.
+template <class PutAll, class TagOf>
+DEVICE void deliver(const Rank& me, Kind kind, PutAll put_all, TagOf tag_of) {
   const u32 epoch = epoch_of(me, kind, SEND) - 1;
+  // A kernel on another stream may lose a peer meanwhile. Losing is final, so a wave that skipped
+  // its puts implies a signal that is skipped too.
   for (int peer = block(); peer < WORLD; peer += blocks()) {
     const Peer link = me.peers[peer];
-    if (link.mapped) continue;
-    // A kernel on another stream may lose the peer meanwhile. Losing is final, so a wave that
-    // skipped its puts implies a signal that is skipped too.
-    const bool lost = wave_or(is_lost(me, peer));
-    const u64 tag = lost ? 0 : put_all(peer, link, epoch);
-    sync_block();  // a fence orders only puts that its thread knows to have been issued
-    if (thread() != 0 || is_lost(me, peer)) continue;
-    transport::fence(me);
+    if (!link.mapped && !wave_or(is_lost(me, peer))) put_all(peer, link, epoch);
+  }
+  sync_block();  // a fence orders only what its thread knows to have been issued
+  if (thread() == 0) transport::fence(me);
+  sync_block();
+  for (int peer = block() + thread() * blocks(); peer < WORLD; peer += grid_threads()) {
+    const Peer link = me.peers[peer];
+    if (link.mapped || is_lost(me, peer)) continue;
     transport::signal(me, link, at<u64>(me.heap, heap::SIGNALS, kind, me.index, epoch % 2),
-                      tag << 32 | count_after(epoch));
+                      u64(tag_of(peer)) << 32 | count_after(epoch));
   }
 }
 
-DEVICE bool is_bound_for(u8* plan, int token, int peer) {
-  u32 bound = 0;
-  for (int k = lane(); k < TOP_K; k += WAVE) {
-    bound |= rank_in(*at<Address>(plan, plan::ADDRESSES, token * TOP_K + k)) == peer;
-  }
-  return wave_or(bound);
-}
+struct DispatchPut {
+  Rank me;
+  u64 stride;
+};
 
-DEVICE void dispatch_put(const Put& p) {
+DEVICE void dispatch_put(const DispatchPut& p) {
   const Rank& me = p.me;
-  deliver(me, DISPATCH, [&](int peer, const Peer& link, u32 epoch) {
-    const u32 tag = *at<u32>(me.heap, heap::STAGED_TAGS, peer);
-    const u64 stride = format_in(tag) == FP8 ? FP8_STRIDE : ROW_STRIDE;
-    u8* inbox = at(me.heap, heap::INBOX, epoch % 2, me.index);
-    const u8* staged = at(me.heap, heap::STAGED_TOKENS);
-    for (int token = wave(); token < p.tokens; token += WAVES) {
-      if (!is_bound_for(p.plan, token, peer)) continue;
-      transport::put(me, link, inbox + token * stride, staged + token * stride, stride);
-    }
-    if (wave() == WAVES - 1 && entries_in(tag) > 0) {
-      constexpr Region ENTRIES = manifest::ENTRIES;
-      transport::put(me, link, at(me.heap, heap::MANIFESTS, epoch % 2, me.index),
-                     at(me.heap, heap::STAGED_MANIFESTS, peer),
-                     round_to_16(ENTRIES.offset + entries_in(tag) * ENTRIES.stride0));
-    }
-    return tag;
-  });
-}
-
-// A peer's answers are consecutive at both ends, so they travel in a few large messages.
-DEVICE void combine_put(const Put& p) {
-  constexpr u32 LEAST_ROWS = ceil_div(256 * 1024, ROW_STRIDE);
-  const Rank& me = p.me;
-  deliver(me, COMBINE, [&](int peer, const Peer& link, u32 epoch) {
-    const u32 first = *at<u32>(p.plan, plan::SOURCE_STARTS, peer);
-    const u32 rows = *at<u32>(p.plan, plan::SOURCE_STARTS, peer + 1) - first;
-    const u32 per_wave = greater<u32>(LEAST_ROWS, ceil_div(rows, WAVES));
-    if (const u32 begin = wave() * per_wave; begin < rows) {
-      const Address answer = at<PlannedRow>(p.plan, plan::ROWS, first + begin)->answer;
-      transport::put(me, link, returns_of(me.heap, me, epoch, place_in(answer)),
-                     at(me.heap, heap::STAGED_RETURNS, first + begin),
-                     u64(lesser(per_wave, rows - begin)) * ROW_STRIDE);
-    }
-    return *at<u32>(p.plan, plan::SERIAL);
-  });
-}
-
-// Runs before a send refills staging. Waiting here, not after the puts, frees the GPU while they
-// fly.
-DEVICE void drain(const Rank& me) {
   await_earlier_kernels();
-  if (block() == 0 && thread() == 0) transport::quiet(me);
+  const auto tag_of = [&](int peer) { return *at<u32>(me.heap, heap::STAGED_TAGS, peer); };
+  const auto put_all = [&](int peer, const Peer& link, u32 epoch) {
+    const u32 tokens = size_in(tag_of(peer), BY_TOKEN);
+    u8* manifest = staging(me, heap::STAGED_MANIFESTS, peer);
+    const u8* end = (u8*)(entries_of(manifest, tokens) + size_in(tag_of(peer), BY_ENTRY));
+    put_message(me, link, peer,
+                {at(me.heap, heap::INBOX, epoch % 2, me.index),
+                 staging(me, heap::STAGED_TOKENS, peer), tokens * p.stride});
+    put_message(me, link, peer,
+                {at(me.heap, heap::MANIFESTS, epoch % 2, me.index), manifest, u64(end - manifest)});
+  };
+  deliver(me, DISPATCH, put_all, tag_of);
+}
+
+DEVICE void combine_put(const CombineSend& p) {
+  const Rank& me = p.me;
+  await_earlier_kernels();
+  const auto put_all = [&](int peer, const Peer& link, u32 epoch) {
+    const u32* starts = at<u32>(p.plan, plan::STARTS, p.mode.listing, peer);
+    const u64 first = *at<u32>(p.plan, plan::FIRST_PLACES, peer), stride = p.mode.stride();
+    put_message(me, link, peer,
+                {returns_of(me.heap, me.index, epoch) + first * stride,
+                 staging(me, heap::STAGED_RETURNS, peer), (starts[1] - starts[0]) * stride});
+  };
+  deliver(me, COMBINE, put_all, [&](int) { return p.mode.tag(*at<u32>(p.plan, plan::SERIAL)); });
 }
 
 }  // namespace ll_ep

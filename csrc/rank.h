@@ -4,7 +4,7 @@
 namespace ll_ep {
 
 enum Kind { DISPATCH, COMBINE };
-enum Format { PLAIN, FP8 };
+enum Field { DISPATCH_QUANT = 1, LAYOUT, RECV, REDUCE, COMBINE_QUANT };  // that ranks differ on
 
 struct Peer {
   u8* heap;    // its address here, where it has one
@@ -25,14 +25,14 @@ DEVICE bool is_mapped(const Peer& peer) { return !STAGED || peer.mapped; }
 constexpr int SHORT_RUN = EXPERTS / WORLD, LONG_RUNS = EXPERTS % WORLD;
 
 DEVICE int first_expert(int rank) { return rank * SHORT_RUN + lesser(rank, LONG_RUNS); }
+DEVICE int experts_on(int rank) { return SHORT_RUN + (rank < LONG_RUNS); }
 
 DEVICE int rank_of(u32 expert) {
   if (expert < LONG_RUNS * (SHORT_RUN + 1)) return expert / (SHORT_RUN + 1);
   return (expert - LONG_RUNS) / greater(SHORT_RUN, 1);
 }
 
-// Where an expert's answer to a token goes: a rank, and a place in the token's `returns`.
-// The token's rank records the expert's rank in it, and the expert's rank records the token's.
+// Where an expert's answer to a token goes: the other rank, and a place in `returns`.
 using Address = int;
 constexpr Address UNROUTED = -1, MISROUTED = -2;
 
@@ -42,6 +42,11 @@ DEVICE int place_in(Address address) { return address & 0xfffff; }
 
 // A masked rank may wake and write at any time, so with masking each writer has rows of its own.
 DEVICE int first_return_row(int writer) { return MASKING ? writer * PAIR_ROWS : 0; }
+
+// A rank stages nothing for itself.
+DEVICE u8* staging(const Rank& me, Region region, int peer) {
+  return at(me.heap, region, peer - (peer > me.index));
+}
 
 // Tells the host to look at the fields of the status that were just written.
 DEVICE void alert_host(const Rank& me) {

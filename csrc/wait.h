@@ -8,8 +8,8 @@ constexpr u64 BEATS_PER_TIMEOUT = 8;
 constexpr u64 MAX_TIMEOUTS = 4;  // heartbeats cannot prolong a wait past this
 
 // The last threads of a block watch the peers, as the first ones are the first to get rows.
-constexpr int WATCHED = ceil_div(WORLD, THREADS);
-DEVICE int watched_peer(int i) { return i * THREADS + THREADS - 1 - thread(); }
+constexpr int WATCHED = ceil_div(WORLD, LEAST_THREADS);
+DEVICE int watched_peer(int i) { return (i + 1) * threads() - 1 - thread(); }
 
 template <class Visit>
 DEVICE void each_watched_peer(Visit visit) {

@@ -1,24 +1,27 @@
 """The public face of the library."""
 
+import functools
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, overload
 
 import torch
 
-from . import _groups
-from ._arguments import aligned, check_tensor, is_aligned
-from ._connect import Settings, check_settings, connect, connect_in_process, is_masking
+from . import _arguments, _exchange, _expert_map, _groups
+from ._arguments import check_tensor, check_weights
+from ._calls import Combine, Dispatch
+from ._connect import connect, connect_in_process
 from ._endpoint import Endpoint
 from ._errors import Error
-from ._layout import COMBINE, DISPATCH, KINDS, Layout
-from ._results import Origin, Pending, Received, Stats
+from ._layout import COMBINE, DISPATCH
+from ._results import Pending, Received, Stats
+from ._settings import Settings
 from ._shape import Shape, whole_number
 
-T = TypeVar("T")
+Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 _IDS = (torch.int64, torch.int32)
 _HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
 
@@ -26,7 +29,7 @@ _HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the result
 def _abandon(endpoint: Endpoint, process: int) -> None:
     """Closes a buffer that was dropped, or is still open at exit."""
     # A forked child owns none of it, and synchronising would ruin a graph capture.
-    if os.getpid() == process and not endpoint.runtime.capturing():
+    if os.getpid() == process and not endpoint.runtime.capture(endpoint.runtime.stream()):
         endpoint.close(_HURRIED_SECONDS)
 
 
@@ -47,6 +50,9 @@ class Buffer:
         timeout: Seconds to wait for a silent peer.
         on_timeout: "raise" a `PeerTimeout`, or "mask" the peer and go on without it.
         unmapped: Ranks that exchange data by puts even if they could be mapped, or True for all.
+        in_place: The layouts whose combine input, and for "rank" whose rows, live in the heap.
+        max_sms: The most multiprocessors that the kernels occupy.
+        expert_map: Integers `[ids, replicas]`: the experts that stand for each id, padded with -1.
     """
 
     def __init__(
@@ -63,34 +69,31 @@ class Buffer:
         timeout: float = 60.0,
         on_timeout: Literal["raise", "mask"] = "raise",
         unmapped: bool | Iterable[int] = False,
+        in_place: str | Iterable[str] = (),
+        max_sms: int | None = None,
+        expert_map: torch.Tensor | None = None,
     ) -> None:
         ranks = _groups.wrap(group)
 
         def settings() -> Settings:
-            shape = Shape(ranks.size, num_experts, hidden, top_k, max_tokens, dtype)
-            return check_settings(shape, device, transport, timeout, on_timeout, unmapped)
+            return Settings(
+                Shape(ranks.size, num_experts, hidden, top_k, max_tokens, dtype),
+                device=device,
+                transport=transport,
+                timeout=timeout,
+                on_timeout=on_timeout,
+                unmapped=unmapped,
+                in_place=in_place,
+                max_sms=max_sms,
+                expert_map=expert_map,
+            )
 
         self._adopt(connect(ranks, ranks.attempt(settings)), ranks)
 
     @classmethod
-    def local(
-        cls,
-        world_size: int,
-        *,
-        num_experts: int,
-        hidden: int,
-        top_k: int,
-        max_tokens: int,
-        dtype: torch.dtype = torch.bfloat16,
-        device: torch.device | str | int | None = None,
-        transport: str = "auto",
-        timeout: float = 60.0,
-        on_timeout: Literal["raise", "mask"] = "raise",
-        unmapped: bool | Iterable[int] = False,
-    ) -> list[Self]:
+    def local(cls, world_size: int, **arguments: Any) -> list[Self]:
         """All ranks in this process. Send on each with `async_op=True`, then wait on each."""
-        shape = Shape(world_size, num_experts, hidden, top_k, max_tokens, dtype)
-        settings = check_settings(shape, device, transport, timeout, on_timeout, unmapped)
+        settings = Settings.of(world_size, **arguments)
         buffers = []
         for endpoint in connect_in_process(settings):
             buffers.append(cls.__new__(cls))
@@ -98,20 +101,11 @@ class Buffer:
         return buffers
 
     @staticmethod
-    def heap_bytes(
-        world_size: int,
-        *,
-        num_experts: int,
-        hidden: int,
-        top_k: int,
-        max_tokens: int,
-        dtype: torch.dtype = torch.bfloat16,
-        on_timeout: Literal["raise", "mask"] = "raise",
-        staging: bool = False,
-    ) -> int:
+    def heap_bytes(world_size: int, *, staging: bool = False, **arguments: Any) -> int:
         """What each rank will allocate. Pass `staging=True` if any peer will be unmapped."""
-        shape = Shape(world_size, num_experts, hidden, top_k, max_tokens, dtype)
-        return Layout(shape, staging and world_size > 1, is_masking(on_timeout)).heap.nbytes
+        arguments.update(device="cpu", transport="auto")  # neither affects the size
+        settings = Settings.of(world_size, **arguments)
+        return settings.layout(staging or bool(settings.unmapped)).heap.nbytes
 
     def _adopt(self, endpoint: Endpoint, group: _groups.Group) -> None:
         self._endpoint, self._group = endpoint, group
@@ -146,137 +140,134 @@ class Buffer:
         return self._endpoint.layout.heap.nbytes
 
     @overload
-    def dispatch(
-        self,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor | None = None,
-        *,
-        quant: str | None = None,
-        async_op: Literal[False] = False,
-    ) -> Received: ...
+    def dispatch(self, *args: Any, async_op: Literal[True], **kwargs: Any) -> Pending[Received]: ...
 
     @overload
-    def dispatch(
-        self,
-        x: torch.Tensor,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor | None = None,
-        *,
-        quant: str | None = None,
-        async_op: Literal[True],
-    ) -> Pending[Received]: ...
+    def dispatch(self, *args: Any, async_op: Literal[False] = False, **kwargs: Any) -> Received: ...
 
-    def dispatch(
+    def dispatch(  # type: ignore[misc]
         self,
-        x: torch.Tensor,
+        x: Rows,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor | None = None,
         *,
         quant: str | None = None,
+        global_scale: torch.Tensor | None = None,
+        layout: str = "expert",
+        alignment: int = 1,
+        out: Rows | None = None,
         async_op: bool = False,
     ) -> Received | Pending[Received]:
         """Sends each token to the ranks of its experts, and receives this rank's.
 
         Args:
             x: `[T, H]`, with T from 0 to `max_tokens` and free on each rank.
+                Or `(data, scales)`, quantized already, which pass through untouched.
             topk_idx: int64 or int32 `[T, K]`. A negative id chooses no expert.
             topk_weights: float32 `[T, K]`, kept for `combine`.
-            quant: "fp8" quantizes to E4M3 with a scale for every 128 channels.
+            quant: "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8" or "nvfp4".
+            global_scale: NVFP4's, as one float32 on the device. None means 1.
+            layout: Of the result: "expert", "packed" or "rank".
+            alignment: In a packed result, each expert starts at a multiple of this many rows.
+            out: Where to put the result's `x`, or its `(x, scales)`.
             async_op: Only send. `wait()` on the result receives.
         """
         end = self._open()
-        shape = end.shape
-        check_tensor("x", x, (-1, shape.hidden), (shape.dtype,), end.device, "[tokens, hidden]")
-        tokens = x.shape[0]
-        if tokens > shape.max_tokens:
-            raise ValueError(
-                f"x has {tokens} tokens but max_tokens={shape.max_tokens}; "
-                "dispatch fewer at a time, or make the buffer with a larger max_tokens"
+        shape, device = end.shape, end.device
+        format_, data, scales = _arguments.check_rows(x, quant, shape, device)
+        tokens = data.shape[0]
+        check_tensor("topk_idx", topk_idx, (tokens, shape.top_k), _IDS, device, "[tokens, top_k]")
+        check_weights(topk_weights, tokens, shape, device)
+        if global_scale is not None:
+            _arguments.check_global_scale(global_scale, format_, device)
+        _arguments.check_layout(layout, alignment)
+        form = end.form(format_, layout, alignment)
+        outputs = None if out is None else _arguments.check_outputs(out, form, device)
+
+        stream = _exchange.admit(end, DISPATCH, async_op)
+        call = Dispatch(
+            self._identity, form, tokens, end.new_plan(), stream, global_scale is not None
+        )
+        if form.by_rank and out is None and layout in end.layout.in_place:
+            call.rows_slot, call.resets = end.schedule.rows.take(), end.schedule.resets
+        end.send_dispatch(call, data, scales, topk_idx, topk_weights, global_scale)
+        receive = functools.partial(_exchange.receive_dispatch, end, call, outputs)
+        return _exchange.defer(end, DISPATCH, stream, receive) if async_op else receive(stream)
+
+    def combine_input(self, recv: Received) -> torch.Tensor:
+        """A tensor in the heap for the experts to write their answers to `recv` into.
+
+        Given it as `y`, `combine` copies nothing for mapped peers, which read it in place.
+        `recv` must then be combined exactly once, and that hands the tensor back.
+        """
+        end, call = self._open(), self._call_of(recv)
+        if call.form.layout not in end.layout.in_place:
+            raise Error(
+                f"this buffer has no room for a combine input of layout={call.form.layout!r}; "
+                f"make it with in_place={call.form.layout!r}"
             )
-        size = (tokens, shape.top_k)
-        check_tensor("topk_idx", topk_idx, size, _IDS, end.device, "[tokens, top_k]")
-        self._check_weights(topk_weights, tokens)
-        if quant is not None and quant != "fp8":
-            raise ValueError(f'quant={quant!r} is not supported; pass None or "fp8"')
-        fp8 = quant is not None
-
-        stream = self._admit(DISPATCH, async_op)
-        plan = end.send_dispatch(stream, aligned(x), topk_idx, topk_weights, fp8)
-        origin = Origin(self._identity, end.layout, plan, tokens, stream)
-
-        def receive(stream: int) -> Received:
-            if stream != origin.stream:
-                end.runtime.keep([plan])
-            return Received(*end.receive_dispatch(stream, plan, fp8), origin)
-
-        return self._defer(DISPATCH, stream, receive) if async_op else receive(stream)
+        return _exchange.combine_input(end, call)
 
     @overload
     def combine(
-        self,
-        y: torch.Tensor,
-        recv: Received,
-        topk_weights: torch.Tensor | None = None,
-        *,
-        out: torch.Tensor | None = None,
-        async_op: Literal[False] = False,
-    ) -> torch.Tensor: ...
-
-    @overload
-    def combine(
-        self,
-        y: torch.Tensor,
-        recv: Received,
-        topk_weights: torch.Tensor | None = None,
-        *,
-        out: torch.Tensor | None = None,
-        async_op: Literal[True],
+        self, *args: Any, async_op: Literal[True], **kwargs: Any
     ) -> Pending[torch.Tensor]: ...
 
+    @overload
     def combine(
+        self, *args: Any, async_op: Literal[False] = False, **kwargs: Any
+    ) -> torch.Tensor: ...
+
+    def combine(  # type: ignore[misc]
         self,
         y: torch.Tensor,
         recv: Received,
         topk_weights: torch.Tensor | None = None,
         *,
+        reduce: str = "exact",
+        quant: str | None = None,
         out: torch.Tensor | None = None,
         async_op: bool = False,
     ) -> torch.Tensor | Pending[torch.Tensor]:
         """Returns the experts' rows to their tokens, and sums this rank's to `[T, H]`.
 
         Args:
-            y: `[L, C, H]`, row for row the answer to `recv.x`.
-            recv: What `dispatch` returned. It may be combined any number of times.
+            y: Row for row the answer to `recv.x`, in the buffer's dtype.
+            recv: What `dispatch` returned. Unless in place, it may be combined any number of times.
             topk_weights: float32 `[T, K]`, in place of those given to `dispatch`.
                 With neither, each weight is 1.
+            reduce: "local" sums a token's rows on each rank before they travel.
+            quant: "fp8" quantizes the rows for their way back.
             out: Where to put the result.
             async_op: Only send. `wait()` on the result receives.
         """
-        end = self._open()
-        shape, origin = end.shape, self._origin_of(recv)
-        size = (len(end.experts), shape.capacity, shape.hidden)
-        check_tensor("y", y, size, (shape.dtype,), end.device, "the shape of recv.x")
-        self._check_weights(topk_weights, origin.tokens)
-        out_size = (origin.tokens, shape.hidden)
+        end, origin = self._open(), self._call_of(recv)
+        shape, device, form = end.shape, end.device, origin.form
+        check_tensor("y", y, form.answers.size, (shape.dtype,), device, "a row for each of recv.x")
+        check_weights(topk_weights, origin.tokens, shape, device)
+        by_token = _arguments.check_combine_options(reduce, quant, form, topk_weights)
         if out is not None:
-            check_tensor("out", out, out_size, (shape.dtype,), end.device, "[tokens, hidden]")
+            size = (origin.tokens, shape.hidden)
+            check_tensor("out", out, size, (shape.dtype,), device, "[tokens, hidden]")
 
-        sent_on = self._admit(COMBINE, async_op)
-        if sent_on != origin.stream:
+        stream = _exchange.admit(end, COMBINE, async_op)
+        if stream != origin.stream:
             end.runtime.keep([origin.plan])
-        end.send_combine(sent_on, origin.plan, aligned(y))
+        unchanged = quant is None and by_token == form.by_rank
+        pulled = unchanged and origin.input is not None and origin.input.data_ptr() == y.data_ptr()
+        call = Combine(origin, by_token, quant is not None, pulled)
+        end.send_combine(stream, call, _arguments.aligned(y))
+        origin.spent = origin.in_place
+        receive = functools.partial(_exchange.receive_combine, end, call, topk_weights, out, stream)
+        return _exchange.defer(end, COMBINE, stream, receive) if async_op else receive(stream)
 
-        def receive(stream: int) -> torch.Tensor:
-            if stream != sent_on:
-                end.runtime.keep([origin.plan, topk_weights, out])
-            sums = out
-            if sums is None or not is_aligned(sums):
-                sums = torch.empty(out_size, dtype=shape.dtype, device=end.device)
-            end.receive_combine(stream, origin.plan, topk_weights, sums)
-            return sums if out is None or out is sums else out.copy_(sums)
-
-        return self._defer(COMBINE, sent_on, receive) if async_op else receive(sent_on)
+    def set_expert_map(self, expert_map: torch.Tensor) -> None:
+        """Replaces the expert map with one of the same shape, in stream order, also in graphs."""
+        end = self._open()
+        if end.expert_table is None:
+            raise Error("set_expert_map() needs a buffer that was made with an expert_map")
+        table = _expert_map.table_of(expert_map, end.shape.num_experts, end.expert_map_size)
+        end.expert_table.copy_(table)
 
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
@@ -290,8 +281,7 @@ class Buffer:
         rank = whole_number("rank", rank, 0, self.world_size - 1)
         if rank == self.rank:
             raise ValueError(f"rank={rank} is this buffer's own; call mask({rank}) on the others")
-        with torch.inference_mode():
-            end.region("lost")[rank].fill_(1)
+        end.region("lost")[rank].fill_(1)
         end.schedule.masked.add(rank)
 
     def masked_ranks(self) -> list[int]:
@@ -338,8 +328,7 @@ class Buffer:
             self._endpoint.close(patience)
 
     def _open(self) -> Endpoint:
-        if not self._finalizer.alive:
-            raise Error("this buffer is closed; make a new one")
+        self._endpoint.require_open()
         return self._endpoint
 
     def _masking(self, method: str) -> Endpoint:
@@ -347,42 +336,15 @@ class Buffer:
             raise Error(f'{method}() needs a buffer that was made with on_timeout="mask"')
         return self._endpoint
 
-    def _origin_of(self, recv: Any) -> Origin:
+    def _call_of(self, recv: Any) -> Dispatch:
         if not isinstance(recv, Received):
             fix = "its wait()" if isinstance(recv, Pending) else "dispatch"
             raise TypeError(f"recv is a {type(recv).__name__}; pass what {fix} returns")
-        if recv._origin.owner is not self._identity:
+        call = recv._call
+        if call.owner is not self._identity:
             raise ValueError("recv is from another buffer; combine it on the one that returned it")
-        return recv._origin
-
-    def _check_weights(self, weights: torch.Tensor | None, tokens: int) -> None:
-        if weights is not None:
-            size, device = (tokens, self._endpoint.shape.top_k), self._endpoint.device
-            check_tensor("topk_weights", weights, size, (torch.float32,), device, "[tokens, top_k]")
-
-    def _admit(self, kind: int, async_op: bool) -> int:
-        """The last checks before a send. Returns the stream for it."""
-        end = self._endpoint
-        end.status.raise_reported()
-        end.schedule.admit_send(kind, async_op)
-        return end.runtime.stream()
-
-    def _defer(self, kind: int, sent_on: int, receive: Callable[[int], T]) -> Pending[T]:
-        runtime, schedule = self._endpoint.runtime, self._endpoint.schedule
-        ticket, captured = schedule.latest(kind), runtime.capturing()
-        runtime.mark(kind, sent_on)
-
-        def finish() -> T:
-            self._open()
-            schedule.admit_receive(kind, ticket)
-            if runtime.capturing() != captured:
-                raise Error(
-                    f"only one half of this {KINDS[kind]} is in a graph; capture the call and its "
-                    "wait() together (reset() forgets an outstanding call)"
-                )
-            stream = runtime.stream()
-            if stream != sent_on:
-                runtime.follow(kind, stream)
-            return receive(stream)
-
-        return Pending(finish)
+        if call.in_place and (call.spent or call.resets != self._endpoint.schedule.resets):
+            raise ValueError(
+                "recv was in place, and a combine or reset released it; dispatch again"
+            )
+        return call

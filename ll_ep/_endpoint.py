@@ -1,32 +1,45 @@
-"""One rank's end of the protocol: its heap, its kernels and their grids. Arguments are trusted."""
+"""One rank's end of the protocol: its heap and its kernels. Arguments are trusted."""
 
 import contextlib
+import functools
 import struct
 from collections.abc import Sequence
 
 import torch
 
-from ._layout import COMBINE, DISPATCH, KINDS, MAX_BLOCKS, Layout
-from ._runtimes import Kernel, Runtime
+from . import _grids
+from ._calls import Combine, Dispatch
+from ._errors import Error
+from ._forms import ResultForm, TensorForm
+from ._grids import SMALLEST, Work
+from ._layout import COMBINE, DISPATCH, Layout
+from ._runtimes import Runtime
 from ._schedule import Schedule
-from ._shape import ceil_div
+from ._settings import Settings
 from ._status import Status
 from ._transports import Heap
 
-# The parameter structs of csrc. Each begins with a Rank.
-_RANK = "QQQi4x"
-_DISPATCH_SEND = struct.Struct(_RANK + "QQQQii")
-_DISPATCH_RECEIVE = struct.Struct(_RANK + "QQQ")
-_COMBINE_SEND = struct.Struct(_RANK + "QQ")
-_COMBINE_RECEIVE = struct.Struct(_RANK + "QQQi4x")
-_PUT = struct.Struct(_RANK + "Qi4x")
+# The parameter structs of csrc, after the Rank that each begins with.
+_RANK, _ROUTES = "QQQi4x", "QQQiHH"
+_KERNELS = {
+    "dispatch_send": f"Q{_ROUTES}QQQQQI4x",
+    "dispatch_receive": "QQQQQiIIIii",
+    **{f"combine_send{form}": "QQI4x" for form in ("", "_fp8", "_sums", "_sums_fp8")},
+    **{f"combine_receive{form}": "QQQiI" for form in ("", "_fp8")},
+    "combine_await_readers": "",
+}
+_PUT_KERNELS = {"prepare_staging": _ROUTES, "dispatch_put": "Q", "combine_put": "QQI4x"}
+_NO_ROUTES = (0,) * len(_ROUTES)
 _PEER = struct.Struct("Qii")
-
-_BLOCK_BYTES = 4096  # the least work that is worth another block
 
 
 def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _signature(call: Dispatch) -> int:
+    slot = 0 if call.rows_slot is None else 1 + call.rows_slot
+    return call.form.format.code | call.form.by_rank << 8 | slot << 16
 
 
 class Endpoint:
@@ -38,139 +51,157 @@ class Endpoint:
         heap: Heap,
         mapped: Sequence[bool],
         runtime: Runtime,
-        timeout: float,
+        settings: Settings,
     ) -> None:
         self.transport, self.layout, self.shape, self.rank = transport, layout, layout.shape, rank
-        self.memory, self.mapped = heap.memory, mapped
+        self.memory, self._peer_memories, self.mapped = heap.memory, heap.keep_alive, mapped
         self.runtime, self.device = runtime, runtime.device
         self.experts = self.shape.experts_of(rank)
         self.schedule = Schedule(rank)
-        self.status = Status(layout, rank, self.device, timeout)
+        self.status = Status(layout, rank, self.device, settings.timeout)
         self.resources = contextlib.ExitStack()
-        self.processors = min(runtime.processors, MAX_BLOCKS)
+        self.processors = min(runtime.processors, settings.max_sms)
+        self.open = True
         self.sharers = 1  # processes among which the processors are divided
+        self.expert_map_size = settings.expert_map_size
+        self.expert_table = settings.expert_table
+        if self.expert_table is not None:
+            self.expert_table = self.expert_table.to(self.device, copy=True)
+
+        self.form = functools.cache(functools.partial(ResultForm, layout, len(self.experts)))
+        self._views: dict[tuple[int, TensorForm], torch.Tensor] = {}
+        self._work = functools.cache(lambda kernel, *sizes: kernel(layout, *sizes))
+        self._grid = functools.cache(Work.grid)
+        # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
+        copies = any(heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct)
+        self._peer_work = Work(self.shape.world_size, 0)
+        self._put_work = Work(self.shape.world_size, 0, 1024) if copies else SMALLEST
 
         table = b"".join(map(_PEER.pack, heap.addresses, heap.pes, mapped))
         self._peers = torch.frombuffer(bytearray(table), dtype=torch.uint8).to(self.device)
         self._me = (self.memory.data_ptr(), self._peers.data_ptr(), self.status.address, rank)
-        self._load_kernels()
+        self._kernels = {
+            name: runtime.kernel(f"ll_ep_{name}", struct.Struct(_RANK + fields))
+            for name, fields in (_KERNELS | _PUT_KERNELS if layout.staged else _KERNELS).items()
+        }
         self.wipe()
 
-    def _load_kernels(self) -> None:
-        def load(name: str, parameters: struct.Struct) -> Kernel:
-            return self.runtime.kernel(f"ll_ep_{name}", parameters)
-
-        formats = ("", "_fp8")
-        self._dispatch_send = [load(f"dispatch_send{f}", _DISPATCH_SEND) for f in formats]
-        self._dispatch_receive = [load(f"dispatch_receive{f}", _DISPATCH_RECEIVE) for f in formats]
-        self._combine_send = load("combine_send", _COMBINE_SEND)
-        self._combine_receive = load("combine_receive", _COMBINE_RECEIVE)
-        if self.layout.staged:
-            self._put = [load(f"{kind}_put", _PUT) for kind in KINDS]
-            self._drain = load("drain", struct.Struct(_RANK))
+    def require_open(self) -> None:
+        if not self.open:
+            raise Error("this buffer is closed; make a new one")
 
     def region(self, name: str) -> torch.Tensor:
         """A region of 64-bit words in this rank's heap."""
         return self.layout.heap[name].view(self.memory, torch.int64)
 
-    def _sharers(self, stream: int, sending: bool) -> int:
-        """Ranks that run at once divide the GPU, so that those who wait leave whole processors
-        free for the kernels they are waiting for."""
-        schedule = self.schedule
+    def _view(self, form: TensorForm, offset: int) -> torch.Tensor:
+        if (view := self._views.get((offset, form))) is None:
+            with torch.inference_mode(False):  # it serves callers in any mode
+                view = self._views[offset, form] = form.view(self.memory, offset)
+        return view.detach()  # a caller may reshape its own in place
+
+    def _launch(self, name: str, work: Work, stream: int, *values: int) -> None:
+        # Ranks that run at once divide the GPU, so that those who wait leave whole processors free
+        # for the kernels they are waiting for.
+        schedule, sharers = self.schedule, self.sharers
         if schedule.siblings and schedule.runs_beside_siblings(
-            stream, self.runtime.capturing(), sending
+            stream, self.runtime.capture(stream) != 0, sending="receive" not in name
         ):
-            return self.shape.world_size
-        return self.sharers
+            sharers = self.shape.world_size
+        share = self.processors // sharers
+        blocks, threads = self._grid(work, share)
+        alone = share >= self.runtime.processors
+        self._kernels[name](blocks, threads, stream, alone, *self._me, *values)
 
-    def _launch(
-        self, kernel: Kernel, wanted_blocks: int, stream: int, *values: int, sending: bool = False
-    ) -> None:
-        sharers = self._sharers(stream, sending)
-        blocks = max(1, min(wanted_blocks, self.processors // sharers))
-        kernel(blocks, stream, sharers == 1, *self._me, *values)
-
-    def _blocks_for(self, rows: int) -> int:
-        return ceil_div(rows * self.shape.row_bytes, _BLOCK_BYTES)
-
-    def _blocks_for_received_rows(self) -> int:
-        """Only the kernels know how many rows the peers sent."""
-        return self._blocks_for(self.shape.world_size * self.layout.pair_rows)
-
-    def _send(
-        self,
-        kind: int,
-        kernel: Kernel,
-        blocks: int,
-        stream: int,
-        plan: torch.Tensor,
-        tokens: int,
-        *values: int,
-    ) -> None:
-        self.schedule.sent[kind] += 1
-        self.drain(stream)
-        self._launch(kernel, blocks, stream, plan.data_ptr(), *values, sending=True)
-        if self.layout.staged:
-            peers = self.shape.world_size
-            self._launch(self._put[kind], peers, stream, plan.data_ptr(), tokens, sending=True)
+    def new_plan(self) -> torch.Tensor:
+        return torch.empty(self.layout.plan.nbytes, dtype=torch.uint8, device=self.device)
 
     def send_dispatch(
         self,
-        stream: int,
+        call: Dispatch,
         x: torch.Tensor,
+        scales: torch.Tensor | None,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
-        fp8: bool,
-    ) -> torch.Tensor:
-        plan = torch.empty(self.layout.plan.nbytes, dtype=torch.uint8, device=self.device)
-        tokens = x.shape[0]
-        blocks = self.shape.world_size + 1 + self._blocks_for(tokens)
-        values = (x.data_ptr(), _address(weights), ids.data_ptr(), tokens, ids.dtype is torch.int64)
-        self._send(DISPATCH, self._dispatch_send[fp8], blocks, stream, plan, tokens, *values)
-        return plan
+        global_scale: torch.Tensor | None,
+    ) -> None:
+        layout, stream, format_ = self.layout, call.stream, call.form.format
+        pointers = (ids.data_ptr(), _address(weights), _address(self.expert_table))
+        routes = (*pointers, call.tokens, ids.dtype is torch.int64, self.rank)
+        rows = (x.data_ptr(), _address(scales), _address(global_scale))
+        place = (0, 0) if call.rows_slot is None else layout.rows_in_place(format_, call.rows_slot)
+        work = self._work(_grids.dispatch_send, call.tokens)
+        self.schedule.sent[DISPATCH] += 1
+        if layout.staged:
+            self._launch("prepare_staging", self._peer_work, stream, *routes)
+        values = (call.plan.data_ptr(), *routes, *rows, *place, _signature(call))
+        self._launch("dispatch_send", work, stream, *values)
+        if layout.staged:
+            self._launch("dispatch_put", self._put_work, stream, layout.wires[format_].stride)
+
+    def result_tensors(self, call: Dispatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The data and the scales of a result: views of the heap if it is in place, or new."""
+        x, scales, device = call.form.x, call.form.scales, self.device
+        if call.rows_slot is None:
+            return x.allocate(device), scales.allocate(device) if scales else None
+        offsets = self.layout.rows_in_place(call.form.format, call.rows_slot)
+        return self._view(x, offsets[0]), self._view(scales, offsets[1]) if scales else None
 
     def receive_dispatch(
-        self, stream: int, plan: torch.Tensor, fp8: bool
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        shape, experts, rows = self.shape, len(self.experts), self.shape.capacity
-        dtype = torch.float8_e4m3fn if fp8 else shape.dtype
-        x = torch.empty((experts, rows, shape.hidden), dtype=dtype, device=self.device)
-        scales = None
-        if fp8:
-            size, strides = (experts, rows, shape.fp8_groups), (rows * shape.fp8_groups, 1, rows)
-            scales = torch.empty_strided(size, strides, dtype=torch.float32, device=self.device)
+        self,
+        stream: int,
+        call: Dispatch,
+        outputs: Sequence[torch.Tensor | None],
+        await_readers: bool,
+    ) -> None:
+        """`outputs`: the data, the scales, the ids and the weights."""
+        form, in_place = call.form, call.rows_slot is not None
+        geometry = (form.layout_code, form.rows[-1], form.alignment, _signature(call))
+        values = (call.plan.data_ptr(), *map(_address, outputs), *geometry, in_place, await_readers)
         self.schedule.received[DISPATCH] += 1
-        values = (plan.data_ptr(), x.data_ptr(), _address(scales))
-        self._launch(self._dispatch_receive[fp8], self._blocks_for_received_rows(), stream, *values)
-        return x, scales
+        self._launch("dispatch_receive", self._work(_grids.received_rows), stream, *values)
 
-    def send_combine(self, stream: int, plan: torch.Tensor, y: torch.Tensor) -> None:
-        blocks = self._blocks_for_received_rows()
-        self._send(COMBINE, self._combine_send, blocks, stream, plan, 0, y.data_ptr())
+    def combine_input(self, form: ResultForm, slot: int) -> torch.Tensor:
+        return self._view(form.answers, self.layout.heap["inputs"].offset_of(slot))
+
+    def await_readers(self, stream: int) -> None:
+        self._launch("combine_await_readers", SMALLEST, stream)
+
+    def send_combine(self, stream: int, call: Combine, y: torch.Tensor) -> None:
+        dispatch, work = call.dispatch, self._work(_grids.received_rows)
+        if call.pulled and not self.layout.staged:
+            work = SMALLEST if call.by_token else self._work(_grids.row_numbers, dispatch.tokens)
+        values = (dispatch.plan.data_ptr(), y.data_ptr(), call.mode)
+        self.schedule.sent[COMBINE] += 1
+        self.drain(stream)
+        sums = call.by_token and not dispatch.form.by_rank
+        self._launch("combine_send" + "_sums" * sums + "_fp8" * call.fp8, work, stream, *values)
+        if self.layout.staged:
+            self._launch("combine_put", self._put_work, stream, *values)
 
     def receive_combine(
-        self, stream: int, plan: torch.Tensor, weights: torch.Tensor | None, out: torch.Tensor
+        self, stream: int, call: Combine, weights: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        tokens = out.shape[0]
+        plan, tokens = call.dispatch.plan, call.dispatch.tokens
+        values = (plan.data_ptr(), _address(weights), out.data_ptr(), tokens, call.mode)
         self.schedule.received[COMBINE] += 1
-        values = (plan.data_ptr(), _address(weights), out.data_ptr(), tokens)
-        blocks = self._blocks_for(tokens * self.shape.top_k)
-        self._launch(self._combine_receive, blocks, stream, *values)
+        work = self._work(_grids.combine_receive, tokens)
+        self._launch("combine_receive" + "_fp8" * call.fp8, work, stream, *values)
 
     def drain(self, stream: int) -> None:
         """Enqueues a wait for this rank's puts."""
         if self.layout.staged:
-            self._launch(self._drain, 1, stream, sending=True)
+            self._launch("prepare_staging", SMALLEST, stream, *_NO_ROUTES)
 
     def wipe(self) -> None:
         """Returns to the initial state. No rank may have a kernel running or a put in flight."""
-        with torch.inference_mode():  # the heap may have been allocated in that mode
-            self.memory[: self.layout.control_bytes].zero_()
+        self.memory[: self.layout.control_bytes].zero_()
         self.runtime.synchronize()
         self.status.clear()
 
     def close(self, patience: float) -> None:
         """Lets enqueued kernels end, each wait getting at most `patience` seconds, and frees."""
+        self.open = False
         self.status.limit_waits(patience)
         try:
             self.runtime.synchronize()
@@ -179,5 +210,5 @@ class Endpoint:
             self.runtime.synchronize()
             raise
         finally:
-            del self.memory
+            del self.memory, self._peer_memories, self._views
             self.resources.close()

@@ -1,70 +1,84 @@
 """What a buffer's calls return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
 
 from . import reference
-from ._layout import Layout
+from ._calls import Dispatch
+from ._layout import Block
 
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
-class Origin:
-    """What `combine` needs to know about a dispatch."""
-
-    owner: object
-    layout: Layout
-    plan: torch.Tensor
-    tokens: int
-    stream: int
-
-
 class Received:
-    """The rows that `dispatch` brought to this rank's L experts, in room for C rows each.
-
-    Rows of expert `l` below `counts[l]` are valid, sorted by source rank, then token.
+    """The rows that `dispatch` brought to this rank. docs/layouts.md has every shape.
 
     Attributes:
-        x: `[L, C, H]`, of the buffer's dtype or `float8_e4m3fn`.
-        scales: float32 `[L, C, ceil(H / 128)]` with stride 1 along C, or None without `quant`.
+        x: The rows: `[L, C, H]` by expert, `[R, H]` packed, or `[C, H]` by rank.
+        scales: Theirs if they are quantized, or None.
+        expert_ids: If packed, int32 `[R]`: each row's local expert, or -1 for padding.
+        topk_idx: By rank, int32 `[C, K]`: each row's local experts, and -1 for other choices.
+        topk_weights: By rank, float32 `[C, K]`: their weights, and 0 for other choices.
     """
 
-    def __init__(self, x: torch.Tensor, scales: torch.Tensor | None, origin: Origin) -> None:
-        self.x, self.scales, self._origin = x, scales, origin
+    def __init__(self, call: Dispatch, plan: Block, tensors: Sequence[torch.Tensor | None]) -> None:
+        self._call, self._plan, self._form = call, plan, call.form
+        x, self.scales, ids, self.topk_weights = tensors
+        self.x: torch.Tensor = x  # type: ignore[assignment]
+        self.topk_idx = ids if call.form.by_rank else None
+        self.expert_ids = None if call.form.by_rank else ids
 
     def _planned(self, name: str, *size: int) -> torch.Tensor:
-        words = self._origin.layout.plan[name].view(self._origin.plan, torch.int32)
+        words = self._plan[name].view(self._call.plan, torch.int32).view(-1)
         return words[: torch.Size(size).numel()].view(size)
+
+    def _row_numbers(self) -> torch.Tensor:
+        return torch.arange(len(self.x), dtype=torch.int32, device=self.x.device)
 
     @property
     def counts(self) -> torch.Tensor:
-        """int32 `[L]`: the valid rows of each expert."""
-        return self._planned("counts", self.x.shape[0])
+        """int32 `[L]`: how many rows each expert has."""
+        return self._planned("counts", self._form.experts)
+
+    @property
+    def offsets(self) -> torch.Tensor | None:
+        """If packed, int32 `[L]`: where each expert's rows and their padding end."""
+        return (
+            self._planned("offsets", self._form.experts) if self._form.layout == "packed" else None
+        )
 
     @property
     def src_rank(self) -> torch.Tensor:
-        """int32 `[L, C]`: the rank that each row came from."""
-        return self._planned("src_rank", *self.x.shape[:2])
+        """int32, one for each row: the rank that it came from."""
+        if self._form.by_rank:
+            return self._row_numbers() // self._form.shape.max_tokens
+        return self._planned("src_rank", *self._form.rows)
 
     @property
     def src_token(self) -> torch.Tensor:
-        """int32 `[L, C]`: each row's index in that rank's `x`."""
-        return self._planned("src_token", *self.x.shape[:2])
+        """int32, one for each row: its index in that rank's `x`."""
+        if self._form.by_rank:
+            return self._row_numbers() % self._form.shape.max_tokens
+        return self._planned("src_token", *self._form.rows)
 
     def dequantize(self) -> torch.Tensor:
-        """`[L, C, H]` in the buffer's dtype: `x` times `scales`, or `x` itself without `quant`."""
-        if self.scales is None:
+        """The rows in the buffer's dtype: `x` times `scales`, or `x` itself if there are none."""
+        form, quant = self._form, self._form.format.name
+        if self.scales is None or quant is None:
             return self.x
-        dtype = self._origin.layout.shape.dtype
-        if self.x.is_cuda:  # reading the counts would synchronise
-            return reference.dequantize(self.x, self.scales, dtype)
-        rows = torch.empty_like(self.x, dtype=dtype)
-        used = max(self.counts.tolist(), default=0)
-        rows[:, :used] = reference.dequantize(self.x[:, :used], self.scales[:, :used], dtype)
+        overall = self._planned("global_scale").view(torch.float32) if self._call.scaled else None
+        used = form.rows[-1]
+        if not self.x.is_cuda and not form.by_rank:  # there the counts cost nothing to read
+            used = max((self.counts if self.offsets is None else self.offsets).tolist(), default=0)
+        pair = (self.x[..., :used, :], form.scales_by_row(self.scales)[..., :used, :])
+        values = reference.dequantize(*pair, form.shape.dtype, quant, overall)
+        if values.shape == form.answers.size:
+            return values
+        rows = form.answers.allocate(self.x.device)
+        rows[..., :used, :] = values[..., : form.shape.hidden]
         return rows
 
 

@@ -1,7 +1,37 @@
 """The host's record of a rank's calls. It refuses those that could only end in a timeout."""
 
 from ._errors import Error, name_ranks
-from ._layout import KINDS, SLOTS
+from ._layout import COMBINE, KINDS, SLOTS
+
+
+class Slots:
+    """Places in the heap that a caller holds until it has combined.
+
+    A graph freezes their addresses, so the choice depends only on which are held, which is the
+    same on a rank that replays as on one that runs eagerly.
+    """
+
+    def __init__(self, purpose: str) -> None:
+        self._purpose, self._free = purpose, set(range(SLOTS))
+        self.released_after = [0] * SLOTS  # so many combines
+
+    def first_free(self) -> int:
+        if not self._free:
+            raise Error(
+                f"{SLOTS} {self._purpose} are in use, which is all there are; "
+                "combine an earlier result and wait for that first"
+            )
+        return min(self._free)
+
+    def take(self) -> int:
+        slot = self.first_free()
+        self._free.remove(slot)
+        return slot
+
+    def release(self, slot: int | None, combines: int) -> None:
+        if slot is not None:
+            self._free.add(slot)
+            self.released_after[slot] = combines
 
 
 class Schedule:
@@ -14,6 +44,7 @@ class Schedule:
     def restart(self) -> None:
         self.resets += 1
         self.sent, self.received = [0 for _ in KINDS], [0 for _ in KINDS]
+        self.rows, self.inputs = Slots("results in place"), Slots("combine inputs")
         self.masked: set[int] = set()
         self.stream: int | None = None  # of the latest launch
         self.captured = False
@@ -43,6 +74,14 @@ class Schedule:
         if ticket[1] != self.received[kind]:
             raise Error(f"an earlier {KINDS[kind]} is outstanding; call wait() in the order sent")
         self._require_sent(kind)
+
+    def unfinished_readers(self) -> list[int]:
+        """The siblings that have yet to wait for a combine that this rank has waited for."""
+        behind = [s.rank for s in self.siblings if s.received[COMBINE] < self.received[COMBINE]]
+        return [rank for rank in behind if rank not in self.masked]
+
+    def require_finished_readers(self) -> None:
+        self._require(self.unfinished_readers(), "an earlier combine is not yet waited for by")
 
     def latest(self, kind: int) -> tuple[int, int]:
         """The ticket with which the call that was sent last is received."""

@@ -8,7 +8,6 @@ import torch
 
 LIMITS = {"world_size": 256, "num_experts": 4096, "hidden": 32768, "top_k": 32, "max_tokens": 4096}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-FP8_GROUP = 128
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -58,7 +57,3 @@ class Shape:
     @property
     def row_bytes(self) -> int:
         return self.hidden * self.dtype.itemsize
-
-    @property
-    def fp8_groups(self) -> int:
-        return ceil_div(self.hidden, FP8_GROUP)

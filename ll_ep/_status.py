@@ -5,7 +5,16 @@ import ctypes
 import torch
 
 from ._errors import ConfigMismatch, PeerTimeout, RoutingError, name_ranks
-from ._layout import DISPATCH, KINDS, Layout
+from ._layout import KINDS, Layout
+
+# In the order of csrc's Field.
+_FIELDS = [
+    ("dispatch", "quant", "the same format"),
+    ("dispatch", "layout", '"rank", with or without out, either on none or'),
+    ("combine", "recv", "the result of the same dispatch"),
+    ("combine", "reduce", "the same value"),
+    ("combine", "quant", "the same value"),
+]
 
 
 class Status:
@@ -54,20 +63,16 @@ class Status:
         )
 
     def _mismatch(self) -> ConfigMismatch | None:
-        kinds = self._words["mismatched"]
-        if not kinds.any():
+        codes = self._words["mismatched"]
+        if not codes.any():
             return None
-        kind = int(kinds[kinds > 0].min()) - 1
-        ranks = (kinds == kind + 1).nonzero()[0].tolist()
-        kinds[ranks] = 0
-        field, fix = (
-            ("quant", "pass the same value")
-            if kind == DISPATCH
-            else ("recv", "pass the result of the same dispatch")
-        )
+        code = int(codes[codes > 0].min())
+        ranks = (codes == code).nonzero()[0].tolist()
+        codes[ranks] = 0
+        call, field, same = _FIELDS[code - 1]
         return ConfigMismatch(
-            f"rank {self._rank} and {name_ranks(ranks)} called {KINDS[kind]} with different "
-            f"{field}, so the combined tokens are NaN; {fix} on every rank",
+            f"rank {self._rank} and {name_ranks(ranks)} called {call} with different {field}, "
+            f"so the combined tokens are NaN; pass {same} on every rank",
             field,
         )
 
@@ -77,9 +82,11 @@ class Status:
             return None
         expert = int(self._words["bad_id"])
         self._words["bad_token"].fill(0)
+        experts = self._layout.shape.num_experts
+        valid = "that expert_map has" if self._layout.replicas else f"below num_experts={experts}"
         return RoutingError(
             f"topk_idx on rank {self._rank} routes token {token} to expert {expert}, so that token "
-            f"combines to NaN; use ids below num_experts={self._layout.shape.num_experts}, "
+            f"combines to NaN; use ids {valid}, "
             "or a negative id for no expert",
             token,
             expert,

@@ -5,9 +5,19 @@ from typing import NamedTuple
 
 import torch
 
-from ._shape import FP8_GROUP, ceil_div
+from ._formats import FP8, format_named
+from ._shape import ceil_div
 
-__all__ = ["Rows", "combine", "dequantize", "dispatch", "quantize", "round_trip"]
+__all__ = [
+    "Rows",
+    "combine",
+    "dequantize",
+    "dispatch",
+    "map_experts",
+    "quantize",
+    "ranks_of",
+    "round_trip",
+]
 
 
 class Rows(NamedTuple):
@@ -18,26 +28,109 @@ class Rows(NamedTuple):
     src_token: torch.Tensor
 
 
-def _in_groups(x: torch.Tensor) -> torch.Tensor:
-    groups = ceil_div(x.shape[-1], FP8_GROUP)
-    padded = torch.nn.functional.pad(x.float(), (0, groups * FP8_GROUP - x.shape[-1]))
-    return padded.unflatten(-1, (groups, FP8_GROUP))
+def _in_groups(x: torch.Tensor, size: int) -> torch.Tensor:
+    groups = ceil_div(x.shape[-1], size)
+    return torch.nn.functional.pad(x, (0, groups * size - x.shape[-1])).unflatten(
+        -1, (groups, size)
+    )
 
 
-def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """E4M3 data `[..., H]` and float32 scales `[..., ceil(H / 128)]`."""
-    groups = _in_groups(x)
-    amax = groups.abs().amax(-1, keepdim=True).clamp(min=1e-4)
-    # A scalar numerator would make PyTorch multiply by a reciprocal, which rounds twice.
-    gain = torch.full_like(amax, 448) / amax
-    data = (groups * gain).clamp(-448, 448).flatten(-2)[..., : x.shape[-1]]
-    return data.to(torch.float8_e4m3fn), (amax * torch.full_like(amax, 1 / 448)).squeeze(-1)
+def _to_e4m3(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
-def dequantize(data: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Data times scales in float32, rounded to `dtype`."""
-    values = (_in_groups(data) * scales.unsqueeze(-1)).flatten(-2)
-    return values[..., : data.shape[-1]].to(dtype).contiguous()
+def _from_exponent(exponent: torch.Tensor) -> torch.Tensor:
+    return (exponent.int() << 23).view(torch.float32)
+
+
+def _bytes_of(words: torch.Tensor) -> torch.Tensor:
+    return torch.stack([words >> shift & 255 for shift in (0, 8, 16, 24)], -1).flatten(-2)
+
+
+def _quantize_nvfp4(
+    groups: torch.Tensor, amax: torch.Tensor, global_scale: torch.Tensor | float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    overall = torch.ones_like(amax) * global_scale
+    scales = _to_e4m3(overall * amax / torch.full_like(amax, 6))
+    values = groups * torch.where(scales.float() == 0, 0, overall / scales.float())
+    size = values.abs()
+    # The midpoints between 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Ties go to the even code.
+    passed = [size > tie for tie in (0.25, 1.25, 2.5, 5)] + [
+        size >= tie for tie in (0.75, 1.75, 3.5)
+    ]
+    codes = torch.stack(passed).sum(0) + 8 * (values.signbit() & ~values.isnan())
+    return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8), scales
+
+
+def quantize(
+    x: torch.Tensor, quant: str = "fp8", global_scale: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The data and the scales of each row of `x`: the pair that `dispatch` also accepts."""
+    format_, hidden = format_named(quant or ""), x.shape[-1]
+    groups = _in_groups(x.float(), format_.group)
+    amax = groups.abs().amax(-1, keepdim=True)
+    if quant == "nvfp4":
+        data, scales = _quantize_nvfp4(groups, amax, 1.0 if global_scale is None else global_scale)
+    else:
+        amax = amax.clamp(min=1e-4)
+        scales = amax * torch.full_like(amax, 1 / 448)
+        # A scalar numerator would make PyTorch multiply by a reciprocal, which rounds twice.
+        gain = torch.full_like(amax, 448) / amax
+        if quant != "fp8":
+            exponent = (scales.nan_to_num(torch.inf, torch.inf).view(torch.int32) + 2**23 - 1) >> 23
+            gain = _from_exponent((254 - exponent).clamp(min=0))
+            scales = _from_exponent(exponent) if quant == "fp8_pow2" else exponent.to(torch.uint8)
+        data = _to_e4m3(groups * gain)
+    scales = scales.squeeze(-1)
+    if quant == "fp8_ue8m0":
+        scales = _in_groups(scales, 4).flatten(-2)
+    data = data.flatten(-2)[..., : format_.data_width(hidden)]
+    return data.contiguous(), scales.contiguous().view(format_.scale_dtypes[0])
+
+
+def dequantize(
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    dtype: torch.dtype,
+    quant: str = "fp8",
+    global_scale: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Data times scales in float32, rounded to `dtype`. NVFP4 gives an even number of channels."""
+    format_ = format_named(quant or "")
+    if quant == "nvfp4":
+        packed = data.view(torch.uint8)
+        codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+        size = (codes & 7).float()
+        size = torch.where(size <= 4, size / 2, torch.where(size == 7, 6, size - 2))
+        values, factors = (
+            torch.where(codes >= 8, -size, size),
+            scales.view(FP8.data_dtypes[0]).float(),
+        )
+        factors = factors if global_scale is None else factors / global_scale.expand_as(factors)
+    elif scales.dtype == torch.float32:
+        values, factors = data.float(), scales
+    else:
+        # Packed words lie in columns, so their bytes cannot simply be viewed.
+        exponents = scales.view(torch.uint8) if quant == "mxfp8" else _bytes_of(scales)
+        values, factors = data.float(), _from_exponent(exponents)
+    groups = _in_groups(values, format_.group)
+    products = groups * factors[..., : groups.shape[-2], None]
+    return products.flatten(-2)[..., : values.shape[-1]].to(dtype).contiguous()
+
+
+def ranks_of(topk_idx: torch.Tensor, num_experts: int, world_size: int) -> torch.Tensor:
+    """The rank that holds each expert, or -1."""
+    run, long_runs = divmod(num_experts, world_size)
+    ranks = torch.maximum(topk_idx // (run + 1), (topk_idx - long_runs) // max(run, 1))
+    return torch.where(topk_idx >= 0, ranks, -1)
+
+
+def map_experts(topk_idx: torch.Tensor, expert_map: torch.Tensor, rank: int) -> torch.Tensor:
+    """The replica that each choice goes to when `rank` dispatches with an expert map."""
+    replicas = expert_map[topk_idx.long().clamp(min=0)]
+    turns = torch.arange(len(topk_idx), device=topk_idx.device)[:, None] + rank
+    chosen = replicas.gather(2, (turns % (replicas >= 0).sum(2))[..., None]).squeeze(2)
+    return torch.where(topk_idx >= 0, chosen, topk_idx)
 
 
 def dispatch(x: Sequence[torch.Tensor], topk_idx: Sequence[torch.Tensor], expert: int) -> Rows:
@@ -51,12 +144,27 @@ def dispatch(x: Sequence[torch.Tensor], topk_idx: Sequence[torch.Tensor], expert
 
 
 def combine(
-    answers: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor | None = None
+    answers: torch.Tensor,
+    topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor | None = None,
+    *,
+    ranks: torch.Tensor | None = None,
+    quant: str | None = None,
 ) -> torch.Tensor:
-    """The weighted sum of `answers[t, k]`: what expert `topk_idx[t, k]` made of token `t`."""
+    """The weighted sum of `answers[t, k]`: what expert `topk_idx[t, k]` made of token `t`.
+
+    With `ranks`, the rank of each choice, it sums as `reduce="local"` does. `quant` is combine's.
+    """
+    choices = range(answers.shape[1])
+    if ranks is not None:
+        together = ranks[:, :, None] == ranks[:, None, :]
+        sums = [combine(answers, topk_idx.where(together[:, k], -1), topk_weights) for k in choices]
+        first = together.tril(-1).sum(2) == 0
+        return combine(torch.stack(sums, 1), topk_idx.where(first, -1), quant=quant)
     total = answers.new_zeros((answers.shape[0], answers.shape[2]), dtype=torch.float32)
-    for k in range(answers.shape[1]):
-        term = answers[:, k].float()
+    for k in choices:
+        term = answers[:, k]
+        term = dequantize(*quantize(term, quant), torch.float32, quant) if quant else term.float()
         if topk_weights is not None:
             term = topk_weights[:, k, None] * term
         total = torch.where(topk_idx[:, k, None] >= 0, total + term, total)
@@ -70,13 +178,17 @@ def round_trip(
     expert: Callable[[int, torch.Tensor], torch.Tensor],
     *,
     quant: str | None = None,
+    global_scale: torch.Tensor | None = None,
+    ranks: torch.Tensor | None = None,
+    combine_quant: str | None = None,
 ) -> torch.Tensor:
     """Dispatch, `expert(id, rows)` on the dequantized rows, and combine, for any tokens."""
-    if quant not in (None, "fp8"):
-        raise ValueError(f'quant={quant!r} is not supported; pass None or "fp8"')
-    rows = dequantize(*quantize(x), x.dtype) if quant else x
+    rows = x
+    if quant is not None:
+        pair = quantize(x, quant, global_scale)
+        rows = dequantize(*pair, x.dtype, quant, global_scale)[:, : x.shape[1]]
     answers = x.new_zeros((*topk_idx.shape, x.shape[1]))
     for chosen in topk_idx[topk_idx >= 0].unique().tolist():
         token, k = (topk_idx == chosen).nonzero(as_tuple=True)
         answers[token, k] = expert(chosen, rows[token])
-    return combine(answers, topk_idx, topk_weights)
+    return combine(answers, topk_idx, topk_weights, ranks=ranks, quant=combine_quant)

@@ -2,13 +2,15 @@ import torch
 
 import ll_ep
 from ll_ep import reference
-from ll_ep._cli.checks import apply_experts, checked_round_trip, differences, distinct
+from ll_ep._cli.checks import Recipe, checked_round_trip, differences, distinct
 from ll_ep._cli.workload import Tokens
 from ll_ep._shape import Shape
 
 # Tests share this shape where they can, because each new one has to be compiled.
 SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)
 PAIR = Shape(world_size=2, num_experts=4, hidden=256, top_k=2, max_tokens=8)
+IN_PLACE = ("expert", "packed", "rank")
+QUANTS = [None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4"]
 
 
 def poisoned_allocators():
@@ -45,9 +47,14 @@ def batches(shape, rng, counts=None, **options):
     return [tokens(shape, count, rng, **options) for count in counts]
 
 
-def assert_round_trip(buffers, everyones, quant=None):
-    outputs, faults = checked_round_trip(buffers, everyones, quant, distinct)
-    assert faults == []
+def as_recipe(how):
+    """Tests give a whole recipe, or just the dispatch's `quant`."""
+    return how if isinstance(how, Recipe) else Recipe(how)
+
+
+def assert_round_trip(buffers, everyones, how=None):
+    outputs, faults = checked_round_trip(buffers, everyones, as_recipe(how), distinct)
+    assert faults == [], how
     return outputs
 
 
@@ -62,33 +69,41 @@ def expected(batch, quant=None):
 
 def answer(buffer, recv):
     """Runs the experts without reading the counts on the host, so a graph can hold it."""
-    experts = torch.arange(
-        buffer.local_experts.start, buffer.local_experts.stop, device=buffer.device
-    )
-    return distinct(experts[:, None, None], recv.dequantize())
+    first, rows = buffer.local_experts.start, recv.dequantize()
+    if recv.topk_idx is not None:
+        terms = distinct(first + recv.topk_idx[..., None], rows[:, None])
+        return reference.combine(terms, recv.topk_idx, recv.topk_weights)
+    if recv.expert_ids is not None:
+        return distinct(first + recv.expert_ids[:, None], rows)
+    return distinct(first + torch.arange(len(rows), device=rows.device)[:, None, None], rows)
 
 
-def answer_valid_rows(buffer, recv, dtype=torch.bfloat16):
-    return apply_experts(buffer, recv, distinct, dtype)
+def send_all(buffers, everyones, how=None):
+    arguments = as_recipe(how).dispatch_arguments
+    return [b.dispatch(**arguments(everyones[b.rank], b.device), async_op=True) for b in buffers]
 
 
-def send_all(buffers, everyones, quant=None):
-    return [
-        b.dispatch(*everyones[b.rank].to(b.device), quant=quant, async_op=True) for b in buffers
-    ]
-
-
-def return_all(buffers, received):
-    pairs = zip(buffers, received, strict=True)
-    return [buffer.combine(answer(buffer, recv), recv, async_op=True) for buffer, recv in pairs]
+def return_all(buffers, received, how=None):
+    recipe, sent = as_recipe(how), []
+    for buffer, recv in zip(buffers, received, strict=True):
+        y = answer(buffer, recv)
+        y = buffer.combine_input(recv).copy_(y) if recipe.combine_input else y
+        sent.append(buffer.combine(y, recv, **recipe.combine_arguments(), async_op=True))
+    return sent
 
 
 def wait_all(pending):
     return [each.wait() for each in pending]
 
 
-def round_trip(buffers, everyones, quant=None):
-    return wait_all(return_all(buffers, wait_all(send_all(buffers, everyones, quant))))
+def round_trip(buffers, everyones, how=None):
+    return wait_all(return_all(buffers, wait_all(send_all(buffers, everyones, how)), how))
+
+
+def ignore_reports(buffers, monkeypatch):
+    """Calls go on after an error, as the replays of a graph do."""
+    for buffer in buffers:
+        monkeypatch.setattr(buffer._endpoint.status, "raise_reported", lambda: None)
 
 
 def unguarded(buffers):

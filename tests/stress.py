@@ -10,17 +10,25 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from helpers import SMALL, answer, assert_same_bits, batches, expected, unguarded
+from helpers import IN_PLACE, SMALL, assert_same_bits, batches, return_all, send_all, unguarded
 from processes import run
 
 import ll_ep
+from ll_ep._cli.checks import Recipe, distinct
 from ll_ep._runtimes.base import CSRC, Program
 
 SUCCESS = "all exact"
+RECIPES = [
+    Recipe(),
+    Recipe("fp8", reduce="local", combine_quant="fp8"),
+    Recipe("nvfp4", layout="packed", alignment=8, combine_input=True),
+    Recipe("mxfp8", prequantized=True, layout="rank", combine_input=True),
+]
 
 
 def stress(folder, unmapped, seed, hostile=False, edit=None, **variables):
@@ -50,21 +58,15 @@ def play(buffer, seed):
                 dawdle()
                 results.append(pending.pop(0).wait())
             dawdle()
-            pending.append(send())
+            pending += send()
         return results + [each.wait() for each in pending]
 
-    for quant in (None, "fp8") * 4:
-        data = [batches(SMALL, rng)[buffer.rank] for _ in range(5)]
-        received = two_at_a_time(
-            lambda batch=batch, quant=quant: buffer.dispatch(*batch, quant=quant, async_op=True)
-            for batch in data
-        )
-        outputs = two_at_a_time(
-            lambda recv=recv: buffer.combine(answer(buffer, recv), recv, async_op=True)
-            for recv in received
-        )
-        for out, batch in zip(outputs, data, strict=True):
-            assert_same_bits(out, expected(batch, quant))
+    for recipe in RECIPES * 2:
+        data = [batches(SMALL, rng) for _ in range(2 if recipe.layout == "rank" else 5)]
+        received = two_at_a_time(partial(send_all, [buffer], each, recipe) for each in data)
+        outputs = two_at_a_time(partial(return_all, [buffer], [recv], recipe) for recv in received)
+        for out, everyones in zip(outputs, data, strict=True):
+            assert_same_bits(out, recipe.expected(buffer, everyones[buffer.rank], distinct))
     buffer.check()
 
 
@@ -80,7 +82,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     ll_ep._connect.Program = lambda layout: Program(layout, csrc=Path(sys.argv[1]))
     options = {"device": "cpu", "unmapped": json.loads(sys.argv[2]), "timeout": 5}
-    buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), **options))
+    buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), in_place=IN_PLACE, **options))
     for buffer in buffers:
         guard_the_gaps(buffer)
         buffer._endpoint.processors = 4 * (1 + buffer.rank)  # a different grid on each rank

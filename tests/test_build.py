@@ -24,7 +24,7 @@ def test_cuda_kernels_compile_and_link(tmp_path, arch):
     assert main(["build", "--arch", arch, "--model=deepseek-v3", "--out", str(tmp_path)]) == 0
     cubins = [path.read_bytes() for path in tmp_path.glob(f"*.{arch}.cubin")]
     assert len(cubins) == 3
-    assert all(c.startswith(b"\x7fELF") and b"ll_ep_dispatch_send_fp8" in c for c in cubins)
+    assert all(c.startswith(b"\x7fELF") and b"ll_ep_dispatch_send" in c for c in cubins)
     assert sum(b"ll_ep_combine_put" in cubin for cubin in cubins) == 2
     assert sum(b"nvshmemi_transfer_rma_nbi" in cubin for cubin in cubins) == 1
 

@@ -144,7 +144,8 @@ def test_bad_traces(cli, trace, tmp_path):
 def assert_is_report(report, halves=True):
     assert [result["tokens"] for result in report["results"]] == [1, 8]
     for result in report["results"]:
-        assert len(result["us"]) == (8 if halves else 4)
+        assert {"round_trip", "dispatch", "combine", "baseline"} <= result["us"].keys()
+        assert ("combine_send" in result["us"]) == halves
         assert all(0 < time["p50"] <= time["p99"] for time in result["us"].values())
         sizes = {**vars(SMALL), "world_size": report["world_size"]}
         assert result["heap_bytes"] == ll_ep.Buffer.heap_bytes(**sizes)
@@ -180,7 +181,39 @@ def test_wire_bytes_count_a_row_once_per_remote_rank(cli, trace):
     (result,) = json.loads(cli("bench", everywhere, *flags, "--json").out)["results"]
     # Of 4 ranks, 3 are remote to each expert.
     assert result["wire_bytes"]["combine"] == 8 * 3 * 768 * 3 // 4
-    assert 0 < result["wire_bytes"]["dispatch"] - 8 * 2 * (384 + 12) * 3 // 4 < 200
+    rows, routes, entries = 8 * 2 * (384 + 12), 8 * 2 * 3 * 8, 8 * 3 * 4
+    assert result["wire_bytes"]["dispatch"] == (rows + routes + entries + 4 * 64) * 3 // 4
+
+
+OPTIONS = [
+    ["--reduce=local", "--combine-quant=fp8", "--quant=nvfp4", "--max-sms=5"],
+    ["--layout=packed", "--alignment=8", "--quant=mxfp8"],
+    ["--layout=rank", "--prequantized", "--combine-input", "--quant=fp8"],
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda flags: flags[0])
+def test_options_of_the_calls(cli, device, options):
+    flags = [*options, "--transport=local", "--ranks=4", f"--device={device}"]
+    assert "MISMATCH" not in cli(*VERIFY, *flags).out
+    assert options[0].removeprefix("--") in cli(*BENCH, *flags, "--cold").out
+
+
+def test_puts_are_few_and_carry_little_else(cli, device):
+    flags = ["--transport=local", "--ranks=4", f"--device={device}", "--unmapped=all", "--json"]
+    result = json.loads(cli(*BENCH, *flags).out)["results"][1]
+    needed = sum(result["wire_bytes"].values())
+    assert 8 <= result["puts"]["messages"] <= 3 * 3  # rows, manifest and answers for each peer
+    assert needed <= result["puts"]["bytes"] <= 1.15 * needed
+
+
+def test_plot(cli, tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = ["--transport=local", "--ranks=4", "--device=cpu", "--plot"]
+    cli(*BENCH, *flags, tmp_path / "plot.svg")
+    picture = (tmp_path / "plot.svg").read_text()
+    assert all(label in picture for label in ("ll_ep", "floor", "PyTorch", "tokens per rank"))
+    assert "picture's ending" in cli(*BENCH, *flags, tmp_path / "plot.txt", status=2).err
 
 
 def test_contradictory_flags(cli):

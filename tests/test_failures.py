@@ -12,6 +12,7 @@ from helpers import (
     assert_same_bits,
     batches,
     expected,
+    ignore_reports,
     lacking,
     return_all,
     round_trip,
@@ -30,12 +31,6 @@ mappings = pytest.mark.parametrize("unmapped", [False, True])
 @pytest.fixture
 def ranks(local, device):
     return lambda **options: unguarded(local(SMALL, device, timeout=TIMEOUT, **options))
-
-
-def ignore_reports(buffers, monkeypatch):
-    """Calls go on after an error, as the replays of a graph do."""
-    for buffer in buffers:
-        monkeypatch.setattr(buffer._endpoint.status, "raise_reported", lambda: None)
 
 
 def assert_blames(buffers, ranks, phase):

@@ -6,10 +6,10 @@ import pytest
 from stress import SUCCESS, stress
 
 SABOTAGE = {
-    "fence": ("put.h", "transport::fence(me);", ""),
-    "quiet": ("put.h", "transport::quiet(me);", ";"),
+    "fence": ("put.h", "transport::fence(me);", ";"),
+    "quiet": ("put.h", "transport::quiet(p.me);", ";"),
     "confirm": ("channel.h", " || !transport::confirm(signal, word)", ""),
-    "consumed check": ("channel.h", " && int(u32(consumed.of(epoch)) + 1 - epoch) >= 0", ""),
+    "consumed check": ("channel.h", " && receipts.cover(link, kind, epoch - 1)", ""),
 }
 
 

@@ -85,6 +85,10 @@ def heaps_in_use():
     return [line.split(maxsplit=5)[5] for line in maps if "ll_ep" in line and " rw-s " in line]
 
 
+def open_files():
+    return [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+
+
 def several_buffers(group, device, transport, seed):
     rng = np.random.default_rng(seed)
     descriptor_counts = []
@@ -99,7 +103,7 @@ def several_buffers(group, device, transport, seed):
         buffers[group.rank()].close()  # the other one is dropped without closing
         del buffers, buffer
         gc.collect()
-        descriptor_counts.append(len(os.listdir("/proc/self/fd")))
+        descriptor_counts.append(sum(name.startswith(("/memfd", "/dev/")) for name in open_files()))
         assert heaps_in_use() == []
     assert descriptor_counts[1] == descriptor_counts[2]
 

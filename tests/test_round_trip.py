@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import (
     PAIR,
+    QUANTS,
     SMALL,
     answer,
     assert_round_trip,
@@ -20,6 +21,7 @@ from helpers import (
 )
 
 import ll_ep
+from ll_ep._cli.checks import Recipe
 from ll_ep._shape import Shape
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -45,8 +47,14 @@ SHAPES = {
 def test_shapes(local, device, rng, name):
     shape = SHAPES[name]
     buffers = local(shape, device)
-    for quant in (None, "fp8", None)[: 1 if shape.world_size > 100 else 3]:
-        assert_round_trip(buffers, batches(shape, rng), quant)
+    recipes = [
+        Recipe("fp8", reduce="local"),
+        Recipe(),
+        Recipe("nvfp4", layout="packed", alignment=4, combine_quant="fp8"),
+        Recipe("fp8_ue8m0", layout="rank"),
+    ]
+    for recipe in recipes[: 2 if shape.world_size > 100 else 4]:
+        assert_round_trip(buffers, batches(shape, rng), recipe)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +68,7 @@ def test_put_path(local, device, rng, name, unmapped):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
-@pytest.mark.parametrize("quant", [None, "fp8"])
-def test_every_kind_of_value(local, device, rng, dtype, quant):
+def test_every_kind_of_value(local, device, rng, dtype):
     """All 16-bit patterns: subnormals, infinities and NaNs, in order and shuffled."""
     shape = Shape(1, 3, 2048, 2, 64, dtype)
     patterns = torch.arange(-(2**15), 2**15).repeat(2)
@@ -69,7 +76,9 @@ def test_every_kind_of_value(local, device, rng, dtype, quant):
     if dtype == FP32:
         patterns = patterns * 2**16 + torch.from_numpy(rng.integers(0, 2**16, 2**17))
     x = patterns.to(torch.int32 if dtype == FP32 else torch.int16).view(dtype).view(64, 2048)
-    assert_round_trip(local(shape, device), [tokens(shape, 64, rng)._replace(x=x)], quant)
+    buffers = local(shape, device)
+    for recipe in [*map(Recipe, QUANTS), Recipe(reduce="local", combine_quant="fp8")]:
+        assert_round_trip(buffers, [tokens(shape, 64, rng)._replace(x=x)], recipe)
 
 
 def test_result_has_the_documented_form(local, device, rng):

@@ -10,9 +10,9 @@
 #define SHARED
 #define UNROLLED
 #define ROLLED
-#define KERNEL(name, Params, body)                         \
-  extern "C" void name(const Params* params, int blocks) { \
-    ll_ep::launch(blocks, [&] { body(*params); });         \
+#define KERNEL(name, Params, ...)                                         \
+  extern "C" void ll_ep_##name(const ll_ep::Params* params, int blocks) { \
+    ll_ep::launch(blocks, [&] { ll_ep::__VA_ARGS__(*params); });          \
   }
 
 // Launches come from Python, whose interpreter exports these.
@@ -25,7 +25,7 @@ int PyErr_CheckSignals();
 namespace ll_ep {
 
 constexpr int WAVE = 1;
-constexpr int THREADS = 1;
+constexpr int LEAST_THREADS = 1;
 
 struct Launch {
   int block, blocks;
@@ -47,11 +47,13 @@ void launch(int blocks, Body body) {
 }
 
 DEVICE int thread() { return 0; }
+DEVICE int threads() { return 1; }
 DEVICE int block() { return running.block; }
 DEVICE int blocks() { return running.blocks; }
 DEVICE void await_earlier_kernels() {}
 
 DEVICE void sync_block() {}
+DEVICE bool sync_block_or(bool value) { return value; }
 DEVICE void sync_wave() {}
 DEVICE u32 wave_sum(u32 value) { return value; }
 DEVICE u32 wave_or(u32 value) { return value; }
@@ -63,7 +65,7 @@ DEVICE void shared_or(u32* word, u32 bits) { *word |= bits; }
 DEVICE void shared_add(u32* word, u32 amount) { *word += amount; }
 DEVICE void shared_min(u32* word, u32 value) { *word = lesser(*word, value); }
 
-// Flags acquire and release by themselves here, which leaves nothing for the fences to do.
+// Flags acquire and release by themselves here, which leaves nothing for those fences to do.
 template <class T>
 DEVICE T load_flag(const T* flag) {
   return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
@@ -76,12 +78,15 @@ template <class T>
 DEVICE T add_to_flag(T* flag, T amount) {
   return __atomic_fetch_add(flag, amount, __ATOMIC_ACQ_REL);
 }
+DEVICE u64 fetch_add_flag(u64* flag, u64 amount) { return add_to_flag(flag, amount); }
 DEVICE void set_flag_bits(u32* flag, u32 bits) { __atomic_fetch_or(flag, bits, __ATOMIC_ACQ_REL); }
 DEVICE bool replace_flag(u32* flag, u32 old, u32 value) {
   return __atomic_compare_exchange_n(flag, &old, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
 }
 DEVICE void acquire_fence() {}
 DEVICE void release_fence() {}
+DEVICE void full_fence() { __sync_synchronize(); }
+DEVICE void prefetch(const float*) {}
 
 DEVICE u64 now_ns() {
   timespec time;
@@ -118,3 +123,14 @@ DEVICE float divide(float a, float b) { return a / b; }
 }  // namespace ll_ep
 
 #include "platform/soft_float.h"
+
+namespace ll_ep {
+
+using soft::from_e4m3;
+using soft::to_e4m3;
+
+DEVICE float with_gpu_nan(float value) {
+  return (bits_of(value) & MAGNITUDE) > INFINITE ? float_of(MAGNITUDE) : value;
+}
+
+}  // namespace ll_ep

@@ -9,74 +9,93 @@ DEVICE float read_element(const u8* row, int channel) {
   return DTYPE == FP16 ? soft::from_fp16(code) : float_of(code << 16);
 }
 
-DEVICE float with_gpu_nan(float value) {
-  return (bits_of(value) & MAGNITUDE) > INFINITE ? float_of(MAGNITUDE) : value;
-}
-
 DEVICE void write_element(u8* row, int channel, float value) {
   if constexpr (DTYPE == FP32) ((float*)row)[channel] = with_gpu_nan(value);
   if constexpr (DTYPE == FP16) ((u16*)row)[channel] = soft::to_fp16(value);
   if constexpr (DTYPE == BF16) ((u16*)row)[channel] = soft::to_bf16(value);
 }
 
-template <int BYTES>
-struct RowCopy {
+struct WholeRow {
   static constexpr int PIECES = 1;
   const u8* source;
 
   DEVICE void load(const u8* row, int) { source = row; }
-  DEVICE void encode() {}
-  DEVICE void store(u8* row, int) const { memcpy(row, source, BYTES); }
 };
 
-struct RowQuantizer {
-  static constexpr int PIECES = 1;
-  const u8* source;
-  u8 codes[HIDDEN];
-  float scales[FP8_GROUPS];
+template <int BYTES, int MAX_DEPTH, int MAX_WIDTH = 16>
+struct RowCopy : WholeRow {
+  DEVICE void encode(float) {}
+  DEVICE void store(u8* row, u8*, int) const { memcpy(row, source, BYTES); }
+};
 
-  DEVICE void load(const u8* row, int) { source = row; }
+template <Format FORMAT>
+struct RowQuantizer : WholeRow {
+  static constexpr Wire WIRE = wire(FORMAT);
+  u8 codes[HIDDEN + 1];
+  u32 scale_words[WIRE.scale_words()];
 
-  DEVICE void encode() {
+  __attribute__((noinline)) void encode(float global_scale) {
     const u8* __restrict row = source;
-    for (int group = 0; group < FP8_GROUPS; ++group) {
-      const int begin = group * FP8_GROUP, end = lesser(begin + FP8_GROUP, HIDDEN);
-      u32 amax = bits_of(FP8_MIN_AMAX);  // compared as integers, so that a NaN wins
+    scale_words[WIRE.scale_words() - 1] = 0;
+    for (int begin = 0, group = 0; begin < HIDDEN; begin += WIRE.group, ++group) {
+      const int end = lesser(begin + WIRE.group, HIDDEN);
+      u32 amax = 0;
       for (int c = begin; c < end; ++c) {
         amax = greater(amax, bits_of(read_element(row, c)) & MAGNITUDE);
       }
-      scales[group] = with_gpu_nan(multiply(float_of(amax), 1 / FP8_MAX));
-      const float gain = divide(FP8_MAX, float_of(amax));
-      for (int c = begin; c < end; ++c) {
-        codes[c] = soft::to_e4m3(multiply(read_element(row, c), gain));
+      const Scaling scaling = scaling_for<FORMAT>(amax, global_scale);
+      if constexpr (HAS_FLOAT_SCALES<FORMAT>) {
+        scale_words[group] = scaling.scale;
+      } else {
+        ((u8*)scale_words)[group] = scaling.scale;
       }
+      for (int c = begin; c < end; ++c) {
+        const float value = multiply(read_element(row, c), scaling.gain);
+        codes[c] = FORMAT == NVFP4 ? soft::to_e2m1(value) : to_e4m3(value);
+      }
+    }
+    if constexpr (FORMAT == NVFP4) {
+      codes[HIDDEN] = 0;
+      for (int i = 0; i < WIRE.data_bytes; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
     }
   }
 
-  DEVICE void store(u8* wire, int) const {
-    memcpy(wire, codes, sizeof codes);
-    memcpy(wire + FP8_SCALES_AT, scales, sizeof scales);
+  DEVICE void store(u8* data, u8* scales, int) const {
+    memcpy(data, codes, WIRE.data_bytes);
+    memcpy(scales, scale_words, sizeof scale_words);
   }
 };
 
-struct RowSum {
-  static constexpr int CHANNELS = 2048;  // their sums stay in the first-level cache
-  static constexpr int PIECES = ceil_div(HIDDEN, CHANNELS);
-
-  // Adds up weights[k] * table[rows[k]] in the order of k, leaving out negative rows.
-  static DEVICE void run(u8* out, int piece, const u8* table, const WaveArray<int, TOP_K>& rows,
-                         const WaveArray<float, TOP_K>& weights) {
-    const int begin = piece * CHANNELS, count = lesser(CHANNELS, HIDDEN - begin);
+template <Format FORMAT>
+__attribute__((noinline)) const u8* sum_rows(const WaveArray<const u8*, TOP_K>& rows,
+                                             const WaveArray<float, TOP_K>& weights) {
+  static thread_local u8 result[ROW_BYTES] __attribute__((aligned(64)));
+  u8* __restrict out = result;
+  constexpr int CHANNELS = FORMAT == FP8 ? wire(FP8).group : 2048;  // the sums stay in cache
+  for (int begin = 0; begin < HIDDEN; begin += CHANNELS) {
+    const int count = lesser(CHANNELS, HIDDEN - begin);
     float sums[CHANNELS] = {};
     for (int k = 0; k < TOP_K; ++k) {
-      if (rows[k] < 0) continue;
-      const u8* row = table + u64(rows[k]) * ROW_STRIDE;
+      const u8* row = rows[k];
+      if (!row) continue;
+      const float* scales = (const float*)(row + wire(FP8).scales_at);
       for (int c = 0; c < count; ++c) {
-        sums[c] = add(sums[c], multiply(weights[k], read_element(row, begin + c)));
+        const float value = FORMAT == FP8
+                                ? multiply(from_e4m3(row[begin + c]), scales[begin / CHANNELS])
+                                : read_element(row, begin + c);
+        sums[c] = add(sums[c], multiply(weights[k], value));
       }
     }
     for (int c = 0; c < count; ++c) write_element(out, begin + c, sums[c]);
   }
-};
+  return result;
+}
+
+// Loads a mover with the sum of weights[k] * rows[k] in the order of k, leaving out null rows.
+template <Format FORMAT, int BATCH>
+DEVICE void load_sum(WholeRow& mover, int, const WaveArray<const u8*, TOP_K>& rows,
+                     const WaveArray<float, TOP_K>& weights) {
+  mover.source = sum_rows<FORMAT>(rows, weights);
+}
 
 }  // namespace ll_ep

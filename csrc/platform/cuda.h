@@ -5,17 +5,19 @@
 #define SHARED __shared__
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
-#define KERNEL(name, Params, body)                                               \
-  extern "C" __global__ void __launch_bounds__(ll_ep::THREADS, ll_ep::RESIDENTS) \
-      name(const __grid_constant__ Params params) {                              \
-    body(params);                                                                \
+#define KERNEL(name, Params, ...)                                  \
+  extern "C" __global__ void __launch_bounds__(1024, 1)            \
+      ll_ep_##name(const __grid_constant__ ll_ep::Params params) { \
+    ll_ep::__VA_ARGS__(params);                                    \
   }
 
 namespace ll_ep {
 
 constexpr int WAVE = 32;
+constexpr int LEAST_THREADS = 256;  // of a block
 
 DEVICE int thread() { return threadIdx.x; }
+DEVICE int threads() { return blockDim.x; }
 DEVICE int block() { return blockIdx.x; }
 DEVICE int blocks() { return gridDim.x; }
 
@@ -28,12 +30,16 @@ DEVICE void await_earlier_kernels() {
 }
 
 DEVICE void sync_block() { __syncthreads(); }
+DEVICE bool sync_block_or(bool value) { return __syncthreads_or(value); }
 DEVICE void sync_wave() { __syncwarp(); }
 DEVICE u32 wave_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 DEVICE u32 wave_or(u32 value) { return __reduce_or_sync(~0u, value); }
 template <class T>
 DEVICE T from_lane(T value, int lane) {
   return __shfl_sync(~0u, value, lane);
+}
+DEVICE const u8* from_lane(const u8* pointer, int lane) {
+  return (u8*)from_lane(u64(pointer), lane);
 }
 DEVICE void shared_or(u32* word, u32 bits) { atomicOr(word, bits); }
 DEVICE void shared_add(u32* word, u32 amount) { atomicAdd(word, amount); }
@@ -56,15 +62,19 @@ DEVICE void store_flag(u32* flag, u32 value) {
 DEVICE void store_flag(u64* flag, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
-template <class T>
-DEVICE T add_to_flag(T* flag, T amount) {
-  __builtin_assume(__isGlobal(flag));
-  return atomicAdd_system(flag, amount);
+// Unlike an atomic whose result is dropped, these are sure not to wait for an answer.
+DEVICE void add_to_flag(u32* flag, u32 amount) {
+  asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(flag), "r"(amount) : "memory");
 }
+DEVICE void add_to_flag(u64* flag, u64 amount) {
+  asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(flag), "l"(amount) : "memory");
+}
+DEVICE u64 fetch_add_flag(u64* flag, u64 amount) { return atomicAdd_system(flag, amount); }
 DEVICE void set_flag_bits(u32* flag, u32 bits) { atomicOr_system(flag, bits); }
 DEVICE bool replace_flag(u32* flag, u32 old, u32 value) {
   return atomicCAS_system(flag, old, value) == old;
 }
+DEVICE void full_fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
 #if __CUDA_ARCH__ >= 900
 DEVICE void acquire_fence() { asm volatile("fence.acquire.sys;" ::: "memory"); }
 DEVICE void release_fence() { asm volatile("fence.release.sys;" ::: "memory"); }
@@ -128,17 +138,43 @@ DEVICE u32 to_e4m3x2(float low, float high) {
 #endif
 }
 
+DEVICE u32 to_e4m3(float value) { return to_e4m3x2(value, 0); }
+DEVICE float from_e4m3(u32 code) {
+#if __CUDA_ARCH__ >= 890
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(code)));
+  return from_fp16(halves);
+#else
+  return soft::from_e4m3(code);
+#endif
+}
+DEVICE float with_gpu_nan(float value) { return value; }
+
+// Brings a line into the first-level cache. ptxas would drop a plain load whose value is unused.
+DEVICE void prefetch(const float* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Rows are read once, so they bypass the first-level cache.
-DEVICE void load_16_bytes(u32 (&word)[4], const u8* from) {
+DEVICE void load_words(u32 (&word)[4], const u8* from) {
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
                : "l"(from)
                : "memory");
 }
-DEVICE void store_16_bytes(u8* to, const u32 (&word)[4]) {
+DEVICE void load_words(u32 (&word)[2], const u8* from) {
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(word[0]), "=r"(word[1])
+               : "l"(from)
+               : "memory");
+}
+DEVICE void store_words(u8* to, const u32 (&word)[4]) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]),
                "r"(word[2]), "r"(word[3])
                : "memory");
+}
+DEVICE void store_words(u8* to, const u32 (&word)[2]) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(word[0]), "r"(word[1]) : "memory");
 }
 
 }  // namespace ll_ep

@@ -9,20 +9,19 @@ constexpr int access_width(int row_bytes) { return lesser(16, row_bytes & -row_b
 
 template <int BYTES>
 struct Packet {
+  static constexpr int ELEMENTS = BYTES / ELEMENT_BYTES;
   u32 word[ceil_div(BYTES, 4)];
 
   DEVICE void load(const u8* from) {
-    if constexpr (BYTES == 16) load_16_bytes(word, from);
-    if constexpr (BYTES == 8) word[1] = ((const u32*)from)[1];
-    if constexpr (BYTES == 8 || BYTES == 4) word[0] = *(const u32*)from;
+    if constexpr (BYTES >= 8) load_words(word, from);
+    if constexpr (BYTES == 4) word[0] = *(const u32*)from;
     if constexpr (BYTES == 2) word[0] = *(const u16*)from;
     if constexpr (BYTES == 1) word[0] = *from;
   }
 
   DEVICE void store(u8* to) const {
-    if constexpr (BYTES == 16) store_16_bytes(to, word);
-    if constexpr (BYTES == 8) ((u32*)to)[1] = word[1];
-    if constexpr (BYTES == 8 || BYTES == 4) *(u32*)to = word[0];
+    if constexpr (BYTES >= 8) store_words(to, word);
+    if constexpr (BYTES == 4) *(u32*)to = word[0];
     if constexpr (BYTES == 2) *(u16*)to = word[0];
     if constexpr (BYTES == 1) *to = word[0];
   }
@@ -44,120 +43,168 @@ struct Packet {
   }
 };
 
-template <int BYTES>
+// A lane has up to MAX_DEPTH loads in flight.
+template <int BYTES, int MAX_DEPTH, int MAX_WIDTH = 16>
 struct RowCopy {
-  static constexpr int WIDTH = access_width(BYTES);
-  static constexpr int PIECES = ceil_div(BYTES, WIDTH * WAVE * LOADS_IN_FLIGHT);
+  static constexpr int WIDTH = lesser(MAX_WIDTH, access_width(BYTES));
+  static constexpr int PIECES = ceil_div(BYTES, WIDTH * WAVE * MAX_DEPTH);
   static constexpr int DEPTH = ceil_div(BYTES, WIDTH * WAVE * PIECES);
-  static constexpr bool RAGGED = PIECES * DEPTH * WAVE * WIDTH != BYTES;
   Packet<WIDTH> packets[DEPTH];
 
   static DEVICE int offset(int piece, int i) {
     return ((piece * DEPTH + i) * WAVE + lane()) * WIDTH;
   }
 
+  static DEVICE bool inside(int piece, int i) {
+    return PIECES * DEPTH * WAVE * WIDTH == BYTES || offset(piece, i) < BYTES;
+  }
+
   DEVICE void load(const u8* row, int piece) {
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
-      if (!RAGGED || offset(piece, i) < BYTES) packets[i].load(row + offset(piece, i));
+      if (inside(piece, i)) packets[i].load(row + offset(piece, i));
     }
   }
 
-  DEVICE void encode() {}
+  DEVICE void encode(float) {}
 
-  DEVICE void store(u8* row, int piece) const {
+  DEVICE void store(u8* row, u8*, int piece) const {
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
-      if (!RAGGED || offset(piece, i) < BYTES) packets[i].store(row + offset(piece, i));
+      if (inside(piece, i)) packets[i].store(row + offset(piece, i));
     }
   }
 };
 
-// Turns a row into its FP8 wire form. A lane takes the 16 channels that fill one store.
+// A lane takes 16 consecutive channels, whose codes fill one store.
+template <Format FORMAT>
 struct RowQuantizer {
+  static constexpr Wire WIRE = wire(FORMAT);
   static constexpr int CHANNELS = 16;
-  static constexpr int GROUP_LANES = FP8_GROUP / CHANNELS;
-  static constexpr int PIECES = ceil_div(HIDDEN, CHANNELS* WAVE);
   static constexpr int WIDTH = access_width(ROW_BYTES);
-  static constexpr int PER_PACKET = WIDTH / ELEMENT_BYTES;
-  Packet<WIDTH> packets[CHANNELS / PER_PACKET];
-  Packet<16> codes;
-  float scale;
+  static constexpr int PIECES = ceil_div(HIDDEN, CHANNELS* WAVE);
+  static constexpr int DEPTH = CHANNELS * ELEMENT_BYTES / WIDTH;
+  Packet<WIDTH> packets[DEPTH];
+  Packet<FORMAT == NVFP4 ? 8 : 16> codes;
+  u32 scale;
 
-  static DEVICE int first_channel(int piece) { return (piece * WAVE + lane()) * CHANNELS; }
+  static DEVICE int offset(int piece, int i) {
+    return ((piece * WAVE + lane()) * DEPTH + i) * WIDTH;
+  }
 
-  DEVICE float value(int i) const { return packets[i / PER_PACKET].element(i % PER_PACKET); }
+  static DEVICE bool inside(int piece, int i) {
+    return HIDDEN % (CHANNELS * WAVE) == 0 || offset(piece, i) < ROW_BYTES;
+  }
+
+  DEVICE float value(int i) const {
+    return packets[i / Packet<WIDTH>::ELEMENTS].element(i % Packet<WIDTH>::ELEMENTS);
+  }
 
   DEVICE void load(const u8* row, int piece) {
     UNROLLED
-    for (int i = 0; i < CHANNELS / PER_PACKET; ++i) {
-      const int channel = first_channel(piece) + i * PER_PACKET;
+    for (int i = 0; i < DEPTH; ++i) {
       packets[i] = {};
-      if (channel < HIDDEN) packets[i].load(row + channel * ELEMENT_BYTES);
+      if (inside(piece, i)) packets[i].load(row + offset(piece, i));
     }
   }
 
-  DEVICE void encode() {
-    u32 amax = bits_of(FP8_MIN_AMAX);  // compared as integers, so that a NaN wins
+  DEVICE void encode(float global_scale) {
+    u32 amax = 0;
     UNROLLED
     for (int i = 0; i < CHANNELS; ++i) amax = greater(amax, bits_of(value(i)) & MAGNITUDE);
     UNROLLED
-    for (int step = 1; step < GROUP_LANES; step *= 2) {
+    for (int step = 1; step < WIRE.group / CHANNELS; step *= 2) {
       amax = greater(amax, from_lane(amax, lane() ^ step));
     }
-    scale = multiply(float_of(amax), 1 / FP8_MAX);
-    const float gain = divide(FP8_MAX, float_of(amax));
-    const auto pair = [&](int i) {
-      return to_e4m3x2(multiply(value(i), gain), multiply(value(i + 1), gain));
-    };
+    const Scaling scaling = scaling_for<FORMAT>(amax, global_scale);
+    scale = scaling.scale;
+    codes = {};
     UNROLLED
-    for (int i = 0; i < 4; ++i) codes.word[i] = pair(4 * i) | pair(4 * i + 2) << 16;
-  }
-
-  DEVICE void store(u8* wire, int piece) const {
-    const int channel = first_channel(piece);
-    if (channel >= HIDDEN) return;
-    codes.store(wire + channel);
-    if (channel % FP8_GROUP == 0) ((float*)(wire + FP8_SCALES_AT))[channel / FP8_GROUP] = scale;
-  }
-};
-
-struct RowSum {
-  static constexpr int WIDTH = access_width(ROW_BYTES);
-  static constexpr int PIECES = ceil_div(ROW_BYTES, WIDTH* WAVE);
-  static constexpr int CHANNELS = WIDTH / ELEMENT_BYTES;
-  static constexpr int BATCH = ceil_div(TOP_K, ceil_div(TOP_K, LOADS_IN_FLIGHT));
-
-  // Adds up weights[k] * table[rows[k]] in the order of k, leaving out negative rows.
-  static DEVICE void run(u8* out, int piece, const u8* table, const WaveArray<int, TOP_K>& rows,
-                         const WaveArray<float, TOP_K>& weights) {
-    const int offset = (piece * WAVE + lane()) * WIDTH;
-    const bool inside = offset < ROW_BYTES;
-    float sums[greater(CHANNELS, 2)] = {};
-    UNROLLED
-    for (int first = 0; first < TOP_K; first += BATCH) {
-      const int count = lesser(BATCH, TOP_K - first);
-      Packet<WIDTH> packets[BATCH];
-      bool present[BATCH];
-      UNROLLED
-      for (int i = 0; i < count; ++i) {
-        const int row = rows[first + i];
-        present[i] = inside && row >= 0;
-        if (present[i]) packets[i].load(table + u64(row) * ROW_STRIDE + offset);
-      }
-      UNROLLED
-      for (int i = 0; i < count; ++i) {
-        const float weight = weights[first + i];
-        UNROLLED
-        for (int c = 0; c < CHANNELS; ++c) {
-          if (present[i]) sums[c] = add(sums[c], multiply(weight, packets[i].element(c)));
-        }
+    for (int i = 0; i < CHANNELS; i += 2) {
+      const float low = multiply(value(i), scaling.gain),
+                  high = multiply(value(i + 1), scaling.gain);
+      if constexpr (FORMAT == NVFP4) {
+        codes.word[i / 8] |= (soft::to_e2m1(low) | soft::to_e2m1(high) << 4) << i % 8 * 4;
+      } else {
+        codes.word[i / 4] |= to_e4m3x2(low, high) << i % 4 * 8;
       }
     }
-    Packet<WIDTH> result;
-    result.set_elements(sums);
-    if (inside) result.store(out + offset);
+  }
+
+  // May write up to the next multiple of 16 bytes of data, and zeros up to one of 4 bytes of
+  // scales.
+  DEVICE void store(u8* data, u8* scales, int piece) const {
+    const int index = piece * WAVE + lane(), group = index / (WIRE.group / CHANNELS);
+    if (inside(piece, 0)) codes.store(data + index * sizeof codes);
+    if (index % (WIRE.group / CHANNELS) != 0) return;
+    if constexpr (HAS_FLOAT_SCALES<FORMAT>) {
+      if (inside(piece, 0)) ((u32*)scales)[group] = scale;
+    } else if (group < 4 * WIRE.scale_words()) {
+      scales[group] = inside(piece, 0) ? scale : 0;
+    }
   }
 };
+
+// One packet's worth of the channels of a row, as they arrived.
+template <Format FORMAT, int WIDTH>
+struct Addend {
+  Packet<FORMAT == FP8 ? WIDTH / ELEMENT_BYTES : WIDTH> packet;
+  float scale;
+
+  DEVICE void load(const u8* row, int offset) {
+    if constexpr (FORMAT == FP8) {
+      packet.load(row + offset / ELEMENT_BYTES);
+      scale = ((const float*)(row + wire(FP8).scales_at))[offset / ELEMENT_BYTES / wire(FP8).group];
+    } else {
+      packet.load(row + offset);
+    }
+  }
+
+  DEVICE float element(int i) const {
+    if constexpr (FORMAT == FP8) {
+      return multiply(from_e4m3(packet.word[i / 4] >> i % 4 * 8), scale);
+    } else {
+      return packet.element(i);
+    }
+  }
+};
+
+// Loads a mover with the sum of weights[k] * rows[k] in the order of k, leaving out null rows.
+// BATCH rows are in flight at a time.
+template <Format FORMAT, int BATCH, class Mover>
+DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>& rows,
+                     const WaveArray<float, TOP_K>& weights) {
+  constexpr int DEPTH = Mover::DEPTH, ELEMENTS = Packet<Mover::WIDTH>::ELEMENTS;
+  float sums[DEPTH][greater(ELEMENTS, 2)] = {};
+  u32 remaining = wave_or(lane() < TOP_K && rows.mine[0] ? 1u << lane() : 0);
+  do {
+    Addend<FORMAT, Mover::WIDTH> addends[BATCH][DEPTH] = {};
+    u32 loading = remaining;
+    UNROLLED
+    for (int b = 0; b < BATCH; ++b, loading &= loading - 1) {
+      const u8* row = from_lane(rows.mine[0], lowest_bit(loading));
+      UNROLLED
+      for (int i = 0; i < DEPTH; ++i) {
+        if (loading && Mover::inside(piece, i)) addends[b][i].load(row, Mover::offset(piece, i));
+      }
+    }
+    UNROLLED
+    for (int b = 0; b < BATCH; ++b, remaining &= remaining - 1) {
+      // A missing row adds 0 * 0, which changes no sum: one that starts at +0 is never -0.
+      const float given = from_lane(weights.mine[0], lowest_bit(remaining));
+      const float weight = remaining ? given : 0.0f;
+      UNROLLED
+      for (int n = 0; n < DEPTH * ELEMENTS; ++n) {
+        const int i = n / ELEMENTS, c = n % ELEMENTS;
+        sums[i][c] = add(sums[i][c], multiply(weight, addends[b][i].element(c)));
+      }
+    }
+  } while (BATCH < TOP_K && remaining);
+  UNROLLED
+  for (int i = 0; i < DEPTH; ++i) {
+    mover.packets[i].set_elements(sums[i]);
+    if (!Mover::inside(piece, i)) mover.packets[i] = {};  // an infinite weight makes NaN of padding
+  }
+}
 
 }  // namespace ll_ep

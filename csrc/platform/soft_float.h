@@ -23,6 +23,13 @@ DEVICE u32 to_e4m3(float value) {
   return magnitude > INFINITE ? 0x7f : code;
 }
 
+// This format has no NaN. The scale carries one instead.
+DEVICE u32 to_e2m1(float value) {
+  const u32 bits = bits_of(value), magnitude = bits & MAGNITUDE;
+  const u32 code = narrow<1, 1>(lesser(magnitude, bits_of(FP4_MAX))) | (bits >> 28 & 8);
+  return magnitude > INFINITE ? 0 : code;
+}
+
 DEVICE u32 to_fp16(float value) {
   const u32 bits = bits_of(value), magnitude = bits & MAGNITUDE;
   const u32 code = narrow<10, 15>(lesser(magnitude, bits_of(65536.0f))) | (bits >> 16 & 0x8000);
@@ -38,6 +45,13 @@ DEVICE float from_fp16(u32 code) {
   const u32 shifted = (code & 0x7fff) << 13;
   const u32 finite = bits_of(multiply(float_of(shifted), 0x1p112f));
   return float_of(((code & 0x7c00) == 0x7c00 ? shifted | INFINITE : finite) | (code >> 15) << 31);
+}
+
+DEVICE float from_e4m3(u32 code) {
+  const u32 magnitude = code & 0x7f;
+  const float finite =
+      magnitude < 8 ? multiply(magnitude, 0x1p-9f) : float_of((magnitude + (120 << 3)) << 20);
+  return float_of(magnitude == 0x7f ? MAGNITUDE : bits_of(finite) | (code & 0x80) << 24);
 }
 
 }  // namespace ll_ep::soft

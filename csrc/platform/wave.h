@@ -3,10 +3,32 @@
 
 namespace ll_ep {
 
-constexpr int WAVES = THREADS / WAVE;
-
 DEVICE int lane() { return u32(thread()) % WAVE; }
 DEVICE int wave() { return u32(thread()) / WAVE; }
+DEVICE int waves() { return u32(threads()) / WAVE; }
+DEVICE u32 grid_threads() { return threads() * blocks(); }
+
+// Deals the pieces of rows out over the waves of the grid, one block after another.
+template <u32 PIECES>
+struct PieceCursor {
+  u32 row, piece;
+
+  DEVICE PieceCursor() : row(0), piece(0) { skip(wave() * blocks() + block()); }
+  DEVICE void skip(u32 pieces) {
+    row += (piece + pieces) / PIECES, piece = (piece + pieces) % PIECES;
+  }
+  DEVICE void advance() { skip(waves() * blocks()); }
+};
+
+template <u32 PIECES, class Visit>
+DEVICE void each_piece(u32 rows, Visit visit) {
+  for (PieceCursor<PIECES> at; at.row < rows; at.advance()) visit(at.row, at.piece);
+}
+
+// Numbers the grid's threads from the waves that are the last to be dealt pieces.
+DEVICE u32 spare_thread() {
+  return grid_threads() - (wave() * blocks() + block() + 1) * WAVE + lane();
+}
 
 // A short array dealt out over the lanes of a wave.
 template <class T, int N>

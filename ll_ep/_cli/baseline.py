@@ -9,7 +9,7 @@ from .workload import Tokens
 
 
 def _encode(x: torch.Tensor, quant: str | None) -> torch.Tensor:
-    parts = reference.quantize(x) if quant else (x,)
+    parts = reference.quantize(x, quant) if quant else (x,)
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1)
 
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from .._layout import Layout
+from .._layout import LAYOUTS, Layout
 from .._runtimes import Program, cache, cpu
 from . import options
 from .workload import Workload
@@ -16,6 +16,10 @@ def add_options(command: ArgumentParser) -> None:
     )
     command.add_argument("--ranks", type=options.positive, default=8, metavar="N")
     command.add_argument("--on-timeout", choices=["raise", "mask"], default="raise")
+    command.add_argument("--in-place", choices=LAYOUTS, nargs="+", default=[], metavar="LAYOUT")
+    command.add_argument(
+        "--replicas", type=options.natural, default=0, metavar="N", help="the expert map's width"
+    )
     command.add_argument(
         "--out", type=Path, metavar="DIR", help="a folder for LL_EP_CACHE (default: the cache)"
     )
@@ -23,11 +27,15 @@ def add_options(command: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     shape, masking = Workload.from_args(args, args.ranks).shape, args.on_timeout == "mask"
-    programs = {"mapped peers": Program(Layout(shape, False, masking))}
+    mapped, staged = (
+        Layout(shape, staged, masking, frozenset(args.in_place), args.replicas)
+        for staged in (False, True)
+    )
+    programs = {"mapped peers": Program(mapped)}
     if shape.world_size > 1:
-        programs["puts as copies"] = Program(Layout(shape, True, masking))
-        programs["NVSHMEM puts"] = Program(Layout(shape, True, masking), "nvshmem")
-        programs["OpenSHMEM puts"] = Program(Layout(shape, True, masking), "openshmem")
+        programs["puts as copies"] = Program(staged)
+        programs["NVSHMEM puts"] = Program(staged, "nvshmem")
+        programs["OpenSHMEM puts"] = Program(staged, "openshmem")
     for arch in args.arch:
         for purpose, program in programs.items():
             if arch != "cpu" and program.library != "openshmem":

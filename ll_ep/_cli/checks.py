@@ -1,6 +1,8 @@
 """One round trip whose every step is compared with the reference."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,6 +13,50 @@ from .workload import Tokens
 
 Expert = Callable[[int, torch.Tensor], torch.Tensor]
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of a round trip."""
+
+    quant: str | None = None
+    prequantized: bool = False
+    global_scale: float | None = None
+    layout: str = "expert"
+    alignment: int = 1
+    reduce: str = "exact"
+    combine_quant: str | None = None
+    combine_input: bool = False
+
+    @property
+    def sums_locally(self) -> bool:
+        return self.reduce == "local" or self.layout == "rank"
+
+    def scale_on(self, device: torch.device) -> torch.Tensor | None:
+        return None if self.global_scale is None else torch.tensor(self.global_scale, device=device)
+
+    def dispatch_arguments(self, tokens: Tokens, device: torch.device) -> dict[str, Any]:
+        arguments: dict[str, Any] = tokens.to(device)._asdict()
+        scale = self.scale_on(device)
+        if self.prequantized and self.quant:
+            arguments["x"] = reference.quantize(arguments["x"], self.quant, scale)
+        options = {"quant": self.quant, "layout": self.layout, "alignment": self.alignment}
+        return arguments | options | {"global_scale": scale}
+
+    def combine_arguments(self) -> dict[str, Any]:
+        return {"reduce": self.reduce, "quant": self.combine_quant}
+
+    def expected(self, buffer: Buffer, tokens: Tokens, expert: Expert) -> torch.Tensor:
+        shape = buffer._endpoint.shape
+        ranks = reference.ranks_of(tokens.topk_idx, shape.num_experts, shape.world_size)
+        return reference.round_trip(
+            *tokens,
+            expert,
+            quant=self.quant,
+            global_scale=self.scale_on(tokens.x.device),
+            ranks=ranks if self.sums_locally else None,
+            combine_quant=self.combine_quant,
+        )
 
 
 def identity(expert: int, rows: torch.Tensor) -> torch.Tensor:
@@ -24,10 +70,14 @@ def distinct(expert: int | torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return (rows.float() * gains).to(rows.dtype)
 
 
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGERS[tensor.dtype.itemsize])
+
+
 def differences(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Where the bits differ. Any NaN stands for any other."""
-    integers = _INTEGERS[got.dtype.itemsize]
-    return (got.view(integers) != expected.view(integers)) & ~(got.isnan() & expected.isnan())
+    both_nan = got.float().isnan() & expected.float().isnan()
+    return (_bits(got) != _bits(expected)) & ~both_nan
 
 
 def _first_difference(got: torch.Tensor, expected: torch.Tensor) -> tuple[int, int, str] | None:
@@ -35,74 +85,100 @@ def _first_difference(got: torch.Tensor, expected: torch.Tensor) -> tuple[int, i
     if not wrong.any():
         return None
     row, column = wrong.nonzero()[0].tolist()
-    return row, column, f"got {float(got[row, column])}, expected {float(expected[row, column])}"
+    return row, column, f"got {got[row, column].item()}, expected {expected[row, column].item()}"
+
+
+def _rows_by_expert(recv: Received) -> list[Any]:
+    """For each local expert, the index of its rows in the result."""
+    counts = recv.counts.tolist()
+    if recv.topk_idx is not None:
+        ids = recv.topk_idx.cpu()
+        return [(ids == local).any(1).nonzero().flatten() for local in range(len(counts))]
+    if recv.offsets is not None:
+        starts = [0, *recv.offsets.tolist()]
+        return [slice(start, start + count) for start, count in zip(starts, counts, strict=False)]
+    return [(local, slice(count)) for local, count in enumerate(counts)]
+
+
+def _parts(recv: Received) -> Callable[[Any], list[torch.Tensor]]:
+    """A way to get the data, and the scales if any, of some rows."""
+    tensors = [recv.x] + ([] if recv.scales is None else [recv._form.scales_by_row(recv.scales)])
+    return lambda index: [_bits(tensor)[index].view(tensor.dtype) for tensor in tensors]
 
 
 def _dispatch_faults(
-    buffer: Buffer, recv: Received, batches: Sequence[Tokens], quant: str | None
+    buffer: Buffer, recv: Received, batches: Sequence[Tokens], recipe: Recipe
 ) -> Iterator[str]:
     x, ids = [batch.x for batch in batches], [batch.topk_idx for batch in batches]
-    counts, src_rank, src_token = recv.counts.tolist(), recv.src_rank.cpu(), recv.src_token.cpu()
-    for local, expert in enumerate(buffer.local_experts):
-        rows, count = reference.dispatch(x, ids, expert), counts[local]
+    origins, parts = torch.stack([recv.src_rank, recv.src_token], -1).cpu(), _parts(recv)
+    experts = zip(buffer.local_experts, _rows_by_expert(recv), recv.counts.tolist(), strict=True)
+    for expert, index, count in experts:
+        rows = reference.dispatch(x, ids, expert)
         sources = torch.stack([rows.src_rank, rows.src_token], 1).tolist()
-        got = torch.stack([src_rank[local, :count], src_token[local, :count]], 1).tolist()
         where = f"dispatch on rank {buffer.rank}, expert {expert}"
-        if got != sources:
-            yield f"{where}: got rows (rank, token) {got}, expected {sources}"
-            continue
-        parts = [("channel", recv.x, rows.x)]
-        if quant and recv.scales is not None:
-            data, scales = reference.quantize(rows.x)
-            parts = [("channel", recv.x, data), ("scale", recv.scales, scales)]
-        for unit, tensor, expected in parts:
-            if fault := _first_difference(tensor[local, :count].cpu(), expected):
-                rank, token = sources[fault[0]]
-                yield f"{where}, token {token} of rank {rank}, {unit} {fault[1]}: {fault[2]}"
+        if (got := origins[index].tolist()) != sources or count != len(sources):
+            yield f"{where}: got {count} rows (rank, token) {got}, expected {sources}"
+        elif count:
+            scale = recipe.scale_on(rows.x.device)
+            right = reference.quantize(rows.x, recipe.quant, scale) if recipe.quant else [rows.x]
+            for unit, part, expected in zip(
+                ("channel", "scale"), parts(index), right, strict=False
+            ):
+                if fault := _first_difference(part.cpu(), expected):
+                    rank, token = sources[fault[0]]
+                    yield f"{where}, token {token} of rank {rank}, {unit} {fault[1]}: {fault[2]}"
 
 
-def apply_experts(
-    buffer: Buffer, recv: Received, expert: Expert, dtype: torch.dtype
-) -> torch.Tensor:
-    y = torch.empty_like(recv.x, dtype=dtype)
-    for local, count in enumerate(recv.counts.tolist()):
-        rows = recv.x[local, :count]
-        if recv.scales is not None:
-            rows = reference.dequantize(rows, recv.scales[local, :count], dtype)
-        y[local, :count] = expert(buffer.local_experts[local], rows)
+def apply_experts(buffer: Buffer, recv: Received, expert: Expert, recipe: Recipe) -> torch.Tensor:
+    """The `y` for a result. It works on valid rows only."""
+    form, parts, scale = recv._form, _parts(recv), recipe.scale_on(buffer.device)
+    y = buffer.combine_input(recv) if recipe.combine_input else form.answers.allocate(buffer.device)
+    answers = []
+    for global_id, index in zip(buffer.local_experts, _rows_by_expert(recv), strict=True):
+        rows, *scales = parts(index)
+        if recipe.quant and len(rows):
+            rows = reference.dequantize(rows, scales[0], y.dtype, recipe.quant, scale)
+        if len(rows):
+            answers.append((global_id, index, expert(global_id, rows[:, : y.shape[-1]])))
+    if recv.topk_idx is None or recv.topk_weights is None:
+        for _, index, rows in answers:
+            y[index] = rows
+        return y
+    # By rank, the experts' side sums each token's answers.
+    valid = (recv.topk_idx >= 0).any(1)
+    places, ids = valid.cumsum(0) - 1, recv.topk_idx[valid]
+    terms = y.new_zeros((*ids.shape, y.shape[1]))
+    for global_id, index, rows in answers:
+        row, k = (recv.topk_idx[index] == global_id - buffer.local_experts.start).nonzero().T
+        terms[places[index][row], k] = rows[row]
+    y[valid] = reference.combine(terms, ids, recv.topk_weights[valid])
     return y
 
 
 def checked_round_trip(
     buffers: Sequence[Buffer],
     batches: Sequence[Tokens],
-    quant: str | None,
+    recipe: Recipe,
     expert: Expert,
     expected: Callable[[Tokens], torch.Tensor] | None = None,
 ) -> tuple[list[torch.Tensor], list[str]]:
     """Each buffer's output and all faults. `batches` holds every rank's tokens, on the CPU."""
-    inputs = [batches[buffer.rank].to(buffer.device) for buffer in buffers]
-    sent = [
-        b.dispatch(*t, quant=quant, async_op=True) for b, t in zip(buffers, inputs, strict=True)
-    ]
-    received = [pending.wait() for pending in sent]
-    returning = [
-        buffer.combine(
-            apply_experts(buffer, recv, expert, tokens.x.dtype),
-            recv,
-            out=torch.full_like(tokens.x, torch.nan),
-            async_op=True,
-        )
-        for buffer, recv, tokens in zip(buffers, received, inputs, strict=True)
-    ]
+    inputs = [recipe.dispatch_arguments(batches[b.rank], b.device) for b in buffers]
+    sent = [b.dispatch(**each, async_op=True) for b, each in zip(buffers, inputs, strict=True)]
+    faults: list[str] = []
+    returning = []
+    for buffer, recv in zip(buffers, [pending.wait() for pending in sent], strict=True):
+        faults += _dispatch_faults(buffer, recv, batches, recipe)
+        y = apply_experts(buffer, recv, expert, recipe)
+        out = torch.full_like(batches[buffer.rank].x, torch.nan, device=buffer.device)
+        options = recipe.combine_arguments()
+        returning.append(buffer.combine(y, recv, **options, out=out, async_op=True))
     outputs = [out.cpu() for out in [pending.wait() for pending in returning]]
 
-    faults: list[str] = []
-    for buffer, recv, out in zip(buffers, received, outputs, strict=True):
+    for buffer, out in zip(buffers, outputs, strict=True):
         buffer.check()
-        faults += _dispatch_faults(buffer, recv, batches, quant)
         batch = batches[buffer.rank]
-        right = expected(batch) if expected else reference.round_trip(*batch, expert, quant=quant)
+        right = expected(batch) if expected else recipe.expected(buffer, batch, expert)
         if fault := _first_difference(out, right):
             token, channel, values = fault
             faults.append(

@@ -27,7 +27,9 @@ def _round_trip(device: str, transport: str) -> str:
     sizes = {"num_experts": 4, "hidden": 256, "top_k": 2, "max_tokens": 4}
     tokens = Workload(Shape(1, **sizes), None, 0).tokens(4)  # type: ignore[arg-type]
     with Buffer(**sizes, device=device, transport=transport) as buffer:  # type: ignore[arg-type]
-        _, faults = checks.checked_round_trip([buffer], [tokens], "fp8", checks.distinct)
+        _, faults = checks.checked_round_trip(
+            [buffer], [tokens], checks.Recipe("fp8"), checks.distinct
+        )
     if faults:
         raise Error(faults[0])
     return "a round trip on one rank is exact"

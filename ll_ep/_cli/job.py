@@ -18,12 +18,13 @@ import torch.multiprocessing
 
 from .. import _groups
 from .._buffer import Buffer
-from .._connect import check_device
 from .._errors import Error
+from .._settings import check_device
 from .._shape import Shape
 from .output import guarded
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_BUFFER_FLAGS = ("transport", "timeout", "unmapped", "max_sms")
 _GRACE_SECONDS = 3  # for the other ranks to say their piece once one has failed
 
 
@@ -55,7 +56,8 @@ class Job:
     def buffers(self, shape: Shape) -> Iterator[list[Buffer]]:
         """Those of the ranks that this process drives."""
         options: dict[str, Any] = {**asdict(shape), "device": self.device}
-        options |= {name: getattr(self.args, name) for name in ("transport", "timeout", "unmapped")}
+        options |= {name: getattr(self.args, name) for name in _BUFFER_FLAGS}
+        options["in_place"] = [self.args.layout] if self.args.combine_input else []
         world_size = options.pop("world_size")
         with contextlib.ExitStack() as stack:
             if self.communicator is None and world_size > 1:

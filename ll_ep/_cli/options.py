@@ -5,10 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
+from .._formats import FORMATS
+from .._layout import LAYOUTS
 from .._shape import DTYPES
 from .._transports import TRANSPORTS
 from .._version import __version__
+from .checks import Recipe
 from .workload import MODELS
+
+QUANTS = ["none", *filter(None, FORMATS)]
 
 
 def parser(commands: Mapping[str, ModuleType]) -> argparse.ArgumentParser:
@@ -78,3 +83,28 @@ def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
     )
     group.add_argument("--timeout", type=float, default=60.0, metavar="SECONDS")
     group.add_argument("--seed", type=natural, default=0)
+    group.add_argument("--max-sms", type=positive, metavar="N", help="for each rank's kernels")
+
+
+def add_recipe(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("options of the calls")
+    group.add_argument("--prequantized", action="store_true", help="dispatch (data, scales) pairs")
+    group.add_argument("--layout", choices=LAYOUTS, default="expert")
+    group.add_argument("--alignment", type=positive, default=1, help="of a packed layout")
+    group.add_argument("--reduce", choices=["exact", "local"], default="exact")
+    group.add_argument("--combine-quant", choices=["none", "fp8"], default="none")
+    group.add_argument(
+        "--combine-input", action="store_true", help="keep the layout's tensors in the heap"
+    )
+
+
+def recipe(args: argparse.Namespace, quant: str) -> Recipe:
+    return Recipe(
+        quant=None if quant == "none" else quant,
+        prequantized=args.prequantized,
+        layout=args.layout,
+        alignment=args.alignment,
+        reduce=args.reduce,
+        combine_quant=None if args.combine_quant == "none" else args.combine_quant,
+        combine_input=args.combine_input,
+    )

@@ -13,10 +13,22 @@ from rich.table import Table
 from .._buffer import Buffer
 from .._shape import Shape
 from .._version import __version__
+from .checks import Recipe
 from .job import Job
 
 FORMAT = 1  # of the JSON report
 HALVES = ("dispatch_send", "dispatch_receive", "combine_send", "combine_receive")
+_TIMES = {
+    "round_trip": "round trip",
+    "dispatch": "dispatch",
+    "combine": "combine",
+    **{half: f"  {half.replace('_', ' ')}" for half in HALVES},
+    "host_dispatch": "dispatch, on the host",
+    "host_combine": "combine, on the host",
+    "baseline": "baseline",
+    "flashinfer": "FlashInfer",
+    "deep_ep": "DeepEP",
+}
 
 
 def setting(job: Job, shape: Shape, buffers: Sequence[Buffer]) -> dict[str, Any]:
@@ -44,6 +56,14 @@ def describe(setting: dict[str, Any]) -> str:
     )
 
 
+def conditions(summary: dict[str, Any]) -> str:
+    """The options of a benchmark that are not at their defaults."""
+    defaults = dataclasses.asdict(Recipe()) | {"cold": False, "max_sms": None}
+    chosen = {name: summary[name] for name in defaults if summary[name] != defaults[name]}
+    words = [name if value is True else f"{name}={value}" for name, value in chosen.items()]
+    return ", ".join([*words, f"{summary['routing']} routing"])
+
+
 def print_benchmark(summary: dict[str, Any], method: str) -> None:
     results = summary["results"]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
@@ -51,18 +71,22 @@ def print_benchmark(summary: dict[str, Any], method: str) -> None:
     for result in results:
         table.add_column(str(result["tokens"]), justify="right", no_wrap=True)
 
-    for name in ("round_trip", "dispatch", *HALVES[:2], "combine", *HALVES[2:], "baseline"):
-        if name in results[0]["us"]:
-            label = "  " + name.partition("_")[2] if name in HALVES else name.replace("_", " ")
-            times = ["{p50:.1f} ({p99:.1f})".format(**result["us"][name]) for result in results]
-            table.add_row(label, *times, style="bold" if name == "round_trip" else None)
+    for name, label in _TIMES.items():
+        times = [result["us"].get(name) for result in results]
+        if any(times):
+            cells = ["{p50:.1f} ({p99:.1f})".format(**time) if time else "-" for time in times]
+            table.add_row(label, *cells, style="bold" if name == "round_trip" else None)
+    table.add_row("floor", *(f"{result['floor_us']:.1f}" for result in results), end_section=True)
     gains = [r["us"]["baseline"]["p50"] / r["us"]["round_trip"]["p50"] for r in results]
-    table.add_row("  / round trip", *(f"{gain:.1f}x" for gain in gains), end_section=True)
+    table.add_row("baseline / round trip", *(f"{gain:.1f}" for gain in gains))
     for kind in ("dispatch", "combine"):
         table.add_row(f"{kind} wire kB", *(f"{r['wire_bytes'][kind] / 1e3:.0f}" for r in results))
+    if summary["unmapped_pairs"]:
+        table.add_row("puts", *(f"{result['puts']['messages']:.1f}" for result in results))
+        table.add_row("put kB", *(f"{result['puts']['bytes'] / 1e3:.0f}" for result in results))
     table.add_row("heap MB", *(f"{result['heap_bytes'] / 1e6:.1f}" for result in results))
 
-    print(f"{describe(summary)}, quant {summary['quant'] or 'none'}, {summary['routing']} routing")
+    print(f"{describe(summary)}, {conditions(summary)}")
     print(f"{summary['method']}: {method}\nbaseline: {summary['baseline']}")
     print("microseconds, p50 (p99)\n")
     Console(width=1000).print(table)  # a narrow terminal must not cut figures short

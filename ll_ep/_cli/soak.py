@@ -74,7 +74,11 @@ class Burst:
         if self.random.random() < 0.5:
             runtime, delay = self.delay[rank]
             delay(
-                1, runtime.stream(), False, self.delays[rank, number, int(step in "Cc")].data_ptr()
+                1,
+                1,
+                runtime.stream(),
+                False,
+                self.delays[rank, number, int(step in "Cc")].data_ptr(),
             )
         if step == "D":
             inputs = [tensor[rank, number, :count] for tensor in self.tokens]

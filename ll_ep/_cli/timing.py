@@ -1,6 +1,7 @@
-"""Clocks. Each returns samples in microseconds for one run of some steps."""
+"""Clocks. Each returns samples in microseconds for one run of some calls, given as steps."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,8 +21,8 @@ class HostClock:
     barrier: Step
     settle: Step = lambda: None  # waits for the device
 
-    def each(self, steps: Sequence[Step]) -> list[list[float]]:
-        samples = []
+    def each(self, *calls: Sequence[Step]) -> list[list[float]]:
+        steps, samples = [*itertools.chain(*calls)], []
         self.barrier()
         for _ in range(_WARM_UPS + self.iterations * self.repeats):
             times = [time.perf_counter()]
@@ -32,8 +33,8 @@ class HostClock:
             samples.append([(end - start) * 1e6 for start, end in itertools.pairwise(times)])
         return [list(column) for column in zip(*samples[_WARM_UPS:], strict=True)]
 
-    def total(self, steps: Sequence[Step]) -> list[float]:
-        return [sum(parts) for parts in zip(*self.each(steps), strict=True)]
+    def total(self, *calls: Sequence[Step]) -> list[float]:
+        return [sum(parts) for parts in zip(*self.each(*calls), strict=True)]
 
 
 @dataclass
@@ -60,9 +61,9 @@ class GraphClock:
             graph.replay()
         return graph
 
-    def total(self, steps: Sequence[Step]) -> list[float]:
+    def total(self, *calls: Sequence[Step]) -> list[float]:
         """A sample is the mean over one replay."""
-        graph = self._capture(steps)
+        graph = self._capture([*itertools.chain(*calls)])
         events = [torch.cuda.Event(enable_timing=True) for _ in range(self.repeats + 1)]
         events[0].record()
         for event in events[1:]:
@@ -71,8 +72,9 @@ class GraphClock:
         torch.cuda.synchronize()
         return [a.elapsed_time(b) * 1e3 / self.iterations for a, b in itertools.pairwise(events)]
 
-    def each(self, steps: Sequence[Step]) -> list[list[float]]:
+    def each(self, *calls: Sequence[Step]) -> list[list[float]]:
         """Events between the steps keep kernels from overlapping, and take time themselves."""
+        steps = [*itertools.chain(*calls)]
         events: list[torch.cuda.Event] = []
 
         def mark() -> None:
@@ -88,3 +90,28 @@ class GraphClock:
                 for i, column in enumerate(samples, first):
                     column.append(events[i].elapsed_time(events[i + 1]) * 1e3)
         return samples
+
+
+class ColdClock:
+    """Another clock, with the cache emptied before each call, as a model's other layers do."""
+
+    def __init__(self, clock: HostClock | GraphClock, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        cache = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 2**25
+        # Reading, unlike writing, leaves no dirty lines for the call to write back.
+        self._clock, self._evict = clock, torch.ones(cache, dtype=torch.float32, device=device).max
+        self._evict()
+
+    def each(self, *calls: Sequence[Step]) -> list[list[float]]:
+        steps = [step for call in calls for step in (self._evict, *call)]
+        columns = zip(steps, self._clock.each(steps), strict=True)
+        return [column for step, column in columns if step is not self._evict]
+
+    def total(self, *calls: Sequence[Step]) -> list[float]:
+        if isinstance(self._clock, HostClock):
+            return [sum(parts) for parts in zip(*self.each(*calls), strict=True)]
+        evicting = statistics.median(self._clock.total([self._evict] * len(calls)))
+        return [t - evicting for t in self._clock.total(*([self._evict, *call] for call in calls))]
+
+
+Clock = HostClock | GraphClock | ColdClock

@@ -1,27 +1,62 @@
-"""What a round trip sends to other ranks, counted from the routing."""
+"""The bytes that a round trip moves, counted from the routing. All are means over the ranks."""
 
 from collections.abc import Sequence
 
 import torch
 
+from .._formats import FORMATS
 from .._layout import Layout
 from .._shape import Shape
+from .checks import Recipe
 from .workload import Tokens
 
 
-def wire_bytes(shape: Shape, batches: Sequence[Tokens], quant: str | None) -> dict[str, int]:
-    """The mean over ranks of rows, scales and manifests, without flags or the link's headers."""
-    token_bytes = shape.hidden + 4 * shape.fp8_groups if quant else shape.row_bytes
-    entries = Layout(shape).manifest["entries"]
-    dispatch = combine = 0
-    for rank, batch in enumerate(batches):
-        chosen = torch.zeros(len(batch.x), shape.num_experts + 1, dtype=torch.bool)
-        chosen.scatter_(1, batch.topk_idx.long().clamp(min=-1) + 1, True)
-        for peer in set(range(shape.world_size)) - {rank}:
-            experts = shape.experts_of(peer)
-            theirs = chosen[:, experts.start + 1 : experts.stop + 1]
-            rows = int(theirs.sum())
-            dispatch += int(theirs.any(1).sum()) * token_bytes
-            dispatch += entries.offset + rows * entries.item_bytes
-            combine += rows * shape.row_bytes
-    return {"dispatch": dispatch // len(batches), "combine": combine // len(batches)}
+class Traffic:
+    def __init__(self, shape: Shape, routing: Sequence[torch.Tensor], recipe: Recipe) -> None:
+        self.shape, self.recipe, self.layout = shape, recipe, Layout(shape)
+        self.count = sum(map(len, routing)) / shape.world_size
+        # By source and destination: the tokens that travel, and the rows that they make there.
+        self.tokens, self.entries = torch.zeros(2, shape.world_size, shape.world_size).double()
+        runs = [len(shape.experts_of(rank)) for rank in range(shape.world_size)]
+        for rank, ids in enumerate(routing):
+            chosen = torch.zeros(len(ids), shape.num_experts + 1, dtype=torch.bool)
+            chosen.scatter_(1, ids.long().clamp(min=-1) + 1, True)
+            rows = torch.stack([run.sum(1) for run in chosen[:, 1:].split(runs, 1)], 1)
+            self.tokens[rank], self.entries[rank] = (rows > 0).sum(0), rows.sum(0)
+        self.answers = self.tokens if recipe.sums_locally else self.entries
+        self.pulled = recipe.combine_input and not recipe.combine_quant
+        self.pulled &= recipe.layout == "rank" or recipe.reduce == "exact"
+
+    @staticmethod
+    def of(shape: Shape, batches: Sequence[Tokens], recipe: Recipe) -> "Traffic":
+        return Traffic(shape, [batch.topk_idx for batch in batches], recipe)
+
+    def _row_bytes(self, quant: str | None) -> int:
+        wire = self.layout.wires[FORMATS[quant]]
+        return wire.data_bytes + wire.scale_bytes
+
+    def wire_bytes(self) -> dict[str, int]:
+        """To other ranks: rows, scales and manifests, without flags or the link's headers."""
+        routes = self.layout.manifest["routes"]
+        dispatch = self.tokens * (self._row_bytes(self.recipe.quant) + routes.strides[0])
+        dispatch += routes.offset + 4 * self.entries
+        combine = self.answers * self._row_bytes(self.recipe.combine_quant)
+        return {
+            kind: int((table.sum() - table.trace()) / self.shape.world_size)
+            for kind, table in (("dispatch", dispatch), ("combine", combine))
+        }
+
+    def memory_bytes(self) -> int:
+        """The least that the kernels read and write."""
+        recipe, plain = self.recipe, self.shape.row_bytes
+        sent, returned = self._row_bytes(recipe.quant), self._row_bytes(recipe.combine_quant)
+        tokens, entries, answers = (
+            float(table.sum()) / self.shape.world_size
+            for table in (self.tokens, self.entries, self.answers)
+        )
+        rows = tokens if recipe.layout == "rank" else entries
+        moved = self.count * (sent if recipe.prequantized else plain) + tokens * sent
+        if not (recipe.layout == "rank" and recipe.combine_input):
+            moved += (tokens + rows) * sent
+        moved += rows * plain + (0 if self.pulled else 2 * answers * returned) + self.count * plain
+        return int(moved)

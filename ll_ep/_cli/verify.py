@@ -4,6 +4,7 @@ import hashlib
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ _DEFAULT_TOKENS = 512
 class Check(NamedTuple):
     name: str
     tokens: Tokens
-    quant: str | None
+    recipe: checks.Recipe
     expert: checks.Expert
     expected: Callable[[Tokens], torch.Tensor] | None = None  # None: the reference
 
@@ -30,6 +31,7 @@ class Check(NamedTuple):
 def add_options(command: ArgumentParser) -> None:
     options.add_shape(command)
     options.add_job(command, str(_DEFAULT_RANKS))
+    options.add_recipe(command)
     command.add_argument(
         "--tokens",
         type=options.positive,
@@ -44,7 +46,11 @@ def add_options(command: ArgumentParser) -> None:
         "reference: experts that differ, against ll_ep.reference",
     )
     command.add_argument(
-        "--quant", choices=["all", "none", "fp8"], default="all", help="for the reference mode"
+        "--quant",
+        choices=options.QUANTS,
+        nargs="+",
+        default=["none", "fp8"],
+        help="for the reference mode (default: none fp8)",
     )
     command.add_argument(
         "--soak",
@@ -73,11 +79,13 @@ def _checks(args: Namespace) -> list[Check]:
         # With 8 significant bits, adding K copies in float32 is exact.
         x = tokens.x.bfloat16().to(tokens.x.dtype)
         known = Tokens(x, tokens.topk_idx, torch.ones_like(tokens.topk_weights))
-        chosen.append(Check("known values", known, None, checks.identity, _times_k))
-    if args.mode != "known" and args.quant != "fp8":
-        chosen.append(Check("reference", tokens, None, checks.distinct))
-    if args.mode != "known" and args.quant != "none":
-        chosen.append(Check("reference, fp8", tokens, "fp8", checks.distinct))
+        # Summing in two steps or quantizing would round on the way.
+        recipe = replace(options.recipe(args, "none"), reduce="exact", combine_quant=None)
+        expected = None if recipe.sums_locally else _times_k
+        chosen.append(Check("known values", known, recipe, checks.identity, expected))
+    for quant in args.quant if args.mode != "known" else []:
+        name = "reference" if quant == "none" else f"reference, {quant}"
+        chosen.append(Check(name, tokens, options.recipe(args, quant), checks.distinct))
     return chosen
 
 
@@ -114,7 +122,7 @@ def _verify(job: Job) -> int:
 
     def judge(name: str, extent: str, faults: list[str]) -> None:
         all_faults.extend(faults)
-        say(f"{name:<15} {'MISMATCH' if faults else 'bit-exact'}  {extent}")
+        say(f"{name:<20} {'MISMATCH' if faults else 'bit-exact'}  {extent}")
         for fault in faults[:5] if job.leads else []:
             print(f"  {fault}", file=sys.stderr, flush=True)
 

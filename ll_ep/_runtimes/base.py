@@ -13,7 +13,7 @@ from .._layout import Layout
 _PACKAGE = Path(__file__).parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-# kernel(blocks, stream, alone, *parameters). `alone`: no other rank needs room on the device.
+# kernel(blocks, threads, stream, alone, *parameters). `alone`: it may fill the whole device.
 Kernel = Callable[..., None]
 
 
@@ -30,7 +30,7 @@ class Program:
         """The transport that gets compiled in: none is needed if every peer is mapped."""
         return self.puts if self.layout.staged else "copy"
 
-    def config(self, platform: str, rows: str, **tuning: int) -> str:
+    def config(self, platform: str, rows: str) -> str:
         lines = [
             f'#define LL_EP_PLATFORM "platform/{platform}.h"',
             f'#define LL_EP_ROWS "platform/{rows}_rows.h"',
@@ -38,7 +38,6 @@ class Program:
             f"#define LL_EP_STAGED {int(self.layout.staged)}",
             "namespace ll_ep {",
             *self.layout.declarations(),
-            *(f"constexpr int {name} = {value};" for name, value in tuning.items()),
             "}",
         ]
         return "\n".join(lines) + "\n"
@@ -63,8 +62,9 @@ class Runtime(ABC):
     def stream(self) -> int:
         return 0
 
-    def capturing(self) -> bool:
-        return False
+    def capture(self, stream: int) -> int:
+        """Identifies the graph capture that a stream is part of. 0 if there is none."""
+        return 0
 
     def mark(self, event: int, stream: int) -> None:  # noqa: B027
         """Lets `follow` wait for what `stream` now holds."""

@@ -70,7 +70,7 @@ class CpuRuntime(Runtime):
         function = self.library[name]
         function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_int], None
 
-        def launch(blocks: int, stream: int, alone: bool, *values: int) -> None:
+        def launch(blocks: int, threads: int, stream: int, alone: bool, *values: int) -> None:
             function(parameters.pack(*values), blocks)
 
         return launch

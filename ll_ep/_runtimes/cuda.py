@@ -54,10 +54,9 @@ class CudaRuntime(Runtime):
             self._events = [checked(driver.cuEventCreate(untimed)) for _ in KINDS]
         self.module = int(self._module)
 
-    def _launch_config(self, threads: int, early_start: bool) -> Any:
+    def _launch_config(self, early_start: bool) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX = threads
         if early_start and torch.cuda.get_device_capability(self.device) >= (9, 0):
             attribute = driver.CUlaunchAttribute()
             ids = driver.CUlaunchAttributeID
@@ -69,17 +68,15 @@ class CudaRuntime(Runtime):
     def kernel(self, name: str, parameters: struct.Struct) -> Kernel:
         with current(self._context):
             function = checked(driver.cuModuleGetFunction(self._module, name.encode()))
-            block_size = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-            threads = checked(driver.cuFuncGetAttribute(block_size, function))
         # A kernel that starts early holds room that a rank sharing the GPU may be waiting for.
-        configs = [self._launch_config(threads, early_start) for early_start in (False, True)]
+        configs = [self._launch_config(early_start) for early_start in (False, True)]
         packed = ctypes.create_string_buffer(parameters.size)
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
 
-        def launch(blocks: int, stream: int, alone: bool, *values: int) -> None:
+        def launch(blocks: int, threads: int, stream: int, alone: bool, *values: int) -> None:
             parameters.pack_into(packed, 0, *values)
             config = configs[alone]
-            config.gridDimX, config.hStream = blocks, stream
+            config.gridDimX, config.blockDimX, config.hStream = blocks, threads, stream
             self._call(driver.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
 
         return launch
@@ -95,8 +92,10 @@ class CudaRuntime(Runtime):
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device.index)
 
-    def capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+    def capture(self, stream: int) -> int:
+        if stream == 0 or not checked(driver.cuStreamIsCapturing(stream)):
+            return 0
+        return 1 + int(driver.cuStreamGetCaptureInfo(stream)[2] or 0)
 
     def mark(self, event: int, stream: int) -> None:
         self._call(driver.cuEventRecord, self._events[event], stream)

@@ -16,9 +16,6 @@ try:
 except ImportError as error:
     raise Error(f"the GPU kernels need cuda-python ({error}); {INSTALL}") from error
 
-THREADS = 512
-RESIDENTS = 2
-LOADS_IN_FLIGHT = 8  # 16-byte loads per thread
 _OPTIONS = ["-std=c++17", "-default-device"]
 
 
@@ -97,16 +94,11 @@ def build(program: Program, arch: str, directory: Path | None = None) -> Path:
     if not (match := re.fullmatch(r"sm_(\d+)", arch)) or int(match[1]) < 80:
         raise ValueError(f"arch={arch!r} is not supported; name sm_80 or a later one, as in sm_90")
     linked = program.library == "nvshmem"
-    # Two resident blocks let a kernel start under the one before it. NVSHMEM's functions need more
-    # registers than that leaves.
-    threads, residents = (256, 1) if linked else (THREADS, RESIDENTS)
-    config = program.config(
-        "cuda", "gpu", THREADS=threads, RESIDENTS=residents, LOADS_IN_FLIGHT=LOADS_IN_FLIGHT
-    )
+    config = program.config("cuda", "gpu")
     options = [*_OPTIONS, f"-arch={arch}"]
     inputs = [version(), *options, config, *program.sources()]
     if linked:
-        inputs.append((headers("nvshmem") / "non_abi" / "nvshmem_version.h").read_text())
+        inputs += [file.read_text() for file in sorted(headers("nvshmem").rglob("*version*.h"))]
 
     def compile_() -> bytes:
         if not linked:

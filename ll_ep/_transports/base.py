@@ -3,7 +3,6 @@
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -37,12 +36,16 @@ def gpu_id(index: int) -> str:
 
 @dataclass
 class Heap:
-    """One rank's view of a symmetric allocation."""
+    """One rank's view of a symmetric allocation.
+
+    It is released with the last tensor that views it. That waits for no peer, and is safe while
+    peers still write.
+    """
 
     memory: torch.Tensor  # its own bytes
     addresses: list[int]  # of each rank's bytes, or 0
     pes: list[int]  # each rank's number in the SHMEM library
-    release: Callable[[], None]  # waits for no peer, and is safe while peers still write
+    keep_alive: object = None  # the peers' bytes, unless `memory` holds them
 
 
 class Transport(ABC):
@@ -67,9 +70,7 @@ class Transport(ABC):
 
     def probe(self) -> list[bool]:
         """Collective: which ranks have an address here, where only an allocation tells."""
-        heap = self.allocate(8)
-        heap.release()
-        return [address != 0 for address in heap.addresses]
+        return [address != 0 for address in self.allocate(8).addresses]
 
     def attach(self, runtime: Runtime) -> None:  # noqa: B027
         """Prepares loaded kernels that put through this transport."""

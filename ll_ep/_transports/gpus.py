@@ -1,6 +1,7 @@
 """What the GPU transports need to know about the GPUs of this host."""
 
-from types import SimpleNamespace
+import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -33,6 +34,17 @@ def lacks_atomics(device: torch.device, site: Site) -> bool:
     return not checked(driver.cuDeviceGetP2PAttribute(native, device.index, index))
 
 
-def as_tensor(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
-    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+class _Allocation:
+    """A tensor made from this holds it for as long as its storage lives."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        self.__cuda_array_interface__ = interface
+
+
+def as_tensor(
+    address: int, nbytes: int, device: torch.device, release: Callable[[], None]
+) -> torch.Tensor:
+    allocation = _Allocation(address, nbytes)
+    weakref.finalize(allocation, release).atexit = False
+    return torch.as_tensor(allocation, device=device)

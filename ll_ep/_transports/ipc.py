@@ -76,5 +76,6 @@ class Ipc(Transport):
             contextlib.ExitStack() as mappings,
         ):
             descriptors.exchange(self.group, self.group.attempt(create), map_)
-            memory = gpus.as_tensor(addresses[self.group.rank], nbytes, self.device)
-            return Heap(memory, addresses, [0] * self.group.size, mappings.pop_all().close)
+            unmap = mappings.pop_all().close
+        memory = gpus.as_tensor(addresses[self.group.rank], nbytes, self.device, unmap)
+        return Heap(memory, addresses, [0] * self.group.size)

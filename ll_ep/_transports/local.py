@@ -16,7 +16,7 @@ def heaps(count: int, nbytes: int, device: torch.device) -> list[Heap]:
     memories = [allocate() for _ in range(count)]
     addresses = [memory.data_ptr() for memory in memories]
     # Each rank holds all heaps until it is closed, since it writes to all of them.
-    return [Heap(memory, addresses, [0] * count, list(memories).clear) for memory in memories]
+    return [Heap(memory, addresses, [0] * count, memories) for memory in memories]
 
 
 class Local(Transport):

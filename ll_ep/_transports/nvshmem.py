@@ -127,7 +127,7 @@ class Nvshmem(Transport):
         with self._in_context():
             address, release = _POOL.allocate(self.group, malloc, api.free)
             addresses = [api.ptr(address, pe) for pe in self._pes]
-        return Heap(gpus.as_tensor(address, nbytes, self.device), addresses, self._pes, release)
+        return Heap(gpus.as_tensor(address, nbytes, self.device, release), addresses, self._pes)
 
     def attach(self, runtime: Runtime) -> None:
         with self._in_context():

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 
 import torch
 
@@ -95,7 +96,8 @@ class Openshmem(Transport):
             )
 
         address, release = _POOL.allocate(self.group, malloc, shmem.shmem_free)
-        memory = torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+        raw = (ctypes.c_char * nbytes).from_address(address)
+        weakref.finalize(raw, release)
         addresses = [shmem.shmem_ptr(address, pe) or 0 for pe in self._pes]
         addresses[self.group.rank] = address
-        return Heap(memory, addresses, self._pes, release)
+        return Heap(torch.frombuffer(raw, dtype=torch.uint8), addresses, self._pes)

@@ -33,4 +33,4 @@ class Shm(Transport):
         with contextlib.ExitStack() as cleanup:
             descriptors.exchange(self.group, self.group.attempt(create), map_)
         addresses = [memories[rank].data_ptr() for rank in range(self.group.size)]
-        return Heap(memories[self.group.rank], addresses, [0] * self.group.size, memories.clear)
+        return Heap(memories[self.group.rank], addresses, [0] * self.group.size, memories)

@@ -1,0 +1,146 @@
+"""One column of a benchmark: every figure for one number of tokens."""
+
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._buffer import Buffer
+from .._errors import Error
+from .._shape import Shape
+from .._transports import Site
+from . import baseline, checks, peers, report
+from .job import Job
+from .timing import Clock, ColdClock, GraphClock, HostClock, Step
+from .traffic import Traffic
+from .trips import RoundTrip, Streams
+from .workload import Tokens
+
+Times = dict[str, dict[str, float]]
+
+
+class Measurement:
+    def __init__(self, job: Job, shape: Shape, batches: list[Tokens]) -> None:
+        self.job, self.args, self.shape, self.batches = job, job.args, shape, batches
+        self.recipe, self.on_gpu = job.args.recipe, job.device.type == "cuda"
+        self.own_tokens = batches[job.group.rank].to(job.device)
+        concurrent = self.args.method == "concurrent"
+        self.streams: Streams = [torch.cuda.Stream() for _ in batches] if concurrent else []
+        self.divisor = shape.world_size if self.args.method == "phased" else 1
+        gpus = set(job.group.all_gather(Site.here(job.device).gpu)) - {None}
+        self.has_own_gpu = len(gpus) == shape.world_size
+
+    def _clock(self, streams: Streams = ()) -> GraphClock | HostClock:
+        counts = (self.args.iterations, self.args.repeats, self.job.group.barrier)
+        return GraphClock(*counts, streams) if self.on_gpu else HostClock(*counts)
+
+    def _trip_clock(self) -> Clock:
+        clock = self._clock(self.streams)
+        return ColdClock(clock, self.job.device) if self.args.cold else clock
+
+    def _percentiles(self, samples: Sequence[float], divisor: int = 1) -> dict[str, float]:
+        p50, p99 = np.max(self.job.group.all_gather(np.percentile(samples, [50, 99])), 0) / divisor
+        return {"p50": round(float(p50), 2), "p99": round(float(p99), 2)}
+
+    def _require_right(self, faults: list[str]) -> None:
+        if faults := [fault for share in self.job.group.all_gather(faults) for fault in share]:
+            raise Error(f"results are wrong, so nothing is reported: {faults[0]}")
+
+    def library(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
+        right, faults = checks.checked_round_trip(
+            buffers, self.batches, self.recipe, checks.identity
+        )
+        self._require_right(faults)
+        puts = sum(
+            self.job.group.all_gather(sum(b._endpoint.region("puts").cpu() for b in buffers))
+        )
+        trip, clock = RoundTrip(buffers, self.batches, self.recipe), self._trip_clock()
+        calls: list[Sequence[Step]] = [trip.dispatch, trip.combine]
+        host = HostClock(1, self.args.repeats, self.job.group.barrier).each(trip.whole_calls())
+        buffers[0].check()
+
+        trip.streams = self.streams
+        samples = {"round_trip": clock.total(*calls)}
+        for buffer, out, expected in zip(buffers, trip.outputs, right, strict=True):
+            buffer.check()
+            if checks.differences(out.cpu(), expected).any():
+                faults.append(f"the timed round trips changed the output of rank {buffer.rank}")
+        self._require_right(faults)
+        if not self.streams:
+            samples.update(zip(report.HALVES, clock.each(*calls), strict=True))
+        if not self.recipe.combine_input:  # a result in place needs both calls
+            samples["dispatch"] = clock.total(trip.dispatch)
+            trip.received = trip.first_received
+            samples["combine"] = clock.total(trip.combine)
+
+        times = {name: self._percentiles(values, self.divisor) for name, values in samples.items()}
+        for kind, values in zip(("dispatch", "combine"), host if self.on_gpu else [], strict=False):
+            times[f"host_{kind}"] = self._percentiles(values, len(buffers))
+        traffic = Traffic.of(self.shape, self.batches, self.recipe)
+        messages, put_bytes = (puts / self.shape.world_size).tolist()  # type: ignore[union-attr]
+        return {
+            "heap_bytes": buffers[0].nbytes,
+            "wire_bytes": traffic.wire_bytes(),
+            "puts": {"messages": round(messages, 2), "bytes": round(put_bytes)},
+            "floor_us": self._floor(buffers[0], traffic.memory_bytes()),
+            "us": times,
+        }
+
+    def _floor(self, buffer: Buffer, moved: int) -> float:
+        """The time to copy as many bytes, or to launch four empty kernels if that is longer."""
+        runtime, clock = buffer._endpoint.runtime, self._clock()
+        clock.iterations, clock.repeats = 4, 3
+        source, target = torch.ones(
+            (2, 2**28 if self.on_gpu else 2**25), dtype=torch.uint8, device=buffer.device
+        )
+        per_byte = np.median(clock.total([lambda: target.copy_(source)])) / (2 * len(source))
+        empty, zero = runtime.kernel("ll_ep_delay", struct.Struct("Q")), source[:4].zero_()
+        launch = clock.total([lambda: empty(1, 1, runtime.stream(), False, zero.data_ptr())] * 40)
+        sharing = self.shape.world_size if self.streams else 1
+        return round(float(max(sharing * moved * per_byte, np.median(launch) / 10)), 2)
+
+    def baseline(self) -> tuple[str, dict[str, float]]:
+        parts = (self.shape, self.own_tokens, self.recipe.quant)
+        if self.job.communicator is None:
+            alone = baseline.OneRank(*parts)
+            alone.round_trip()  # loads its kernels before the capture
+            return alone.name, self._percentiles(self._clock().total([alone.round_trip]))
+        self.job.start_gloo()
+        exchange = baseline.AllToAll(*parts, "nccl" if self.has_own_gpu else "gloo")
+        clock = HostClock(1, self.args.repeats, self.job.group.barrier)
+        if self.on_gpu:
+            clock.settle = torch.cuda.synchronize
+        return exchange.name, self._percentiles(clock.total([exchange.round_trip]))
+
+    def _time_peer(self, peer: peers.FlashInfer | peers.DeepEP) -> dict[str, float]:
+        return self._percentiles(
+            self._trip_clock().total([peer.dispatch], [peer.combine]), self.divisor
+        )
+
+    def _flashinfer(self) -> dict[str, float]:
+        if self.job.communicator is not None:
+            raise peers.Unsuitable("it is timed with --method phased, solo or concurrent")
+        parts = (self.shape, self.batches, self.recipe.quant, self.streams, max(self.args.tokens))
+        return self._time_peer(peers.FlashInfer(*parts))
+
+    def _deep_ep(self) -> dict[str, float]:
+        if self.job.communicator is None or not self.has_own_gpu:
+            raise peers.Unsuitable("it needs --method processes and a GPU for each rank")
+        peer = peers.DeepEP(self.shape, self.own_tokens, self.recipe.quant)
+        try:
+            return self._time_peer(peer)
+        finally:
+            peer.buffer.destroy()
+
+    def peers(self) -> Times:
+        times = {}
+        for module, time in (("flashinfer", self._flashinfer), ("deep_ep", self._deep_ep)):
+            if self.on_gpu and all(self.job.group.all_gather(peers.installed(module))):
+                try:
+                    times[module] = time()
+                except Exception as error:  # its own limits must not cost the other figures
+                    print(f"ll-ep: {module} is left out: {error}", file=sys.stderr)
+        return times

@@ -1,0 +1,61 @@
+"""The formats in which rows travel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ._shape import Shape, ceil_div
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    code: int  # as in csrc/platform/base.h
+    name: str | None
+    group: int = 1  # channels that share a scale
+    # The first of each is what results have. The others are accepted for the same bits.
+    data_dtypes: tuple[torch.dtype, ...] = ()
+    scale_dtypes: tuple[torch.dtype, ...] = ()
+
+    @property
+    def tiled(self) -> bool:
+        """Whether GEMMs read the scales in tiles rather than columns."""
+        return bool(self.scale_dtypes) and self.scale_dtypes[0].itemsize == 1
+
+    def data_dtype(self, shape: Shape) -> torch.dtype:
+        return self.data_dtypes[0] if self.name else shape.dtype
+
+    def data_width(self, hidden: int) -> int:
+        return ceil_div(hidden, 2) if self.name == "nvfp4" else hidden
+
+    def scale_width(self, hidden: int) -> int:
+        groups = ceil_div(hidden, self.group) if self.name else 0
+        return ceil_div(groups, 4) if self.name == "fp8_ue8m0" else groups
+
+    def data_bytes(self, shape: Shape) -> int:
+        return self.data_width(shape.hidden) * self.data_dtype(shape).itemsize
+
+    def scale_bytes(self, hidden: int) -> int:
+        return self.scale_width(hidden) * self.scale_dtypes[0].itemsize if self.name else 0
+
+
+_E4M3 = (torch.float8_e4m3fn,)
+PLAIN = Format(0, None)
+FP8 = Format(1, "fp8", 128, _E4M3, (torch.float32,))
+FORMATS = {
+    format_.name: format_
+    for format_ in (
+        PLAIN,
+        FP8,
+        Format(2, "fp8_pow2", 128, _E4M3, (torch.float32,)),
+        Format(3, "fp8_ue8m0", 128, _E4M3, (torch.int32,)),
+        Format(4, "mxfp8", 32, _E4M3, (torch.float8_e8m0fnu, torch.uint8)),
+        Format(5, "nvfp4", 16, (torch.uint8, torch.float4_e2m1fn_x2), (*_E4M3, torch.uint8)),
+    )
+}
+
+
+def format_named(quant: Any) -> Format:
+    if not isinstance(quant, str | None) or quant not in FORMATS:
+        raise ValueError(f"quant={quant!r} is not supported; pass one of {list(FORMATS)}")
+    return FORMATS[quant]

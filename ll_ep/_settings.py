@@ -1,0 +1,130 @@
+"""A buffer's arguments, checked."""
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from . import _expert_map
+from ._layout import LAYOUTS, MAX_BLOCKS, Layout
+from ._shape import Shape, whole_number
+from ._transports import TRANSPORTS
+from ._version import __version__
+
+_MAX_TIMEOUT = 1e9
+
+
+class Settings:
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        device: Any = None,
+        transport: str = "auto",
+        timeout: float = 60.0,
+        on_timeout: str = "raise",
+        unmapped: Any = False,
+        in_place: Any = (),
+        max_sms: int | None = None,
+        expert_map: torch.Tensor | None = None,
+    ) -> None:
+        self.shape, self.device = shape, check_device(device)
+        self.transport = _check_transport(transport, self.device)
+        self.timeout = _check_timeout(timeout)
+        if on_timeout not in ("raise", "mask"):
+            raise ValueError(f'on_timeout={on_timeout!r} is not supported; pass "raise" or "mask"')
+        self.on_timeout = on_timeout
+        self.unmapped = _check_unmapped(unmapped, shape.world_size)
+        self.in_place = _check_in_place(in_place)
+        self.max_sms = (
+            MAX_BLOCKS if max_sms is None else whole_number("max_sms", max_sms, 1, MAX_BLOCKS)
+        )
+        self.expert_table = self.expert_map_size = None
+        if expert_map is not None:
+            self.expert_table = _expert_map.table_of(expert_map, shape.num_experts)
+            self.expert_map_size = expert_map.shape
+
+    @classmethod
+    def of(
+        cls,
+        world_size: int,
+        *,
+        num_experts: int,
+        hidden: int,
+        top_k: int,
+        max_tokens: int,
+        dtype: torch.dtype = torch.bfloat16,
+        **options: Any,
+    ) -> "Settings":
+        return cls(Shape(world_size, num_experts, hidden, top_k, max_tokens, dtype), **options)
+
+    def shared_fields(self) -> dict[str, Any]:
+        """What all ranks must agree on."""
+        return {
+            "version": __version__,
+            **asdict(self.shape),
+            "device": self.device.type,
+            "transport": self.transport,
+            "on_timeout": self.on_timeout,
+            "unmapped": sorted(self.unmapped),
+            "in_place": sorted(self.in_place),
+            "expert_map": self.expert_map_size,
+        }
+
+    def allows_mapping(self, rank: int, peer: int) -> bool:
+        return rank == peer or not {rank, peer} & self.unmapped
+
+    def layout(self, staging: bool) -> Layout:
+        staged, masking = staging and self.shape.world_size > 1, self.on_timeout == "mask"
+        replicas = self.expert_map_size[1] if self.expert_map_size else 0
+        return Layout(self.shape, staged, masking, self.in_place, replicas)
+
+
+def check_device(device: Any) -> torch.device:
+    try:
+        default = "cuda" if device is None and torch.cuda.is_available() else "cpu"
+        chosen = torch.device(default if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f'device={device!r} is not a device; pass "cpu" or "cuda:N"') from error
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if chosen.type != "cuda" or (chosen.index or 0) >= count:
+        raise ValueError(
+            f'device={device!r} is not available, as PyTorch sees {count} GPUs; pass "cpu" or '
+            "one of them (`ll-ep doctor` says more)"
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
+
+
+def _check_transport(transport: str, device: torch.device) -> str:
+    names = ["auto", *(name for name, kind in TRANSPORTS.items() if device.type in kind.devices)]
+    if transport not in names:
+        raise ValueError(f"transport={transport!r} does not exist on {device}; pass one of {names}")
+    return transport
+
+
+def _check_timeout(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout={timeout!r} is not a number; pass seconds, such as 60.0")
+    if not 0 < float(timeout) <= _MAX_TIMEOUT:
+        raise ValueError(f"timeout={timeout} is out of range; pass seconds above 0, at most 1e9")
+    return float(timeout)
+
+
+def _check_unmapped(unmapped: Any, world_size: int) -> frozenset[int]:
+    if isinstance(unmapped, bool):
+        unmapped = range(world_size if unmapped else 0)
+    if isinstance(unmapped, str) or not isinstance(unmapped, Iterable):
+        raise TypeError(f"unmapped={unmapped!r} is not supported; pass True, False or some ranks")
+    return frozenset(whole_number("unmapped", rank, 0, world_size - 1) for rank in unmapped)
+
+
+def _check_in_place(in_place: Any) -> frozenset[str]:
+    single = isinstance(in_place, str) or not isinstance(in_place, Iterable)
+    layouts = [in_place] if single else list(in_place)
+    if any(layout not in LAYOUTS for layout in layouts):
+        raise ValueError(f"in_place={in_place!r} is not supported; name some of {list(LAYOUTS)}")
+    return frozenset(layouts)
