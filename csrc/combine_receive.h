@@ -116,25 +116,43 @@ DEVICE void sum_answers(const CombineReceive& p, const Answers& answers, Terms& 
 }
 
 // A rank that stalled may have read inputs that its peers had given up on it and refilled.
-DEVICE bool read_too_late(const Rank& me, const Answers& answers) {
-  bool evicted = false;
-  sync_block();
-  each_watched_peer([&](int peer) {
-    if (!answers.is_pulled(peer) || !is_evicted(me, peer)) return;
-    if (!is_lost(me, peer)) give_up_on(me, COMBINE, peer, answers.inlets.epoch);
-    evicted = true;
-  });
-  return sync_block_or(evicted);
-}
+struct Lease {
+  u64 ends_ns[WORLD];  // in shared memory
+
+  // The middle of the block does this, while its end waits for the peers. A barrier must follow.
+  DEVICE void take(const Rank& me) {
+    for (int peer = thread() ^ threads() / 2; peer < WORLD; peer += threads()) {
+      const u64 start_ns = now_ns();
+      ends_ns[peer] = is_evicted(me, peer) ? 0 : start_ns + LEASE_NS;
+    }
+  }
+
+  // Asked by the whole block once it has read.
+  DEVICE bool was_broken(const Rank& me, const Answers& answers) const {
+    bool broken = false;
+    sync_block();
+    each_watched_peer([&](int peer) {
+      if (now_ns() < ends_ns[peer]) return;
+      acquire_fence();
+      if (!answers.is_pulled(peer) || !is_evicted(me, peer)) return;
+      if (!is_lost(me, peer)) give_up_on(me, COMBINE, peer, answers.inlets.epoch);
+      broken = true;
+    });
+    return sync_block_or(broken);
+  }
+};
 
 template <Format FORMAT>
 DEVICE void receive_answers(const CombineReceive& p) {
   SHARED Answers answers;
   await_earlier_kernels();
 
+  constexpr bool MAY_PULL = IN_PLACE && FORMAT == PLAIN;
+  SHARED Lease lease;
   Terms terms = {};
   if (const PieceCursor<SumMover::PIECES> first; first.row < p.tokens) terms.load(p, first.row);
   const u32 serial = *at<u32>(p.plan, plan::SERIAL), badly_sent = *at<u32>(p.plan, plan::SPOILT);
+  if (MAY_PULL) lease.take(p.me);
   bool spoilt = false;
   await_inlets(p.me, COMBINE, answers.inlets, [&](int peer, u32 epoch, u32 tag) {
     answers.standings[peer] = standing_of(p.me, peer, epoch, tag, p.mode.tag(serial));
@@ -143,11 +161,10 @@ DEVICE void receive_answers(const CombineReceive& p) {
   spoilt = sync_block_or(spoilt);
 
   // A second pass takes back what the first one stored.
-  constexpr bool MAY_PULL = IN_PLACE && FORMAT == PLAIN;
   ROLLED
   do {
     sum_answers<FORMAT>(p, answers, terms, spoilt);
-  } while (MAY_PULL && !spoilt && (spoilt = read_too_late(p.me, answers)));
+  } while (MAY_PULL && !spoilt && (spoilt = lease.was_broken(p.me, answers)));
   acknowledge(p.me, COMBINE, answers.inlets);
 }
 

@@ -92,8 +92,7 @@ struct ReturningPiece {
       WaveArray<const u8*, TOP_K> rows;
       WaveArray<float, TOP_K> weights;
       terms.each([&](int k, Route term) {
-        const PlannedRow* entry = at<PlannedRow>(p.plan, plan::ROWS) + term.target;
-        rows.mine[k / WAVE] = term.target < 0 ? nullptr : p.y + u64(entry->row) * ROW_BYTES;
+        rows.mine[k / WAVE] = term.target < 0 ? nullptr : p.y + u64(term.target) * ROW_BYTES;
         weights.mine[k / WAVE] = term.weight;
       });
       load_sum<PLAIN, lesser(TOP_K, 2)>(mover, piece, rows, weights);

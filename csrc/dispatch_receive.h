@@ -17,7 +17,6 @@ struct DispatchReceive {
   u32 rows;  // of each expert, or of all if they are packed
   u32 alignment;
   Signature signature;
-  int in_place;
   int await_readers;
 };
 
@@ -30,6 +29,15 @@ DEVICE u64 scale_word_index(u64 plane, u64 rows, u64 row, u32 word) {
   return (tile * WORDS + word) * 128 + row % 32 * 4 + row % 128 / 32;
 }
 
+// Enters a token in the plan's list of tokens, and returns its place there.
+DEVICE u32 record_token(const DispatchReceive& p, const Delivery& delivery, int source, int token,
+                        BoundTokens bound) {
+  const u32 index = bound.index(token), listed = delivery.starts[BY_TOKEN][source] + index;
+  *at<PlannedRow>(p.plan, plan::TOKENS, listed) = {u32(source * MAX_TOKENS + token),
+                                                   address_of(source, index)};
+  return listed;
+}
+
 // `firsts` holds each expert's first row if the result is packed.
 template <Format FORMAT>
 DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
@@ -40,11 +48,16 @@ DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
   each_piece<mover.PIECES>(delivery.starts[BY_ENTRY][WORLD], [&](u32 listed, int piece) {
     const int source = delivery.source_of(listed);
     const u32 index = listed - delivery.starts[BY_ENTRY][source];
-    const u32 entry =
-        entries_of(delivery.manifest_of(me, source), delivery.size(source, BY_TOKEN))[index];
+    const u32 entry = *at<u32>(delivery.manifest_of(me, source), manifest::ENTRIES, index);
     const int expert = expert_in(entry), token = token_in(entry);
-    const u8* from = delivery.inbox_row(me, source, token, WIRE.stride);
+    const u8* from = delivery.inbox_row(me, source, token, WIRE.token_stride);
     mover.load(from, from + WIRE.scales_at, piece);
+    WaveArray<Route, TOP_K> routes = {};
+    BoundTokens bound = {};
+    if (piece == 0) {
+      routes.each([&](int k, Route& route) { route = ((const Route*)(from + WIRE.routes_at))[k]; });
+      bound = delivery.bound(me, source, token);
+    }
 
     const u32 first_entry = delivery.first_entry(me, source, expert);
     const u32 place = delivery.rows_before(me, source, expert) + index - first_entry;
@@ -54,7 +67,15 @@ DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
     mover.each_word(piece, [&](int word, u32 bits) {
       p.scales[scale_word_index<FORMAT>(plane, p.rows, row, word)] = bits;
     });
-    if (piece != 0 || lane() != 0) return;
+    if (piece != 0) return;
+    // For a combine that sums here first, each row enters itself among its token's terms.
+    const u32 listed_token = record_token(p, delivery, source, token, bound);
+    routes.each([&](int k, Route route) {
+      if (route.target >= 0 && route.target != expert) return;
+      *at<Route>(p.plan, plan::TERMS, listed_token, k) = {route.target < 0 ? -1 : int(result_row),
+                                                          route.weight};
+    });
+    if (lane() != 0) return;
     *at<int>(p.plan, plan::SRC_RANK, result_row) = source;
     *at<int>(p.plan, plan::SRC_TOKEN, result_row) = token;
     *at<PlannedRow>(p.plan, plan::ROWS, listed) = {result_row, address_of(source, index)};
@@ -68,9 +89,9 @@ DEVICE void unpack_by_rank(const DispatchReceive& p, const Delivery& delivery) {
   ScaledCopy<FORMAT, 4> mover;
   each_piece<mover.PIECES>(CAPACITY, [&](u64 row, int piece) {
     const int source = row / MAX_TOKENS, token = row % MAX_TOKENS;
-    if (p.in_place && is_mapped(delivery.inlets.links[source])) return;
+    if (p.signature.slot && is_mapped(delivery.inlets.links[source])) return;
     if (!delivery.bound(p.me, source, token).has(token)) return;
-    const u8* from = delivery.inbox_row(p.me, source, token, WIRE.stride);
+    const u8* from = delivery.inbox_row(p.me, source, token, WIRE.token_stride);
     mover.load(from, from + WIRE.scales_at, piece);
     mover.store(p.x + row * WIRE.scales_at, (u8*)(p.scales + row * WIRE.scale_words()), piece);
   });
@@ -109,38 +130,30 @@ DEVICE void count_rows(const DispatchReceive& p, const Delivery& delivery, const
   }
 }
 
-// Saves each token's routes, for a combine that sums here first or for a result by rank.
-DEVICE void record_tokens(const DispatchReceive& p, const Delivery& delivery) {
-  // It begins past the waves that count rows.
-  const u32 busy = LOCAL_EXPERTS * WAVE % grid_threads();
-  const u32 first = spare_thread() + (spare_thread() < busy ? grid_threads() : 0) - busy;
+// Fills in the ids and the weights of a result by rank.
+template <Format FORMAT>
+DEVICE void unpack_routes(const DispatchReceive& p, const Delivery& delivery) {
+  constexpr Wire WIRE = wire(FORMAT);
   ROLLED
-  for (u32 choice = first; choice < CAPACITY * TOP_K; choice += grid_threads()) {
-    const u32 row = choice / TOP_K, k = choice % TOP_K;
-    const int source = row / MAX_TOKENS, token = row % MAX_TOKENS;
+  for (u32 choice = wave() * blocks() * WAVE + block() * WAVE + lane(); choice < CAPACITY * TOP_K;
+       choice += grid_threads()) {
+    const int source = choice / TOP_K / MAX_TOKENS, token = choice / TOP_K % MAX_TOKENS;
     const BoundTokens bound = delivery.bound(p.me, source, token);
-    Route route{-1, 0};
-    if (bound.has(token)) {
-      const u32 index = bound.index(token), listed = delivery.starts[BY_TOKEN][source] + index;
-      route = *at<Route>(delivery.manifest_of(p.me, source), manifest::ROUTES, index, k);
-      const int entry = route.target < 0 ? -1 : delivery.starts[BY_ENTRY][source] + route.entry();
-      *at<Route>(p.plan, plan::TERMS, listed, k) = {entry, route.weight};
-      if (k == 0) *at<PlannedRow>(p.plan, plan::TOKENS, listed) = {row, address_of(source, index)};
-    }
-    if (p.layout != RANK_LAYOUT) continue;
-    p.ids[choice] = route.local_expert();
-    p.weights[choice] = route.weight;
+    // Loaded before it is known to be wanted, so that both loads are in flight together.
+    const u8* row = delivery.inbox_row(p.me, source, token, WIRE.token_stride);
+    const Route route = ((const Route*)(row + WIRE.routes_at))[choice % TOP_K];
+    const bool here = bound.has(token) & (u32(route.target) < experts_on(p.me.index));
+    p.ids[choice] = here ? route.target : -1;
+    p.weights[choice] = here ? route.weight : 0;
+    if (choice % TOP_K == 0 && bound.has(token)) record_token(p, delivery, source, token, bound);
   }
 }
 
-// Rows that were sent another way make no sense here, and their tokens must not seem right.
+// Rows that were sent another way make no sense here, so then nothing is answered and all is NaN.
 DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
   u32 spoilt = 0;
-  for (int peer = lane(); peer <= WORLD; peer += WAVE) {
-    for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
-      *at<u32>(p.plan, plan::STARTS, listing, peer) = delivery.starts[listing][peer];
-    }
-    if (peer == WORLD || delivery.inlets.tags[peer] == ABSENT) continue;
+  for (int peer = lane(); peer < WORLD; peer += WAVE) {
+    if (delivery.inlets.tags[peer] == ABSENT) continue;
     u8* manifest = delivery.manifest_of(p.me, peer);
     const u32 difference = *at<u32>(manifest, manifest::SIGNATURE) ^ p.signature.bits();
     *at<u32>(p.plan, plan::FIRST_PLACES, peer) = *at<u32>(manifest, manifest::FIRST_PLACE);
@@ -148,6 +161,11 @@ DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
     spoilt |= difference;
   }
   spoilt = wave_or(spoilt);
+  for (int peer = lane(); peer <= WORLD; peer += WAVE) {
+    for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
+      *at<u32>(p.plan, plan::STARTS, listing, peer) = spoilt ? 0 : delivery.starts[listing][peer];
+    }
+  }
   if (lane() != 0) return;
   *at<u32>(p.plan, plan::SPOILT) = spoilt;
   *at<u32>(p.plan, plan::SERIAL) = delivery.inlets.epoch;
@@ -164,12 +182,12 @@ DEVICE void dispatch_receive(const DispatchReceive& p) {
   with_format(p.signature.format, [&](auto tag) {
     constexpr Format FORMAT = decltype(tag)::VALUE;
     if (p.layout != RANK_LAYOUT) return unpack_by_expert<FORMAT>(p, delivery, firsts);
-    if (STAGED || !p.in_place) unpack_by_rank<FORMAT>(p, delivery);
+    if (STAGED || !p.signature.slot) unpack_by_rank<FORMAT>(p, delivery);
+    unpack_routes<FORMAT>(p, delivery);
   });
   count_rows(p, delivery, firsts);
-  record_tokens(p, delivery);
-  if (block() == 0 && wave() == waves() / 2) record_call(p, delivery);
-  if (IN_PLACE && p.await_readers && block() == 0) await_readers(p.me);
+  if (block() == blocks() / 2 && wave() == waves() / 2) record_call(p, delivery);
+  if (IN_PLACE && p.await_readers && block() == blocks() / 3) await_readers(p.me);
   acknowledge(p.me, DISPATCH, delivery.inlets);
 }
 

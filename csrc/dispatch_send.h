@@ -8,7 +8,7 @@ namespace ll_ep {
 struct Signature {
   u8 format;
   u8 by_rank;  // the result has a row for each token, not for each token and expert
-  u8 slot;     // of the rows in place
+  u8 slot;     // 0, or 1 + the slot in which the rows are read in place
   u8 unused;
 
   DEVICE u32 bits() const { return format | by_rank << 8 | slot << 16; }
@@ -34,17 +34,20 @@ struct DispatchSend {
 DEVICE void record_choices(const DispatchSend& p) {
   SHARED u32 first_bad;
   if (thread() == 0) first_bad = ~0u;
+  if (p.routes.weights && thread() < p.routes.choices())
+    prefetch((const u8*)(p.routes.weights + thread()));
   if (thread() == 0 && p.global_scale) *at<float>(p.plan, plan::GLOBAL_SCALE) = *p.global_scale;
   sync_block();
   ROLLED
-  for (int choice = thread(); choice < p.routes.tokens * TOP_K; choice += threads()) {
-    const i64 id = p.routes.id(choice);
+  for (u32 choice = thread(); choice < p.routes.choices(); choice += threads()) {
+    const u32 expert = p.routes.expert(choice);
     *at<float>(p.plan, plan::WEIGHTS, choice) = p.routes.weight(choice);
-    if (u64(id) < EXPERTS) continue;
+    if (expert < EXPERTS) continue;
     for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
-      *at<Address>(p.plan, plan::ADDRESSES, listing, choice) = id < 0 ? UNROUTED : MISROUTED;
+      *at<Address>(p.plan, plan::ADDRESSES, listing, choice) =
+          expert == EXPERTS ? MISROUTED : UNROUTED;
     }
-    if (id > 0) shared_min(&first_bad, choice);
+    if (expert == EXPERTS) shared_min(&first_bad, choice);
   }
   sync_block();
   u64* reported = at<u64>(p.me.status, status::BAD_TOKEN);
@@ -61,7 +64,7 @@ DEVICE void send_manifest(const DispatchSend& p, int peer, const Outlets& outlet
     if (!outlets.heaps[peer]) return nullptr;
     return at(outlets.heaps[peer], heap::MANIFESTS, outlets.epoch % 2, p.me.index);
   });
-  if (thread() != 0) return;
+  if (thread() != threads() / 4) return;
   if (STAGED) *at<u32>(p.me.heap, heap::STAGED_TAGS, peer) = tag;
   if (outlets.heaps[peer]) set_tag(outlets.heaps[peer], p.me, DISPATCH, outlets.epoch, tag);
 }
@@ -75,6 +78,7 @@ struct OutgoingPiece {
   static constexpr u32 PIECES = Mover::PIECES;
   Mover mover;
   WaveArray<i64, TOP_K> ids;
+  WaveArray<float, TOP_K> weights;
 
   DEVICE void load(const DispatchSend& p, u32 item) {
     const u64 token = item / PIECES;
@@ -83,43 +87,61 @@ struct OutgoingPiece {
     } else {
       mover.load(p.x + token * WIRE.data_bytes, p.scales + token * WIRE.scale_bytes, item % PIECES);
     }
-    ids.each([&](int k, i64& id) { id = p.routes.id(token * TOP_K + k); });
+    ids.each([&](int k, i64& id) {
+      id = p.routes.given_id(token * TOP_K + k);
+      weights.mine[k / WAVE] = p.routes.weight(token * TOP_K + k);
+    });
   }
 
   // Which of the 32 ranks from `first` on hold one of the token's experts.
-  DEVICE u32 destinations(int first) {
+  static DEVICE u32 destinations(WaveArray<u32, TOP_K>& experts, int first) {
     u32 ranks = 0;
-    ids.each([&](int, i64 id) {
-      if (u64(id) < EXPERTS && u32(rank_of(id) - first) < 32) ranks |= 1u << (rank_of(id) - first);
+    experts.each([&](int, u32 expert) {
+      const u32 bit = rank_of(expert) - first;
+      if (expert < EXPERTS && bit < 32) ranks |= 1u << bit;
     });
     return wave_or(ranks);
+  }
+
+  DEVICE void store_routes(u8* row, WaveArray<u32, TOP_K>& experts, int peer) const {
+    experts.each([&](int k, u32 expert) {
+      const u32 local = expert - first_expert(peer);
+      const bool there = local < experts_on(peer);
+      ((Route*)(row + WIRE.routes_at))[k] =
+          there ? Route{int(local), weights.mine[k / WAVE]} : Route{-1, 0};
+    });
   }
 
   // An unmapped peer's rows are packed, to travel in one message.
   static DEVICE u8* staged_row(const Rank& me, int peer, int token) {
     const u32 index = at<BoundTokens>(me.heap, heap::STAGED_BOUND, peer, token / 32)->index(token);
-    return staging(me, heap::STAGED_TOKENS, peer) + u64(index) * WIRE.stride;
+    return staging(me, heap::STAGED_TOKENS, peer) + u64(index) * WIRE.token_stride;
   }
 
   DEVICE void store(const DispatchSend& p, const Outlets& outlets, u32 item) {
     const int token = item / PIECES, piece = item % PIECES;
-    u64 data = offset_in(heap::INBOX, outlets.epoch % 2, p.me.index) + u64(token) * WIRE.stride;
-    u64 scales = data + WIRE.scales_at;
+    const u64 inbox =
+        offset_in(heap::INBOX, outlets.epoch % 2, p.me.index) + u64(token) * WIRE.token_stride;
+    u64 data = inbox, scales = inbox + WIRE.scales_at;
     if (IN_PLACE && p.in_place.data) {
       const u64 row = p.me.index * MAX_TOKENS + token;
       data = p.in_place.data + row * WIRE.scales_at;
       scales = p.in_place.scales + row * 4 * WIRE.scale_words();
     }
     mover.encode(FORMAT == NVFP4 && p.global_scale ? *p.global_scale : 1.0f);
+    WaveArray<u32, TOP_K> experts;
+    ids.each([&](int k, i64 id) { experts.mine[k / WAVE] = p.routes.expert_for(id, token); });
     for (int first = 0; first < WORLD; first += 32) {
       ROLLED
-      for (u32 ranks = destinations(first); ranks; ranks &= ranks - 1) {
+      for (u32 ranks = destinations(experts, first); ranks; ranks &= ranks - 1) {
         const int peer = first + lowest_bit(ranks);
         if (u8* peer_heap = outlets.heaps[peer]) {
           mover.store(peer_heap + data, peer_heap + scales, piece);
+          if (piece == 0) store_routes(peer_heap + inbox, experts, peer);
         } else if (STAGED && outlets.staged[peer]) {
           u8* row = staged_row(p.me, peer, token);
           mover.store(row, row + WIRE.scales_at, piece);
+          if (piece == 0) store_routes(row, experts, peer);
         }
       }
     }
@@ -145,11 +167,13 @@ DEVICE void dispatch_send(const DispatchSend& p) {
   SHARED Sorter sorter;
   // Clerks sort or record, and carriers move rows. In a small grid every block does both.
   constexpr int CLERKS = WORLD + 1;
-  const int first_carrier =
-      blocks() >= CLERKS + lesser(p.routes.tokens / 2 + 1, CLERKS * 3) ? CLERKS : 0;
+  const int enough_carriers = lesser(ceil_div(p.routes.tokens * ROW_BYTES, 4096), 3 * CLERKS);
+  const int first_carrier = blocks() >= CLERKS + enough_carriers ? CLERKS : 0;
   if (block() < WORLD) sorter.clear();
   await_earlier_kernels();
 
+  if (block() < CLERKS && thread() < p.routes.choices())
+    prefetch(p.routes.ids + thread() * p.routes.id_bytes);
   open_outlets(p.me, DISPATCH, outlets, [](int, u32) {});
   for (int job = block(); job < CLERKS; job += blocks()) {
     if (job == WORLD) {

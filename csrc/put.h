@@ -77,7 +77,7 @@ DEVICE void dispatch_put(const DispatchPut& p) {
   const auto put_all = [&](int peer, const Peer& link, u32 epoch) {
     const u32 tokens = size_in(tag_of(peer), BY_TOKEN);
     u8* manifest = staging(me, heap::STAGED_MANIFESTS, peer);
-    const u8* end = (u8*)(entries_of(manifest, tokens) + size_in(tag_of(peer), BY_ENTRY));
+    const u8* end = at(manifest, manifest::ENTRIES, size_in(tag_of(peer), BY_ENTRY));
     put_message(me, link, peer,
                 {at(me.heap, heap::INBOX, epoch % 2, me.index),
                  staging(me, heap::STAGED_TOKENS, peer), tokens * p.stride});

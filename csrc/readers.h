@@ -3,6 +3,21 @@
 
 namespace ll_ep {
 
+// A reader that has seen no eviction may go on reading for this long. That spares it another look.
+constexpr u64 LEASE_NS = 200000;
+
+DEVICE bool is_evicted(const Rank& me, int peer) {
+  return load_flag(at<u64>(me.heap, heap::EVICTED_BY, peer)) != 0;
+}
+
+DEVICE void evict(const Rank& me, const Peer& link) {
+  u64* flag = at<u64>(link.heap, heap::EVICTED_BY, me.index);
+  if (load_flag(flag)) return;
+  store_flag(flag, 1ull);
+  full_fence();
+  for (const u64 end = now_ns() + 10 * LEASE_NS; now_ns() < end;) relax(0);
+}
+
 // Waits until the mapped peers have received every combine that this rank has. A lost peer may
 // still be about to read, so it is told first that what it finds cannot be trusted.
 DEVICE void await_readers(const Rank& me) {
@@ -14,16 +29,9 @@ DEVICE void await_readers(const Rank& me) {
     if (!is_mapped(link) || (!lost && receipts.cover(link, COMBINE, combines))) return true;
     if (!lost && !expired) return false;
     if (!lost) give_up_on(me, COMBINE, peer, combines);
-    notify(me, link, at<u64>(me.heap, heap::EVICTED_BY, me.index), 1);
-    full_fence();  // before any store of the experts that run next
+    evict(me, link);
     return true;
   });
-}
-
-// Asked after reading a peer's input: whether it may have been refilled meanwhile.
-DEVICE bool is_evicted(const Rank& me, int peer) {
-  acquire_fence();
-  return load_flag(at<u64>(me.heap, heap::EVICTED_BY, peer)) != 0;
 }
 
 DEVICE void only_await_readers(const Rank& me) {

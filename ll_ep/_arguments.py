@@ -47,7 +47,9 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy if it is a view that starts where wide accesses cannot."""
-    return tensor if is_aligned(tensor) else tensor.view(torch.uint8).clone().view(tensor.dtype)
+    if tensor.data_ptr() % _ALIGNMENT == 0:
+        return tensor
+    return tensor.view(torch.uint8).clone().view(tensor.dtype)
 
 
 def check_weights(weights: Any, tokens: int, shape: Shape, device: torch.device) -> None:

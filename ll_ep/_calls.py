@@ -26,6 +26,11 @@ class Dispatch:
     spent: bool = False  # it was in place, and has been combined
 
     @property
+    def signature(self) -> int:
+        """The bytes of csrc's Signature."""
+        return self.form.signature | (0 if self.rows_slot is None else 1 + self.rows_slot) << 16
+
+    @property
     def in_place(self) -> bool:
         return self.rows_slot is not None or self.input_slot is not None
 

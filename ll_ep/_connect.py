@@ -78,12 +78,21 @@ def connect_in_process(settings: Settings) -> list[Endpoint]:
         )
     ranks = range(settings.shape.world_size)
     layout = settings.layout(staging=bool(settings.unmapped))
-    endpoints = []
+    runtime, endpoints, still_open = (
+        _runtimes.load(Program(layout), settings.device),
+        [],
+        set(ranks),
+    )
+
+    def close(rank: int) -> None:
+        still_open.remove(rank)
+        if not still_open:
+            runtime.unload()
+
     for rank, heap in enumerate(local.heaps(len(ranks), layout.heap.nbytes, settings.device)):
-        runtime = _runtimes.load(Program(layout), settings.device)
         mapped = [settings.allows_mapping(rank, peer) for peer in ranks]
         endpoints.append(Endpoint("local", layout, rank, heap, mapped, runtime, settings))
-        endpoints[-1].resources.callback(runtime.unload)
+        endpoints[-1].resources.callback(close, rank)
     schedules = [endpoint.schedule for endpoint in endpoints]
     for schedule in schedules:
         schedule.siblings = [other for other in schedules if other is not schedule]

@@ -10,10 +10,10 @@ import torch
 from . import _grids
 from ._calls import Combine, Dispatch
 from ._errors import Error
-from ._forms import ResultForm, TensorForm
-from ._grids import SMALLEST, Work
-from ._layout import COMBINE, DISPATCH, Layout
-from ._runtimes import Runtime
+from ._forms import ResultForm, TensorForm, dense
+from ._grids import Sizing
+from ._layout import COMBINE, DISPATCH, KINDS, Layout
+from ._runtimes import Runtime, Values
 from ._schedule import Schedule
 from ._settings import Settings
 from ._status import Status
@@ -23,7 +23,7 @@ from ._transports import Heap
 _RANK, _ROUTES = "QQQi4x", "QQQiHH"
 _KERNELS = {
     "dispatch_send": f"Q{_ROUTES}QQQQQI4x",
-    "dispatch_receive": "QQQQQiIIIii",
+    "dispatch_receive": "QQQQQiIIIi4x",
     **{f"combine_send{form}": "QQI4x" for form in ("", "_fp8", "_sums", "_sums_fp8")},
     **{f"combine_receive{form}": "QQQiI" for form in ("", "_fp8")},
     "combine_await_readers": "",
@@ -31,15 +31,6 @@ _KERNELS = {
 _PUT_KERNELS = {"prepare_staging": _ROUTES, "dispatch_put": "Q", "combine_put": "QQI4x"}
 _NO_ROUTES = (0,) * len(_ROUTES)
 _PEER = struct.Struct("Qii")
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _signature(call: Dispatch) -> int:
-    slot = 0 if call.rows_slot is None else 1 + call.rows_slot
-    return call.form.format.code | call.form.by_rank << 8 | slot << 16
 
 
 class Endpoint:
@@ -67,15 +58,19 @@ class Endpoint:
         self.expert_table = settings.expert_table
         if self.expert_table is not None:
             self.expert_table = self.expert_table.to(self.device, copy=True)
+        self._table_at = 0 if self.expert_table is None else self.expert_table.data_ptr()
 
-        self.form = functools.cache(functools.partial(ResultForm, layout, len(self.experts)))
+        self.form = functools.cache(
+            functools.partial(ResultForm, layout, self.device, len(self.experts))
+        )
+        self.new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
+        self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
+        self.events = [runtime.new_event() for _ in KINDS]
         self._views: dict[tuple[int, TensorForm], torch.Tensor] = {}
-        self._work = functools.cache(lambda kernel, *sizes: kernel(layout, *sizes))
-        self._grid = functools.cache(Work.grid)
+        self._grid = functools.cache(lambda work, tokens, share: work(layout, tokens).grid(share))
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
         copies = any(heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct)
-        self._peer_work = Work(self.shape.world_size, 0)
-        self._put_work = Work(self.shape.world_size, 0, 1024) if copies else SMALLEST
+        self._put_work = _grids.copies if copies else _grids.one_block
 
         table = b"".join(map(_PEER.pack, heap.addresses, heap.pes, mapped))
         self._peers = torch.frombuffer(bytearray(table), dtype=torch.uint8).to(self.device)
@@ -100,7 +95,7 @@ class Endpoint:
                 view = self._views[offset, form] = form.view(self.memory, offset)
         return view.detach()  # a caller may reshape its own in place
 
-    def _launch(self, name: str, work: Work, stream: int, *values: int) -> None:
+    def _launch(self, name: str, work: Sizing, tokens: int, stream: int, values: Values) -> None:
         # Ranks that run at once divide the GPU, so that those who wait leave whole processors free
         # for the kernels they are waiting for.
         schedule, sharers = self.schedule, self.sharers
@@ -109,12 +104,9 @@ class Endpoint:
         ):
             sharers = self.shape.world_size
         share = self.processors // sharers
-        blocks, threads = self._grid(work, share)
+        blocks, threads = self._grid(work, tokens, share)
         alone = share >= self.runtime.processors
-        self._kernels[name](blocks, threads, stream, alone, *self._me, *values)
-
-    def new_plan(self) -> torch.Tensor:
-        return torch.empty(self.layout.plan.nbytes, dtype=torch.uint8, device=self.device)
+        self._kernels[name](blocks, threads, stream, alone, self._me + values)
 
     def send_dispatch(
         self,
@@ -125,27 +117,34 @@ class Endpoint:
         weights: torch.Tensor | None,
         global_scale: torch.Tensor | None,
     ) -> None:
-        layout, stream, format_ = self.layout, call.stream, call.form.format
-        pointers = (ids.data_ptr(), _address(weights), _address(self.expert_table))
-        routes = (*pointers, call.tokens, ids.dtype is torch.int64, self.rank)
-        rows = (x.data_ptr(), _address(scales), _address(global_scale))
-        place = (0, 0) if call.rows_slot is None else layout.rows_in_place(format_, call.rows_slot)
-        work = self._work(_grids.dispatch_send, call.tokens)
+        layout, stream, tokens, form = self.layout, call.stream, call.tokens, call.form
+        weights_at = 0 if weights is None else weights.data_ptr()
+        routes = (ids.data_ptr(), weights_at, self._table_at, tokens, ids.itemsize, self.rank)
+        place = (
+            (0, 0) if call.rows_slot is None else layout.rows_in_place(form.format, call.rows_slot)
+        )
+        values = (
+            call.plan.data_ptr(),
+            *routes,
+            x.data_ptr(),
+            0 if scales is None else scales.data_ptr(),
+            0 if global_scale is None else global_scale.data_ptr(),
+            *place,
+            call.signature,
+        )
         self.schedule.sent[DISPATCH] += 1
         if layout.staged:
-            self._launch("prepare_staging", self._peer_work, stream, *routes)
-        values = (call.plan.data_ptr(), *routes, *rows, *place, _signature(call))
-        self._launch("dispatch_send", work, stream, *values)
+            self._launch("prepare_staging", _grids.each_peer, tokens, stream, routes)
+        self._launch("dispatch_send", _grids.dispatch_send, tokens, stream, values)
         if layout.staged:
-            self._launch("dispatch_put", self._put_work, stream, layout.wires[format_].stride)
+            stride = layout.wires[form.format].token_stride
+            self._launch("dispatch_put", self._put_work, 0, stream, (stride,))
 
-    def result_tensors(self, call: Dispatch) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The data and the scales of a result: views of the heap if it is in place, or new."""
-        x, scales, device = call.form.x, call.form.scales, self.device
-        if call.rows_slot is None:
-            return x.allocate(device), scales.allocate(device) if scales else None
-        offsets = self.layout.rows_in_place(call.form.format, call.rows_slot)
-        return self._view(x, offsets[0]), self._view(scales, offsets[1]) if scales else None
+    def rows_in_place(
+        self, form: ResultForm, slot: int
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        data, scales = self.layout.rows_in_place(form.format, slot)
+        return self._view(form.x, data), self._view(form.scales, scales) if form.scales else None
 
     def receive_dispatch(
         self,
@@ -155,43 +154,50 @@ class Endpoint:
         await_readers: bool,
     ) -> None:
         """`outputs`: the data, the scales, the ids and the weights."""
-        form, in_place = call.form, call.rows_slot is not None
-        geometry = (form.layout_code, form.rows[-1], form.alignment, _signature(call))
-        values = (call.plan.data_ptr(), *map(_address, outputs), *geometry, in_place, await_readers)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in outputs]
+        values = (
+            call.plan.data_ptr(),
+            *addresses,
+            *call.form.geometry,
+            call.signature,
+            await_readers,
+        )
         self.schedule.received[DISPATCH] += 1
-        self._launch("dispatch_receive", self._work(_grids.received_rows), stream, *values)
+        self._launch("dispatch_receive", _grids.copied_rows, call.tokens, stream, values)
 
     def combine_input(self, form: ResultForm, slot: int) -> torch.Tensor:
         return self._view(form.answers, self.layout.heap["inputs"].offset_of(slot))
 
     def await_readers(self, stream: int) -> None:
-        self._launch("combine_await_readers", SMALLEST, stream)
+        self._launch("combine_await_readers", _grids.one_block, 0, stream, ())
 
     def send_combine(self, stream: int, call: Combine, y: torch.Tensor) -> None:
-        dispatch, work = call.dispatch, self._work(_grids.received_rows)
-        if call.pulled and not self.layout.staged:
-            work = SMALLEST if call.by_token else self._work(_grids.row_numbers, dispatch.tokens)
+        dispatch, staged = call.dispatch, self.layout.staged
+        sums = call.by_token and not dispatch.form.by_rank
+        work = _grids.encoded_rows if sums or call.fp8 else _grids.copied_rows
+        if call.pulled and not staged:
+            work = _grids.one_block if call.by_token else _grids.row_numbers
         values = (dispatch.plan.data_ptr(), y.data_ptr(), call.mode)
         self.schedule.sent[COMBINE] += 1
         self.drain(stream)
-        sums = call.by_token and not dispatch.form.by_rank
-        self._launch("combine_send" + "_sums" * sums + "_fp8" * call.fp8, work, stream, *values)
-        if self.layout.staged:
-            self._launch("combine_put", self._put_work, stream, *values)
+        name = "combine_send" + "_sums" * sums + "_fp8" * call.fp8
+        self._launch(name, work, dispatch.tokens, stream, values)
+        if staged:
+            self._launch("combine_put", self._put_work, 0, stream, values)
 
     def receive_combine(
         self, stream: int, call: Combine, weights: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        plan, tokens = call.dispatch.plan, call.dispatch.tokens
-        values = (plan.data_ptr(), _address(weights), out.data_ptr(), tokens, call.mode)
+        tokens, weights_at = call.dispatch.tokens, 0 if weights is None else weights.data_ptr()
+        values = (call.dispatch.plan.data_ptr(), weights_at, out.data_ptr(), tokens, call.mode)
         self.schedule.received[COMBINE] += 1
-        work = self._work(_grids.combine_receive, tokens)
-        self._launch("combine_receive" + "_fp8" * call.fp8, work, stream, *values)
+        name = "combine_receive" + "_fp8" * call.fp8
+        self._launch(name, _grids.combine_receive, tokens, stream, values)
 
     def drain(self, stream: int) -> None:
         """Enqueues a wait for this rank's puts."""
         if self.layout.staged:
-            self._launch("prepare_staging", SMALLEST, stream, *_NO_ROUTES)
+            self._launch("prepare_staging", _grids.one_block, 0, stream, _NO_ROUTES)
 
     def wipe(self) -> None:
         """Returns to the initial state. No rank may have a kernel running or a put in flight."""

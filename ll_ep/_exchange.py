@@ -27,21 +27,18 @@ def admit(end: Endpoint, kind: int, async_op: bool) -> int:
 
 
 def receive_dispatch(end: Endpoint, call: Dispatch, out: Outputs | None, stream: int) -> Received:
-    form, schedule, ids, weights = call.form, end.schedule, None, None
+    form, schedule = call.form, end.schedule
     if stream != call.stream:
         end.runtime.keep([call.plan, *(out or ())])
-    if form.by_rank:
-        size = (*form.rows, end.shape.top_k)
-        ids = torch.empty(size, dtype=torch.int32, device=end.device)
-        weights = torch.empty(size, dtype=torch.float32, device=end.device)
-    elif form.layout == "packed":
-        ids = torch.empty(form.rows, dtype=torch.int32, device=end.device)
+    if call.rows_slot is not None:
+        out = end.rows_in_place(form, call.rows_slot)
+    data, scales, ids, weights = form.allocators
+    tensors = (*out, ids(), weights()) if out else (data(), scales(), ids(), weights())
     # In a graph, the wait that `combine_input` needs rides along with this kernel.
     capture = end.runtime.capture(stream) if form.layout in end.layout.in_place else 0
     await_readers = capture != 0 and not schedule.unfinished_readers()
     if await_readers:
         call.readers_awaited = (capture, schedule.received[COMBINE])
-    tensors = (*(out or end.result_tensors(call)), ids, weights)
     end.receive_dispatch(stream, call, tensors, await_readers)
     return Received(call, end.layout.plan, tensors)
 
@@ -73,19 +70,18 @@ def receive_combine(
     if stream != sent_on:
         end.runtime.keep([dispatch.plan, weights, out])
     if sums is None or not is_aligned(sums):
-        size = (dispatch.tokens, end.shape.hidden)
-        sums = torch.empty(size, dtype=end.shape.dtype, device=end.device)
+        sums = end.new_rows((dispatch.tokens, end.shape.hidden))
     end.receive_combine(stream, call, weights, sums)
-    # Every peer has answered, and it read this rank's rows before it did.
-    schedule.rows.release(dispatch.rows_slot, schedule.received[COMBINE])
-    schedule.inputs.release(dispatch.input_slot, schedule.received[COMBINE])
+    if dispatch.spent:  # every peer has answered, and it read this rank's rows before it did
+        schedule.rows.release(dispatch.rows_slot, schedule.received[COMBINE])
+        schedule.inputs.release(dispatch.input_slot, schedule.received[COMBINE])
     return sums if out is None or out is sums else out.copy_(sums)
 
 
 def defer(end: Endpoint, kind: int, sent_on: int, receive: Callable[[int], T]) -> Pending[T]:
     runtime, schedule = end.runtime, end.schedule
     ticket, capture = schedule.latest(kind), runtime.capture(sent_on)
-    runtime.mark(kind, sent_on)
+    runtime.mark(end.events[kind], sent_on)
 
     def finish() -> T:
         end.require_open()
@@ -97,7 +93,7 @@ def defer(end: Endpoint, kind: int, sent_on: int, receive: Callable[[int], T]) -
                 "wait() together (reset() forgets an outstanding call)"
             )
         if stream != sent_on:
-            runtime.follow(kind, stream)
+            runtime.follow(end.events[kind], stream)
         return receive(stream)
 
     return Pending(finish)

@@ -1,5 +1,7 @@
 """The sizes and strides of a dispatch's result, for each layout and format."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,18 +13,25 @@ from ._shape import ceil_div
 _TILE = (32, 4, 4)  # rows modulo 32, then rows by 32, then 4 scales
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class TensorForm:
     size: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
     def allocate(self, device: torch.device) -> torch.Tensor:
-        # A last row that is padded gets its padding too.
-        if len(self.size) == 2 and self.strides[0] > self.size[1]:
-            rows = torch.empty((self.size[0], self.strides[0]), dtype=self.dtype, device=device)
-            return rows[:, : self.size[1]]
-        return torch.empty_strided(self.size, self.strides, dtype=self.dtype, device=device)
+        return self.allocator(device)()
+
+    def allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
+        """Allocating from a model tensor skips a microsecond of argument parsing."""
+        model, size, strides = (
+            torch.empty(0, dtype=self.dtype, device=device),
+            self.size,
+            self.strides,
+        )
+        if len(size) == 2 and strides[0] > size[1]:  # the last row gets its padding too
+            return lambda: model.new_empty((size[0], strides[0]))[:, : size[1]]
+        return functools.partial(model.new_empty_strided, size, strides)
 
     def view(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
         """A tensor of this form that begins `offset` bytes into a heap."""
@@ -37,11 +46,18 @@ def dense(size: tuple[int, ...], dtype: torch.dtype) -> TensorForm:
 class ResultForm:
     """`rows` are the leading dimensions of the result: `[L, C]`, `[R]` or `[C]`."""
 
-    def __init__(self, heap: Layout, experts: int, format_: Format, layout: str, alignment: int):
+    def __init__(
+        self,
+        heap: Layout,
+        device: torch.device,
+        experts: int,
+        format_: Format,
+        layout: str,
+        alignment: int,
+    ) -> None:
         shape, wire = heap.shape, heap.wires[format_]
         self.shape, self.experts, self.format = shape, experts, format_
-        self.layout, self.layout_code, self.alignment = layout, LAYOUTS.index(layout), alignment
-        self.by_rank = layout == "rank"
+        self.layout, self.by_rank = layout, layout == "rank"
         count = heap.packed_rows(alignment) if layout == "packed" else shape.capacity
         self.rows = (experts, count) if layout == "expert" else (count,)
         self.answers = dense((*self.rows, shape.hidden), shape.dtype)
@@ -51,6 +67,18 @@ class ResultForm:
         if self.by_rank:
             self.x = TensorForm((count, width), (wire.scales_at // dtype.itemsize, 1), dtype)
         self.scales = self._scales(ceil_div(wire.scale_bytes, 4)) if format_.name else None
+        ids = weights = None
+        if self.by_rank:
+            ids, weights = (dense((count, shape.top_k), t) for t in (torch.int32, torch.float32))
+        elif layout == "packed":
+            ids = dense((count,), torch.int32)
+        # For the data, the scales, the ids and the weights; those that are absent give None.
+        forms = (self.x, self.scales, ids, weights)
+        self.allocators = [form.allocator(device) if form else type(None) for form in forms]
+
+        # As csrc's DispatchReceive takes them.
+        self.geometry = (LAYOUTS.index(layout), count, alignment)
+        self.signature = format_.code | self.by_rank << 8
 
     def _scales(self, words: int) -> TensorForm:
         dtype, (*planes, count) = self.format.scale_dtypes[0], self.rows

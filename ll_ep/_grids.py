@@ -1,5 +1,6 @@
 """How many blocks and threads each kernel gets. Any choice gives the same bits."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ._layout import Layout
@@ -21,7 +22,19 @@ class Work(NamedTuple):
         return blocks, next((size for size in _BLOCK_SIZES if size >= wanted), _BLOCK_SIZES[-1])
 
 
-SMALLEST = Work(1, 0)
+Sizing = Callable[[Layout, int], Work]  # given the number of this rank's tokens
+
+
+def one_block(layout: Layout, tokens: int) -> Work:
+    return Work(1, 0)
+
+
+def each_peer(layout: Layout, tokens: int) -> Work:
+    return Work(layout.shape.world_size, 0, tokens * layout.shape.top_k)
+
+
+def copies(layout: Layout, tokens: int) -> Work:
+    return Work(layout.shape.world_size, 0, _BLOCK_SIZES[-1])
 
 
 def dispatch_send(layout: Layout, tokens: int) -> Work:
@@ -31,10 +44,18 @@ def dispatch_send(layout: Layout, tokens: int) -> Work:
     return Work(clerks + ceil_div(moved, _BLOCK_BYTES), moved // 32, tokens * shape.top_k)
 
 
-def received_rows(layout: Layout) -> Work:
-    """Only the kernels know how many rows the peers sent, so this allows for the most."""
-    most = layout.shape.world_size * layout.pair_rows * layout.shape.row_bytes
-    return Work(ceil_div(most, _BLOCK_BYTES), most // 16)
+def copied_rows(layout: Layout, tokens: int) -> Work:
+    """Only the kernels know how many rows the peers sent. The blocks allow for the most, and their
+    size for as many as this rank sent."""
+    shape = layout.shape
+    most = shape.world_size * layout.pair_rows * shape.row_bytes
+    return Work(ceil_div(most, _BLOCK_BYTES), tokens * shape.top_k * shape.row_bytes // 64)
+
+
+def encoded_rows(layout: Layout, tokens: int) -> Work:
+    """A thread that sums or quantizes takes fewer bytes than one that copies."""
+    blocks, threads, _ = copied_rows(layout, tokens)
+    return Work(blocks, 2 * threads)
 
 
 def row_numbers(layout: Layout, tokens: int) -> Work:

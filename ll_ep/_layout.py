@@ -65,12 +65,16 @@ class Wire(NamedTuple):
     scales_at: int
     scale_bytes: int
     stride: int
+    routes_at: int  # on the way out, its routes follow
+    token_stride: int
 
     @staticmethod
     def of(format_: Format, shape: Shape) -> "Wire":
         data, scales = format_.data_bytes(shape), format_.scale_bytes(shape.hidden)
         scales_at = _round_up(data, 16)
-        return Wire(format_.group, data, scales_at, scales, _round_up(scales_at + scales, _LINE))
+        end = _round_up(scales_at + scales, 16)
+        strides = [_round_up(size, _LINE) for size in (end, end + 8 * shape.top_k)]
+        return Wire(format_.group, data, scales_at, scales, strides[0], end, strides[1])
 
 
 class Layout:
@@ -120,13 +124,12 @@ class Layout:
         block.add("signature", 4)
         block.add("starts", 4, self.local_experts + 1)
         block.add("bound", 8, ceil_div(self.shape.max_tokens, 32))
-        block.add("routes", 8, self.shape.max_tokens, self.shape.top_k)
-        block.add("room_for_entries", 4, self.pair_rows)
+        block.add("entries", 4, self.pair_rows)
         return block
 
     def _heap(self) -> Block:
         world, tokens = self.shape.world_size, self.shape.max_tokens
-        token_bytes = tokens * max(wire.stride for wire in self.wires.values())
+        token_bytes = tokens * max(wire.token_stride for wire in self.wires.values())
         return_rows = world * self.pair_rows if self.masking else tokens * self.shape.top_k
         block = Block(alignment=_LINE, gap=_LINE)
         block.add("progress", _LINE, len(KINDS), 2)

@@ -4,7 +4,7 @@ import secrets
 import numpy as np
 import pytest
 import torch
-from helpers import poisoned_allocators
+from helpers import poison_allocators
 
 import ll_ep
 
@@ -38,8 +38,7 @@ def rng(seed):
 
 @pytest.fixture(autouse=True)
 def poison(monkeypatch):
-    for name, allocator in poisoned_allocators().items():
-        monkeypatch.setattr(torch, name, allocator)
+    poison_allocators(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -13,20 +13,21 @@ IN_PLACE = ("expert", "packed", "rank")
 QUANTS = [None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4"]
 
 
-def poisoned_allocators():
-    """Stand-ins for torch's allocators, so that a byte that nobody wrote cannot be right."""
+def poison_allocators(replace=setattr):
+    """Makes torch's allocators fill their memory, so a byte that nobody wrote cannot be right."""
 
     def poisoning(allocate):
         def allocator(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
             storage = tensor.untyped_storage()
             if 0 < storage.nbytes() < 2**26 and not tensor.is_meta:
-                tensor.new_empty(0, dtype=torch.uint8).set_(storage).fill_(0x7B)
+                tensor.new_zeros(0, dtype=torch.uint8).set_(storage).fill_(0x7B)
             return tensor
 
         return allocator
 
-    return {name: poisoning(getattr(torch, name)) for name in ("empty", "empty_strided")}
+    for name in ("new_empty", "new_empty_strided"):
+        replace(torch.Tensor, name, poisoning(getattr(torch.Tensor, name)))
 
 
 def tokens(shape, count, rng, unrouted=0.1):

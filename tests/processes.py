@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import poisoned_allocators
+from helpers import poison_allocators
 
 ROOT = Path(__file__).parent.parent
 MPI_FLAGS = ["--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
@@ -51,7 +51,7 @@ def _play(worker, rank, size, folder, env, args, patience):
     os.environ.update(env)
     faulthandler.dump_traceback_later(patience)  # shows where a rank hangs
     torch.set_num_threads(1)
-    vars(torch).update(poisoned_allocators())
+    poison_allocators()
     result = Path(folder, str(rank)).open("wb")  # noqa: SIM115 (a worker may give up its rights)
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)

@@ -1,5 +1,7 @@
 """CUDA graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from graphs import Captured
@@ -60,6 +62,16 @@ def test_eager_calls_do_not_synchronise(local, rng):
     slept.record()
     round_trip(buffers, inputs, "fp8")
     assert not slept.query()
+
+
+def test_wait_from_a_thread_that_has_not_used_the_gpu(local, rng):
+    buffers, everyones = local(SMALL, "cuda"), batches(SMALL, rng)
+    round_trip(buffers, everyones)  # so that the thread's allocations need no driver call
+    sent = send_all(buffers, everyones)
+    with ThreadPoolExecutor(1) as thread:
+        received = thread.submit(wait_all, sent).result()
+    for out, batch in zip(wait_all(return_all(buffers, received)), everyones, strict=True):
+        assert_same_bits(out, expected(batch))
 
 
 def test_half_a_call_in_a_graph_is_refused(local, rng):

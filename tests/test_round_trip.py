@@ -94,6 +94,11 @@ def test_result_has_the_documented_form(local, device, rng):
     assert wait_all(send_all(buffers, batches(SMALL, rng)))[0].scales is None
 
 
+def test_results_are_poisoned_in_these_tests(local, device, rng):
+    recv = wait_all(send_all(local(SMALL, device), batches(SMALL, rng, [1] * 4), "fp8"))[0]
+    assert recv.x[:, 4:].view(torch.uint8).unique().tolist() == [0x7B]
+
+
 def test_one_rank_needs_no_group_and_no_waits(device, rng):
     batch = tokens(PAIR, 5, rng)
     with join(None, PAIR, device) as buffer:

@@ -86,7 +86,7 @@ DEVICE bool replace_flag(u32* flag, u32 old, u32 value) {
 DEVICE void acquire_fence() {}
 DEVICE void release_fence() {}
 DEVICE void full_fence() { __sync_synchronize(); }
-DEVICE void prefetch(const float*) {}
+DEVICE void prefetch(const u8*, u32 = 0) {}
 
 DEVICE u64 now_ns() {
   timespec time;
@@ -110,6 +110,7 @@ inline bool interrupted() {
   return running.interrupted;
 }
 
+DEVICE u32 low_bits(u32 count) { return count < 32 ? (1u << count) - 1 : ~0u; }
 DEVICE int count_bits(u32 bits) { return __builtin_popcount(bits); }
 DEVICE int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }

@@ -95,6 +95,7 @@ DEVICE void relax(u64 waited_ns) {
 
 DEVICE bool interrupted() { return false; }
 
+DEVICE u32 low_bits(u32 count) { return __funnelshift_lc(~0u, 0, count); }  // all, from 32 on
 DEVICE int count_bits(u32 bits) { return __popc(bits); }
 DEVICE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
@@ -151,21 +152,32 @@ DEVICE float from_e4m3(u32 code) {
 DEVICE float with_gpu_nan(float value) { return value; }
 
 // Brings a line into the first-level cache. ptxas would drop a plain load whose value is unused.
-DEVICE void prefetch(const float* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+DEVICE void prefetch(const u8* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// Brings some bytes, if they are aligned, into the second-level cache, without holding registers.
+DEVICE void prefetch(const u8* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (u64(address) % 16 != 0 || bytes < 16) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes / 16 * 16));
+#endif
 }
 
-// Rows are read once, so they bypass the first-level cache.
+// Rows are read once, so they bypass the first-level cache and are the first to leave the second.
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 DEVICE void load_words(u32 (&word)[4], const u8* from) {
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-               : "l"(from)
+               : "l"(from), "l"(evict_first())
                : "memory");
 }
 DEVICE void load_words(u32 (&word)[2], const u8* from) {
-  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
                : "=r"(word[0]), "=r"(word[1])
-               : "l"(from)
+               : "l"(from), "l"(evict_first())
                : "memory");
 }
 DEVICE void store_words(u8* to, const u32 (&word)[4]) {

@@ -177,6 +177,10 @@ DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>&
   constexpr int DEPTH = Mover::DEPTH, ELEMENTS = Packet<Mover::WIDTH>::ELEMENTS;
   float sums[DEPTH][greater(ELEMENTS, 2)] = {};
   u32 remaining = wave_or(lane() < TOP_K && rows.mine[0] ? 1u << lane() : 0);
+  if (BATCH < lesser(TOP_K, 8) && lane() < TOP_K && rows.mine[0]) {  // for the later batches
+    constexpr int PIECE_BYTES = DEPTH * Mover::WIDTH * WAVE;
+    prefetch(rows.mine[0] + piece * PIECE_BYTES, lesser(PIECE_BYTES, ROW_BYTES - piece * PIECE_BYTES));
+  }
   do {
     Addend<FORMAT, Mover::WIDTH> addends[BATCH][DEPTH] = {};
     u32 loading = remaining;
@@ -190,7 +194,8 @@ DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>&
     }
     UNROLLED
     for (int b = 0; b < BATCH; ++b, remaining &= remaining - 1) {
-      // A missing row adds 0 * 0, which changes no sum: one that starts at +0 is never -0.
+      // A missing row adds 0 * 0, which is cheaper than a branch and changes no sum: one that
+      // starts at +0 is never -0.
       const float given = from_lane(weights.mine[0], lowest_bit(remaining));
       const float weight = remaining ? given : 0.0f;
       UNROLLED

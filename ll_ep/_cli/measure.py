@@ -98,7 +98,9 @@ class Measurement:
         )
         per_byte = np.median(clock.total([lambda: target.copy_(source)])) / (2 * len(source))
         empty, zero = runtime.kernel("ll_ep_delay", struct.Struct("Q")), source[:4].zero_()
-        launch = clock.total([lambda: empty(1, 1, runtime.stream(), False, zero.data_ptr())] * 40)
+        launch = clock.total(
+            [lambda: empty(1, 1, runtime.stream(), False, (zero.data_ptr(),))] * 40
+        )
         sharing = self.shape.world_size if self.streams else 1
         return round(float(max(sharing * moved * per_byte, np.median(launch) / 10)), 2)
 

@@ -78,7 +78,7 @@ class Burst:
                 1,
                 runtime.stream(),
                 False,
-                self.delays[rank, number, int(step in "Cc")].data_ptr(),
+                (self.delays[rank, number, int(step in "Cc")].data_ptr(),),
             )
         if step == "D":
             inputs = [tensor[rank, number, :count] for tensor in self.tokens]

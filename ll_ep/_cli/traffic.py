@@ -37,9 +37,9 @@ class Traffic:
 
     def wire_bytes(self) -> dict[str, int]:
         """To other ranks: rows, scales and manifests, without flags or the link's headers."""
-        routes = self.layout.manifest["routes"]
-        dispatch = self.tokens * (self._row_bytes(self.recipe.quant) + routes.strides[0])
-        dispatch += routes.offset + 4 * self.entries
+        entries = self.layout.manifest["entries"]
+        dispatch = self.tokens * (self._row_bytes(self.recipe.quant) + 8 * self.shape.top_k)
+        dispatch += entries.offset + entries.item_bytes * self.entries
         combine = self.answers * self._row_bytes(self.recipe.combine_quant)
         return {
             kind: int((table.sum() - table.trace()) / self.shape.world_size)

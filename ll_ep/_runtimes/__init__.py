@@ -2,10 +2,10 @@
 
 import torch
 
-from .base import Kernel, Program, Runtime
+from .base import Kernel, Program, Runtime, Values
 from .cpu import CpuRuntime
 
-__all__ = ["Kernel", "Program", "Runtime", "load", "require_cuda"]
+__all__ = ["Kernel", "Program", "Runtime", "Values", "load", "require_cuda"]
 
 
 def load(program: Program, device: torch.device) -> Runtime:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,8 +14,9 @@ from .._layout import Layout
 _PACKAGE = Path(__file__).parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-# kernel(blocks, threads, stream, alone, *parameters). `alone`: it may fill the whole device.
-Kernel = Callable[..., None]
+Values = tuple[int, ...]
+# kernel(blocks, threads, stream, alone, parameters). `alone`: it may fill the whole device.
+Kernel = Callable[[int, int, int, bool, Values], None]
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,13 @@ class Runtime(ABC):
         """Identifies the graph capture that a stream is part of. 0 if there is none."""
         return 0
 
-    def mark(self, event: int, stream: int) -> None:  # noqa: B027
+    def new_event(self) -> Any:
+        return None
+
+    def mark(self, event: Any, stream: int) -> None:  # noqa: B027
         """Lets `follow` wait for what `stream` now holds."""
 
-    def follow(self, event: int, stream: int) -> None:  # noqa: B027
+    def follow(self, event: Any, stream: int) -> None:  # noqa: B027
         """Orders `stream` after the last `mark` of the same event."""
 
     def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:  # noqa: B027

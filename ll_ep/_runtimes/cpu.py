@@ -15,7 +15,7 @@ import torch
 
 from .._errors import Error
 from . import cache
-from .base import Kernel, Program, Runtime
+from .base import Kernel, Program, Runtime, Values
 
 _FLAGS = (
     "-std=c++17 -O3 -march=native -fPIC -shared -pthread -fno-strict-aliasing "
@@ -70,7 +70,7 @@ class CpuRuntime(Runtime):
         function = self.library[name]
         function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_int], None
 
-        def launch(blocks: int, threads: int, stream: int, alone: bool, *values: int) -> None:
+        def launch(blocks: int, threads: int, stream: int, alone: bool, values: Values) -> None:
             function(parameters.pack(*values), blocks)
 
         return launch

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import struct
 import time
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,19 @@ from typing import Any
 import torch
 
 from .._errors import Error
-from .._layout import KINDS
 from . import nvrtc
-from .base import Kernel, Program, Runtime
+from .base import Kernel, Program, Runtime, Values
 
 from cuda.bindings import driver  # isort: skip (nvrtc explains a missing package)
+
+_LAUNCH_CONFIG = "7I4xQQI4x"  # CUlaunchConfig
+_NO_CONTEXT = int(driver.CUresult.CUDA_ERROR_INVALID_CONTEXT)
+
+
+@functools.cache
+def _libcuda() -> ctypes.CDLL:
+    """For the calls that every dispatch makes: cuda-python's wrappers take microseconds each."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def checked(outcome: tuple[Any, ...]) -> Any:
@@ -50,58 +59,65 @@ class CudaRuntime(Runtime):
         self._context = primary_context(device)
         with current(self._context):
             self._module = checked(driver.cuModuleLoadData(cubin))
-            untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
-            self._events = [checked(driver.cuEventCreate(untimed)) for _ in KINDS]
-        self.module = int(self._module)
-
-    def _launch_config(self, early_start: bool) -> Any:
-        config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        if early_start and torch.cuda.get_device_capability(self.device) >= (9, 0):
-            attribute = driver.CUlaunchAttribute()
-            ids = driver.CUlaunchAttributeID
-            attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
-        return config
+        self._events: list[ctypes.c_void_p] = []
+        self.module, self._index = int(self._module), device.index
+        self._has_early_start = torch.cuda.get_device_capability(device) >= (9, 0)
+        self._attribute = driver.CUlaunchAttribute()
+        ids = driver.CUlaunchAttributeID
+        self._attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._attribute.value.programmaticStreamSerializationAllowed = 1
 
     def kernel(self, name: str, parameters: struct.Struct) -> Kernel:
         with current(self._context):
-            function = checked(driver.cuModuleGetFunction(self._module, name.encode()))
-        # A kernel that starts early holds room that a rank sharing the GPU may be waiting for.
-        configs = [self._launch_config(early_start) for early_start in (False, True)]
-        packed = ctypes.create_string_buffer(parameters.size)
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
+            function = int(checked(driver.cuModuleGetFunction(self._module, name.encode())))
+        # One buffer holds the launch's configuration, a pointer to the parameters, and those.
+        fields = struct.Struct(f"{_LAUNCH_CONFIG}Q{parameters.format}")
+        packed = ctypes.create_string_buffer(fields.size)
+        config = ctypes.addressof(packed)
+        pointers = config + struct.calcsize(_LAUNCH_CONFIG)
+        arguments = (*map(ctypes.c_void_p, (config, function, pointers)), None)
+        attribute, early_start = self._attribute.getPtr(), self._has_early_start
+        pack, call = functools.partial(fields.pack_into, packed, 0), self._call
+        launcher, values_at = _libcuda().cuLaunchKernelEx, pointers + 8
 
-        def launch(blocks: int, threads: int, stream: int, alone: bool, *values: int) -> None:
-            parameters.pack_into(packed, 0, *values)
-            config = configs[alone]
-            config.gridDimX, config.blockDimX, config.hStream = blocks, threads, stream
-            self._call(driver.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0)
+        def launch(blocks: int, threads: int, stream: int, alone: bool, values: Values) -> None:
+            # A kernel that starts early holds room that a rank sharing the GPU may be waiting for.
+            count = alone and early_start
+            pack(blocks, 1, 1, threads, 1, 1, 0, stream, attribute, count, values_at, *values)
+            call(launcher, *arguments)
 
         return launch
 
     def _call(self, function: Any, *arguments: Any) -> None:
         """The calling thread may be on another GPU, or not have used any."""
-        if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
-            checked(function(*arguments))
-        else:
+        status = _NO_CONTEXT
+        if torch._C._cuda_getDevice() == self._index:
+            status = function(*arguments)
+        if status == _NO_CONTEXT:
             with current(self._context):
-                checked(function(*arguments))
+                status = function(*arguments)
+        if status:
+            checked((driver.CUresult(status),))
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device.index)
+        return torch._C._cuda_getCurrentRawStream(self._index)
 
     def capture(self, stream: int) -> int:
         if stream == 0 or not checked(driver.cuStreamIsCapturing(stream)):
             return 0
         return 1 + int(driver.cuStreamGetCaptureInfo(stream)[2] or 0)
 
-    def mark(self, event: int, stream: int) -> None:
-        self._call(driver.cuEventRecord, self._events[event], stream)
+    def new_event(self) -> ctypes.c_void_p:
+        with current(self._context):
+            event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._events.append(ctypes.c_void_p(int(event)))
+        return self._events[-1]
 
-    def follow(self, event: int, stream: int) -> None:
-        self._call(driver.cuStreamWaitEvent, stream, self._events[event], 0)
+    def mark(self, event: Any, stream: int) -> None:
+        self._call(_libcuda().cuEventRecord, event, ctypes.c_void_p(stream))
+
+    def follow(self, event: Any, stream: int) -> None:
+        self._call(_libcuda().cuStreamWaitEvent, ctypes.c_void_p(stream), event, 0)
 
     def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:
         stream = torch.cuda.current_stream(self.device)
@@ -118,5 +134,5 @@ class CudaRuntime(Runtime):
 
     def unload(self) -> None:
         for event in self._events:
-            self._call(driver.cuEventDestroy, event)
-        self._call(driver.cuModuleUnload, self._module)
+            self._call(_libcuda().cuEventDestroy_v2, event)
+        self._call(_libcuda().cuModuleUnload, ctypes.c_void_p(self.module))
