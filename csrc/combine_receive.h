@@ -95,21 +95,20 @@ struct Terms {
   }
 };
 
-// A lane has all of a token's answers in flight at once, so with more of them it takes fewer bytes.
-using SumMover = RowCopy<ROW_BYTES, 1, TOP_K <= 8 ? 16 : 8>;
+// A lane has all of a token's answers in flight at once.
 constexpr int SUM_BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
 
 // `terms` holds those of the wave's first piece.
-template <Format FORMAT>
+template <Format FORMAT, class Mover>
 DEVICE void sum_answers(const CombineReceive& p, const Answers& answers, Terms& terms,
                         bool spoilt) {
-  for (PieceCursor<SumMover::PIECES> cursor; cursor.row < p.tokens;) {
+  for (PieceCursor<Mover::PIECES> cursor; cursor.row < p.tokens;) {
     const int token = cursor.row, piece = cursor.piece;
     const auto rows = terms.locate(p, answers, token, spoilt);
     const auto weights = terms.weights;
     cursor.advance();
     if (cursor.row < p.tokens) terms.load(p, cursor.row);
-    SumMover mover;
+    Mover mover;
     load_sum<FORMAT, SUM_BATCH>(mover, piece, rows, weights);
     mover.store(p.out + u64(token) * ROW_BYTES, nullptr, piece);
   }
@@ -142,15 +141,18 @@ struct Lease {
   }
 };
 
-template <Format FORMAT>
+// A lane sums WIDTH bytes. Fewer spread a small batch over more waves, and leave registers for more
+// answers.
+template <Format FORMAT, int WIDTH>
 DEVICE void receive_answers(const CombineReceive& p) {
+  using Mover = RowCopy<ROW_BYTES, 1, true, TOP_K <= 8 ? WIDTH : lesser(WIDTH, 8)>;
   SHARED Answers answers;
   await_earlier_kernels();
 
   constexpr bool MAY_PULL = IN_PLACE && FORMAT == PLAIN;
   SHARED Lease lease;
   Terms terms = {};
-  if (const PieceCursor<SumMover::PIECES> first; first.row < p.tokens) terms.load(p, first.row);
+  if (const PieceCursor<Mover::PIECES> first; first.row < p.tokens) terms.load(p, first.row);
   const u32 serial = *at<u32>(p.plan, plan::SERIAL), badly_sent = *at<u32>(p.plan, plan::SPOILT);
   if (MAY_PULL) lease.take(p.me);
   bool spoilt = false;
@@ -163,7 +165,7 @@ DEVICE void receive_answers(const CombineReceive& p) {
   // A second pass takes back what the first one stored.
   ROLLED
   do {
-    sum_answers<FORMAT>(p, answers, terms, spoilt);
+    sum_answers<FORMAT, Mover>(p, answers, terms, spoilt);
   } while (MAY_PULL && !spoilt && (spoilt = lease.was_broken(p.me, answers)));
   acknowledge(p.me, COMBINE, answers.inlets);
 }

@@ -8,7 +8,7 @@ struct ScaledCopy {
   static constexpr Wire WIRE = wire(FORMAT);
   static constexpr int PIECES = RowCopy<WIRE.data_bytes, MAX_DEPTH>::PIECES;
   static constexpr int PIECE_WORDS = greater(1, ceil_div(WIRE.scale_words(), PIECES));
-  RowCopy<WIRE.data_bytes, MAX_DEPTH> data;
+  RowCopy<WIRE.data_bytes, MAX_DEPTH, true> data;
   WaveArray<u32, PIECE_WORDS> words;
 
   template <class Visit>

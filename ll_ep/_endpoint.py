@@ -25,7 +25,7 @@ _KERNELS = {
     "dispatch_send": f"Q{_ROUTES}QQQQQI4x",
     "dispatch_receive": "QQQQQiIIIi4x",
     **{f"combine_send{form}": "QQI4x" for form in ("", "_fp8", "_sums", "_sums_fp8")},
-    **{f"combine_receive{form}": "QQQiI" for form in ("", "_fp8")},
+    **{f"combine_receive{form}": "QQQiI" for form in ("", "_few", "_fp8")},
     "combine_await_readers": "",
 }
 _PUT_KERNELS = {"prepare_staging": _ROUTES, "dispatch_put": "Q", "combine_put": "QQI4x"}
@@ -68,6 +68,8 @@ class Endpoint:
         self.events = [runtime.new_event() for _ in KINDS]
         self._views: dict[tuple[int, TensorForm], torch.Tensor] = {}
         self._grid = functools.cache(lambda work, tokens, share: work(layout, tokens).grid(share))
+        self._alone = True  # as of the last launch
+        self._few_tokens = _grids.few_tokens(layout)
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
         copies = any(heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct)
         self._put_work = _grids.copies if copies else _grids.one_block
@@ -105,8 +107,8 @@ class Endpoint:
             sharers = self.shape.world_size
         share = self.processors // sharers
         blocks, threads = self._grid(work, tokens, share)
-        alone = share >= self.runtime.processors
-        self._kernels[name](blocks, threads, stream, alone, self._me + values)
+        self._alone = share >= self.runtime.processors
+        self._kernels[name](blocks, threads, stream, self._alone, self._me + values)
 
     def send_dispatch(
         self,
@@ -191,7 +193,8 @@ class Endpoint:
         tokens, weights_at = call.dispatch.tokens, 0 if weights is None else weights.data_ptr()
         values = (call.dispatch.plan.data_ptr(), weights_at, out.data_ptr(), tokens, call.mode)
         self.schedule.received[COMBINE] += 1
-        name = "combine_receive" + "_fp8" * call.fp8
+        few = self._alone and tokens <= self._few_tokens  # spreading out needs the whole GPU
+        name = "combine_receive" + ("_fp8" if call.fp8 else "_few" * few)
         self._launch(name, _grids.combine_receive, tokens, stream, values)
 
     def drain(self, stream: int) -> None:

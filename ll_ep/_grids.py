@@ -8,6 +8,7 @@ from ._shape import ceil_div
 
 _BLOCK_SIZES = (256, 512, 1024)
 _BLOCK_BYTES = 4096  # the least work that is worth another block
+_FEW_BYTES = 2**18
 
 
 class Work(NamedTuple):
@@ -63,9 +64,13 @@ def row_numbers(layout: Layout, tokens: int) -> Work:
     return Work(ceil_div(max(tokens, 32) * layout.shape.top_k, _BLOCK_SIZES[0]), 0)
 
 
+def few_tokens(layout: Layout) -> int:
+    """Up to this many, a thread sums half as many bytes."""
+    return _FEW_BYTES // layout.shape.row_bytes
+
+
 def combine_receive(layout: Layout, tokens: int) -> Work:
     shape = layout.shape
     moved = tokens * shape.row_bytes
-    return Work(
-        ceil_div(moved * shape.top_k, _BLOCK_BYTES), moved // (16 if shape.top_k <= 8 else 8)
-    )
+    width = 16 if shape.top_k <= 8 and tokens > few_tokens(layout) else 8
+    return Work(ceil_div(moved * shape.top_k, _BLOCK_BYTES), moved // width)

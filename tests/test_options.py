@@ -52,7 +52,9 @@ def test_each_format_in_each_layout(local, device, rng, shape, unmapped):
 
 @mappings
 @pytest.mark.parametrize(
-    ("shape", "on_timeout"), [(SMALL, "raise"), (SMALL, "mask"), (ODD, "raise")], ids=str
+    ("shape", "on_timeout"),
+    [(SMALL, "raise"), (SMALL, "mask"), (ODD, "raise")],
+    ids=["small", "mask", "odd"],
 )
 def test_each_way_to_combine(local, device, rng, shape, on_timeout, unmapped):
     buffers = local(shape, device, unmapped=unmapped, in_place=IN_PLACE, on_timeout=on_timeout)

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <time.h>
 
-#define DEVICE inline __attribute__((always_inline))
+#define DEVICE inline
 #define SHARED
 #define UNROLLED
 #define ROLLED

@@ -22,7 +22,7 @@ struct WholeRow {
   DEVICE void load(const u8* row, int) { source = row; }
 };
 
-template <int BYTES, int MAX_DEPTH, int MAX_WIDTH = 16>
+template <int BYTES, int MAX_DEPTH, bool STREAMING = false, int MAX_WIDTH = 16>
 struct RowCopy : WholeRow {
   DEVICE void encode(float) {}
   DEVICE void store(u8* row, u8*, int) const { memcpy(row, source, BYTES); }

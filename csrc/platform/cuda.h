@@ -180,11 +180,19 @@ DEVICE void load_words(u32 (&word)[2], const u8* from) {
                : "l"(from), "l"(evict_first())
                : "memory");
 }
+template <bool STREAMING>
 DEVICE void store_words(u8* to, const u32 (&word)[4]) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]),
-               "r"(word[2]), "r"(word[3])
-               : "memory");
+  if constexpr (STREAMING) {
+    asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]),
+                 "r"(word[1]), "r"(word[2]), "r"(word[3])
+                 : "memory");
+  } else {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]),
+                 "r"(word[2]), "r"(word[3])
+                 : "memory");
+  }
 }
+template <bool STREAMING>
 DEVICE void store_words(u8* to, const u32 (&word)[2]) {
   asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(word[0]), "r"(word[1]) : "memory");
 }

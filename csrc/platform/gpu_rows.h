@@ -19,8 +19,9 @@ struct Packet {
     if constexpr (BYTES == 1) word[0] = *from;
   }
 
+  template <bool STREAMING>
   DEVICE void store(u8* to) const {
-    if constexpr (BYTES >= 8) store_words(to, word);
+    if constexpr (BYTES >= 8) store_words<STREAMING>(to, word);
     if constexpr (BYTES == 4) *(u32*)to = word[0];
     if constexpr (BYTES == 2) *(u16*)to = word[0];
     if constexpr (BYTES == 1) *to = word[0];
@@ -43,8 +44,9 @@ struct Packet {
   }
 };
 
-// A lane has up to MAX_DEPTH loads in flight.
-template <int BYTES, int MAX_DEPTH, int MAX_WIDTH = 16>
+// A lane has up to MAX_DEPTH loads in flight. Stores are STREAMING unless one of these kernels is
+// about to read them back.
+template <int BYTES, int MAX_DEPTH, bool STREAMING = false, int MAX_WIDTH = 16>
 struct RowCopy {
   static constexpr int WIDTH = lesser(MAX_WIDTH, access_width(BYTES));
   static constexpr int PIECES = ceil_div(BYTES, WIDTH * WAVE * MAX_DEPTH);
@@ -71,7 +73,7 @@ struct RowCopy {
   DEVICE void store(u8* row, u8*, int piece) const {
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
-      if (inside(piece, i)) packets[i].store(row + offset(piece, i));
+      if (inside(piece, i)) packets[i].template store<STREAMING>(row + offset(piece, i));
     }
   }
 };
@@ -135,7 +137,7 @@ struct RowQuantizer {
   // scales.
   DEVICE void store(u8* data, u8* scales, int piece) const {
     const int index = piece * WAVE + lane(), group = index / (WIRE.group / CHANNELS);
-    if (inside(piece, 0)) codes.store(data + index * sizeof codes);
+    if (inside(piece, 0)) codes.template store<true>(data + index * sizeof codes);
     if (index % (WIRE.group / CHANNELS) != 0) return;
     if constexpr (HAS_FLOAT_SCALES<FORMAT>) {
       if (inside(piece, 0)) ((u32*)scales)[group] = scale;
@@ -179,7 +181,8 @@ DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>&
   u32 remaining = wave_or(lane() < TOP_K && rows.mine[0] ? 1u << lane() : 0);
   if (BATCH < lesser(TOP_K, 8) && lane() < TOP_K && rows.mine[0]) {  // for the later batches
     constexpr int PIECE_BYTES = DEPTH * Mover::WIDTH * WAVE;
-    prefetch(rows.mine[0] + piece * PIECE_BYTES, lesser(PIECE_BYTES, ROW_BYTES - piece * PIECE_BYTES));
+    prefetch(rows.mine[0] + piece * PIECE_BYTES,
+             lesser(PIECE_BYTES, ROW_BYTES - piece * PIECE_BYTES));
   }
   do {
     Addend<FORMAT, Mover::WIDTH> addends[BATCH][DEPTH] = {};
