@@ -168,7 +168,8 @@ DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
   }
   if (lane() != 0) return;
   *at<u32>(p.plan, plan::SPOILT) = spoilt;
-  *at<u32>(p.plan, plan::SERIAL) = delivery.inlets.epoch;
+  // The other serial warns any peer that has not seen the mismatch for itself.
+  *at<u32>(p.plan, plan::SERIAL) = spoilt ? ~delivery.inlets.epoch : delivery.inlets.epoch;
 }
 
 DEVICE void dispatch_receive(const DispatchReceive& p) {

@@ -69,8 +69,7 @@ DEVICE void send_manifest(const DispatchSend& p, int peer, const Outlets& outlet
   if (outlets.heaps[peer]) set_tag(outlets.heaps[peer], p.me, DISPATCH, outlets.epoch, tag);
 }
 
-// One piece of one token, on its way through a wave. A piece is about the same number of bytes
-// whether it is quantized here or only copied.
+// One piece of one token, on its way through a wave.
 template <Format FORMAT, bool QUANTIZING>
 struct OutgoingPiece {
   static constexpr Wire WIRE = wire(FORMAT);

@@ -255,7 +255,7 @@ class Buffer:
             end.runtime.keep([origin.plan])
         unchanged = quant is None and by_token == form.by_rank
         pulled = unchanged and origin.input is not None and origin.input.data_ptr() == y.data_ptr()
-        call = Combine(origin, by_token, quant is not None, pulled)
+        call = Combine(origin, by_token, quant is not None, pulled, origin.in_place)
         end.send_combine(stream, call, _arguments.aligned(y))
         origin.spent = origin.in_place
         receive = functools.partial(_exchange.receive_combine, end, call, topk_weights, out, stream)

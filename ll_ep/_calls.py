@@ -41,6 +41,7 @@ class Combine:
     by_token: bool
     fp8: bool
     pulled: bool  # peers read y in place
+    releases: bool  # the dispatch's slots
 
     @property
     def mode(self) -> int:

@@ -72,7 +72,7 @@ def receive_combine(
     if sums is None or not is_aligned(sums):
         sums = end.new_rows((dispatch.tokens, end.shape.hidden))
     end.receive_combine(stream, call, weights, sums)
-    if dispatch.spent:  # every peer has answered, and it read this rank's rows before it did
+    if call.releases:  # every peer has answered, and it read this rank's rows before it did
         schedule.rows.release(dispatch.rows_slot, schedule.received[COMBINE])
         schedule.inputs.release(dispatch.input_slot, schedule.received[COMBINE])
     return sums if out is None or out is sums else out.copy_(sums)

@@ -197,6 +197,15 @@ def test_ranks_that_disagree_on_quant(local, device, rng, unmapped):
     assert_round_trip(buffers, everyones)
 
 
+def test_a_mismatch_that_one_rank_cannot_see_still_spoils_its_tokens(ranks, rng, monkeypatch):
+    buffers, everyones = ranks(on_timeout="mask"), batches(SMALL, rng)
+    ignore_reports(buffers, monkeypatch)
+    buffers[0].mask(3)
+    buffers[3].mask(0)
+    received = wait_all(send_all(buffers[:3], everyones) + send_all(buffers[3:], everyones, "fp8"))
+    assert all(out.isnan().all() for out in wait_all(return_all(buffers, received)))
+
+
 @mappings
 def test_ranks_that_combine_different_dispatches(local, device, rng, unmapped):
     buffers = local(SMALL, device, unmapped=unmapped)

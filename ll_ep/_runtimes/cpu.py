@@ -18,7 +18,7 @@ from . import cache
 from .base import Kernel, Program, Runtime, Values
 
 _FLAGS = (
-    "-std=c++17 -O3 -march=native -fPIC -shared -pthread -fno-strict-aliasing "
+    "-std=c++17 -O2 -ftree-vectorize -march=native -fPIC -shared -pthread -fno-strict-aliasing "
     "-ffp-contract=off -fno-trapping-math"
 )
 
