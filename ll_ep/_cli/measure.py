@@ -1,5 +1,6 @@
 """One column of a benchmark: every figure for one number of tokens."""
 
+import functools
 import struct
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,15 @@ from .trips import RoundTrip, Streams
 from .workload import Tokens
 
 Times = dict[str, dict[str, float]]
+
+
+@functools.cache
+def _microseconds_per_byte(device: torch.device) -> float:
+    """Read or written, by a copy that is too large for any cache."""
+    on_gpu = device.type == "cuda"
+    source, target = torch.ones((2, 2**28 if on_gpu else 2**26), dtype=torch.uint8, device=device)
+    clock = (GraphClock if on_gpu else HostClock)(4, 3, lambda: None)
+    return min(clock.total([lambda: target.copy_(source)])) / (2 * len(source))
 
 
 class Measurement:
@@ -59,7 +69,8 @@ class Measurement:
         )
         trip, clock = RoundTrip(buffers, self.batches, self.recipe), self._trip_clock()
         calls: list[Sequence[Step]] = [trip.dispatch, trip.combine]
-        host = HostClock(1, self.args.repeats, self.job.group.barrier).each(trip.whole_calls())
+        counts = (self.args.iterations, self.args.repeats, self.job.group.barrier)
+        host = HostClock(*counts).each(trip.whole_calls()) if self.on_gpu else []
         buffers[0].check()
 
         trip.streams = self.streams
@@ -77,7 +88,7 @@ class Measurement:
             samples["combine"] = clock.total(trip.combine)
 
         times = {name: self._percentiles(values, self.divisor) for name, values in samples.items()}
-        for kind, values in zip(("dispatch", "combine"), host if self.on_gpu else [], strict=False):
+        for kind, values in zip(("dispatch", "combine"), host, strict=False):
             times[f"host_{kind}"] = self._percentiles(values, len(buffers))
         traffic = Traffic.of(self.shape, self.batches, self.recipe)
         messages, put_bytes = (puts / self.shape.world_size).tolist()  # type: ignore[union-attr]
@@ -91,18 +102,12 @@ class Measurement:
 
     def _floor(self, buffer: Buffer, moved: int) -> float:
         """The time to copy as many bytes, or to launch four empty kernels if that is longer."""
-        runtime, clock = buffer._endpoint.runtime, self._clock()
-        clock.iterations, clock.repeats = 4, 3
-        source, target = torch.ones(
-            (2, 2**28 if self.on_gpu else 2**25), dtype=torch.uint8, device=buffer.device
-        )
-        per_byte = np.median(clock.total([lambda: target.copy_(source)])) / (2 * len(source))
-        empty, zero = runtime.kernel("ll_ep_delay", struct.Struct("Q")), source[:4].zero_()
-        launch = clock.total(
-            [lambda: empty(1, 1, runtime.stream(), False, (zero.data_ptr(),))] * 40
-        )
+        runtime, zero = buffer._endpoint.runtime, torch.zeros(1, device=buffer.device)
+        empty = runtime.kernel("ll_ep_delay", struct.Struct("Q"))
+        launches = [lambda: empty(1, 1, runtime.stream(), False, (zero.data_ptr(),))] * 4
         sharing = self.shape.world_size if self.streams else 1
-        return round(float(max(sharing * moved * per_byte, np.median(launch) / 10)), 2)
+        copying = sharing * moved * _microseconds_per_byte(buffer.device)
+        return round(max(copying, min(self._clock().total(launches))), 2)
 
     def baseline(self) -> tuple[str, dict[str, float]]:
         parts = (self.shape, self.own_tokens, self.recipe.quant)

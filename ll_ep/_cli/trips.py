@@ -34,6 +34,7 @@ class RoundTrip:
         self.buffers, self.recipe = buffers, recipe
         self.streams: Streams = ()
         self.inputs = [recipe.dispatch_arguments(batches[b.rank], b.device) for b in buffers]
+        self.options = recipe.combine_arguments()
         self.dispatch: list[Step] = [self.send_dispatch, self.receive_dispatch]
         self.combine: list[Step] = [self.send_combine, self.receive_combine]
         # The experts run once. Their answers stay valid, as every round trip has the same tokens.
@@ -55,7 +56,7 @@ class RoundTrip:
     def _combine(self, i: int, async_op: Any) -> Any:
         buffer, recv = self.buffers[i], self.received[i]
         y = buffer.combine_input(recv) if self.recipe.combine_input else self.y[i]
-        return buffer.combine(y, recv, **self.recipe.combine_arguments(), async_op=async_op)
+        return buffer.combine(y, recv, **self.options, async_op=async_op)
 
     def send_dispatch(self) -> None:
         self.received: list[Any] = []  # frees the last result first, as a model's layer would
