@@ -8,6 +8,7 @@ EXTRAS ?= test,lint,mpi,plot$(if $(GPU),$(comma)cuda)
 # Without a GPU, any build of this version serves; a CPU build is used where the index has one.
 TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
+WORKERS := -n auto --maxprocesses 14 --dist worksteal
 
 .PHONY: verify test test-gpu bench lint
 
@@ -15,10 +16,10 @@ verify: $(READY)
 	$(BIN)/ll-ep verify
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q $(WORKERS)
 
 test-gpu: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m gpu
+	$(BIN)/python -m pytest -q $(WORKERS) -m gpu
 
 bench: $(READY)
 	$(BIN)/ll-ep bench

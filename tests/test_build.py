@@ -4,13 +4,15 @@ import importlib.util
 import os
 import shutil
 import stat
+import subprocess
 
 import pytest
 from helpers import PAIR, assert_round_trip, batches
 
 import ll_ep
 from ll_ep._cli import main
-from ll_ep._runtimes import cache
+from ll_ep._layout import Layout
+from ll_ep._runtimes import Program, cache, cpu
 
 SHAPE = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
 needs_cuda_extra = pytest.mark.skipif(
@@ -47,6 +49,13 @@ def test_a_folder_built_ahead_of_time_serves_as_the_cache(
     monkeypatch.setenv("LL_EP_CACHE", str(shutil.move(tmp_path / "built", tmp_path / "moved")))
     monkeypatch.setattr(cache, "_publish", lambda *_: pytest.fail("compiled again"))
     assert_round_trip(local(PAIR, device), batches(PAIR, rng))
+
+
+def test_libraries_of_two_shapes_share_no_symbol():
+    """A shared scratch buffer would have the size of whichever shape was loaded first."""
+    command = ["nm", "--dynamic", "--defined-only", "--demangle", cpu.build(Program(Layout(PAIR)))]
+    symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "ll_ep_combine_receive" in symbols and "ll_ep::" not in symbols
 
 
 def test_the_cache_is_private_and_replaces_damaged_entries(tmp_path):

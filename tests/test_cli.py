@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import ll_ep
 from ll_ep._cli import main, soak
+from ll_ep._formats import PLAIN
 
 LL_EP = [sys.executable, "-m", "ll_ep"]
 SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
@@ -97,8 +98,9 @@ def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, 
 
     def corrupting(end, *arguments):
         if end.rank == 2:
-            area = end.layout.heap[region]
-            end.memory[area.offset + 10 : area.end : end.layout.row_stride] ^= 4
+            area, wire = end.layout.heap[region], end.layout.wires[PLAIN]
+            stride = wire.token_stride if region == "inbox" else wire.stride
+            end.memory[area.offset + 10 : area.end : stride] ^= 4
         return receive(end, *arguments)
 
     monkeypatch.setattr(ll_ep._endpoint.Endpoint, half, corrupting)

@@ -105,6 +105,8 @@ def several_buffers(group, device, transport, seed):
         gc.collect()
         descriptor_counts.append(sum(name.startswith(("/memfd", "/dev/")) for name in open_files()))
         assert heaps_in_use() == []
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    assert all(line.endswith("(deleted)") for line in maps if "/dev/shm/mps_shm" in line)
     assert descriptor_counts[1] == descriptor_counts[2]
 
 

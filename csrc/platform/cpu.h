@@ -10,9 +10,10 @@
 #define SHARED
 #define UNROLLED
 #define ROLLED
-#define KERNEL(name, Params, ...)                                         \
-  extern "C" void ll_ep_##name(const ll_ep::Params* params, int blocks) { \
-    ll_ep::launch(blocks, [&] { ll_ep::__VA_ARGS__(*params); });          \
+#define KERNEL(name, Params, ...)                                                                  \
+  extern "C" __attribute__((visibility("default"))) void ll_ep_##name(const ll_ep::Params* params, \
+                                                                      int blocks) {                \
+    ll_ep::launch(blocks, [&] { ll_ep::__VA_ARGS__(*params); });                                   \
   }
 
 // Launches come from Python, whose interpreter exports these.

@@ -88,71 +88,81 @@ def _first_difference(got: torch.Tensor, expected: torch.Tensor) -> tuple[int, i
     return row, column, f"got {got[row, column].item()}, expected {expected[row, column].item()}"
 
 
-def _rows_by_expert(recv: Received) -> list[Any]:
-    """For each local expert, the index of its rows in the result."""
-    counts = recv.counts.tolist()
-    if recv.topk_idx is not None:
-        ids = recv.topk_idx.cpu()
-        return [(ids == local).any(1).nonzero().flatten() for local in range(len(counts))]
-    if recv.offsets is not None:
-        starts = [0, *recv.offsets.tolist()]
-        return [slice(start, start + count) for start, count in zip(starts, counts, strict=False)]
-    return [(local, slice(count)) for local, count in enumerate(counts)]
+class Arrivals:
+    """The valid rows of a result, expert after expert, fetched to the CPU in one go."""
 
+    def __init__(self, buffer: Buffer, recv: Received) -> None:
+        self.buffer, self.recv, self.counts = buffer, recv, recv.counts.tolist()
+        self.ids = None if recv.topk_idx is None else recv.topk_idx.cpu()
+        by_expert = self._rows_by_expert()
+        self.sizes = list(map(len, by_expert))
+        self.rows = torch.cat([torch.zeros(0, dtype=torch.int64), *by_expert])
+        rows, capacity = self.rows.to(buffer.device), recv._form.rows[-1]
+        self.index = (rows // capacity, rows % capacity) if recv.x.ndim == 3 else (rows,)
+        scales = [] if recv.scales is None else [recv._form.scales_by_row(recv.scales)]
+        self.parts = [self._fetch(tensor) for tensor in (recv.x, *scales)]
+        self.origins = self._fetch(torch.stack([recv.src_rank, recv.src_token], -1))
 
-def _parts(recv: Received) -> Callable[[Any], list[torch.Tensor]]:
-    """A way to get the data, and the scales if any, of some rows."""
-    tensors = [recv.x] + ([] if recv.scales is None else [recv._form.scales_by_row(recv.scales)])
-    return lambda index: [_bits(tensor)[index].view(tensor.dtype) for tensor in tensors]
+    def _rows_by_expert(self) -> list[torch.Tensor]:
+        experts, offsets = range(len(self.counts)), self.recv.offsets
+        if self.ids is not None:
+            return [(self.ids == local).any(1).nonzero().flatten() for local in experts]
+        starts = [local * self.recv.x.shape[1] for local in experts]
+        starts = starts if offsets is None else [0, *offsets.tolist()]
+        return [starts[local] + torch.arange(self.counts[local]) for local in experts]
 
+    def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _bits(tensor)[self.index].cpu().contiguous().view(tensor.dtype)
 
-def _dispatch_faults(
-    buffer: Buffer, recv: Received, batches: Sequence[Tokens], recipe: Recipe
-) -> Iterator[str]:
-    x, ids = [batch.x for batch in batches], [batch.topk_idx for batch in batches]
-    origins, parts = torch.stack([recv.src_rank, recv.src_token], -1).cpu(), _parts(recv)
-    experts = zip(buffer.local_experts, _rows_by_expert(recv), recv.counts.tolist(), strict=True)
-    for expert, index, count in experts:
-        rows = reference.dispatch(x, ids, expert)
-        sources = torch.stack([rows.src_rank, rows.src_token], 1).tolist()
-        where = f"dispatch on rank {buffer.rank}, expert {expert}"
-        if (got := origins[index].tolist()) != sources or count != len(sources):
-            yield f"{where}: got {count} rows (rank, token) {got}, expected {sources}"
-        elif count:
-            scale = recipe.scale_on(rows.x.device)
-            right = reference.quantize(rows.x, recipe.quant, scale) if recipe.quant else [rows.x]
-            for unit, part, expected in zip(
-                ("channel", "scale"), parts(index), right, strict=False
-            ):
-                if fault := _first_difference(part.cpu(), expected):
-                    rank, token = sources[fault[0]]
-                    yield f"{where}, token {token} of rank {rank}, {unit} {fault[1]}: {fault[2]}"
+    def _per_expert(self, *tensors: torch.Tensor) -> Iterator[tuple[Any, ...]]:
+        pieces = (tensor.split(self.sizes) if self.sizes else () for tensor in tensors)
+        return zip(self.buffer.local_experts, *pieces, strict=True)
 
+    def faults(self, batches: Sequence[Tokens], recipe: Recipe) -> Iterator[str]:
+        x, ids = [batch.x for batch in batches], [batch.topk_idx for batch in batches]
+        received = self._per_expert(self.origins, *self.parts)
+        for (expert, origins, *parts), count in zip(received, self.counts, strict=True):
+            rows = reference.dispatch(x, ids, expert)
+            sources = torch.stack([rows.src_rank, rows.src_token], 1).tolist()
+            where = f"dispatch on rank {self.buffer.rank}, expert {expert}"
+            if (got := origins.tolist()) != sources or count != len(sources):
+                yield f"{where}: got {count} rows (rank, token) {got}, expected {sources}"
+            elif count:
+                scale = recipe.scale_on(rows.x.device)
+                right = (
+                    reference.quantize(rows.x, recipe.quant, scale) if recipe.quant else [rows.x]
+                )
+                for unit, part, expected in zip(("channel", "scale"), parts, right, strict=False):
+                    if fault := _first_difference(part, expected):
+                        (rank, token), column, values = sources[fault[0]], *fault[1:]
+                        yield f"{where}, token {token} of rank {rank}, {unit} {column}: {values}"
 
-def apply_experts(buffer: Buffer, recv: Received, expert: Expert, recipe: Recipe) -> torch.Tensor:
-    """The `y` for a result. It works on valid rows only."""
-    form, parts, scale = recv._form, _parts(recv), recipe.scale_on(buffer.device)
-    y = buffer.combine_input(recv) if recipe.combine_input else form.answers.allocate(buffer.device)
-    answers = []
-    for global_id, index in zip(buffer.local_experts, _rows_by_expert(recv), strict=True):
-        rows, *scales = parts(index)
-        if recipe.quant and len(rows):
-            rows = reference.dequantize(rows, scales[0], y.dtype, recipe.quant, scale)
-        if len(rows):
-            answers.append((global_id, index, expert(global_id, rows[:, : y.shape[-1]])))
-    if recv.topk_idx is None or recv.topk_weights is None:
-        for _, index, rows in answers:
-            y[index] = rows
+    def answers(self, expert: Expert, recipe: Recipe) -> torch.Tensor:
+        """The `y` for the result."""
+        buffer, recv, form = self.buffer, self.recv, self.recv._form.answers
+        y = buffer.combine_input(recv) if recipe.combine_input else form.allocate(buffer.device)
+        if not len(self.rows):
+            return y
+        rows = self.parts[0]
+        if recipe.quant:
+            scale = recipe.scale_on(rows.device)
+            rows = reference.dequantize(rows, self.parts[1], y.dtype, recipe.quant, scale)
+        answers = torch.cat([expert(*each) for each in self._per_expert(rows[:, : y.shape[-1]])])
+        if self.ids is not None and recv.topk_weights is not None:
+            answers = self._summed(answers, self.ids, recv.topk_weights.cpu())
+        y[self.index] = answers.to(buffer.device)
         return y
-    # By rank, the experts' side sums each token's answers.
-    valid = (recv.topk_idx >= 0).any(1)
-    places, ids = valid.cumsum(0) - 1, recv.topk_idx[valid]
-    terms = y.new_zeros((*ids.shape, y.shape[1]))
-    for global_id, index, rows in answers:
-        row, k = (recv.topk_idx[index] == global_id - buffer.local_experts.start).nonzero().T
-        terms[places[index][row], k] = rows[row]
-    y[valid] = reference.combine(terms, ids, recv.topk_weights[valid])
-    return y
+
+    def _summed(
+        self, answers: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """By rank, the experts' side sums each token's answers. Each gets its token's sum."""
+        tokens, places = self.rows.unique(return_inverse=True)
+        experts = torch.repeat_interleave(torch.tensor(self.sizes))
+        answer, k = (ids[self.rows] == experts[:, None]).nonzero().T
+        terms = answers.new_zeros((len(tokens), ids.shape[1], answers.shape[1]))
+        terms[places[answer], k] = answers[answer]
+        return reference.combine(terms, ids[tokens], weights[tokens])[places]
 
 
 def checked_round_trip(
@@ -168,8 +178,9 @@ def checked_round_trip(
     faults: list[str] = []
     returning = []
     for buffer, recv in zip(buffers, [pending.wait() for pending in sent], strict=True):
-        faults += _dispatch_faults(buffer, recv, batches, recipe)
-        y = apply_experts(buffer, recv, expert, recipe)
+        arrivals = Arrivals(buffer, recv)
+        faults += arrivals.faults(batches, recipe)
+        y = arrivals.answers(expert, recipe)
         out = torch.full_like(batches[buffer.rank].x, torch.nan, device=buffer.device)
         options = recipe.combine_arguments()
         returning.append(buffer.combine(y, recv, **options, out=out, async_op=True))

@@ -41,7 +41,7 @@ class RoundTrip:
         self.send_dispatch()
         self.receive_dispatch()
         self.y = self._on_each(
-            lambda i: checks.apply_experts(buffers[i], self.received[i], checks.identity, recipe)
+            lambda i: checks.Arrivals(buffers[i], self.received[i]).answers(checks.identity, recipe)
         )
         self.first_received = self.received
         self.send_combine()

@@ -30,7 +30,7 @@ def fetch(
     try:
         prepare(directory)
         if not _is_sound(path):
-            with _turn_to_build(path):
+            with turn(path):  # saves the other ranks the work; without it they are only slower
                 if not _is_sound(path):
                     _publish(path, build())
     except OSError as error:
@@ -65,12 +65,13 @@ def _is_sound(path: Path) -> bool:
     return digest == content[-_DIGEST_BYTES:] and _is_trusted(path)
 
 
-def _turn_to_build(path: Path) -> contextlib.ExitStack:
-    """Saves the other ranks the work. Building without the lock is only slower."""
-    turn = contextlib.ExitStack()
-    with contextlib.suppress(filelock.Timeout, NotImplementedError):
-        turn.enter_context(filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS, mode=0o600))
-    return turn
+def turn(path: Path) -> contextlib.ExitStack:
+    """Waits for this user's other processes to finish with `path`, but not for ever."""
+    held = contextlib.ExitStack()
+    prepare(path.parent)
+    with contextlib.suppress(filelock.Timeout, NotImplementedError, PermissionError):
+        held.enter_context(filelock.FileLock(f"{path}.lock", timeout=_LOCK_SECONDS, mode=0o600))
+    return held
 
 
 def _publish(path: Path, binary: bytes) -> None:

@@ -17,9 +17,10 @@ from .._errors import Error
 from . import cache
 from .base import Kernel, Program, Runtime, Values
 
+# Symbols are hidden because the loader would merge the static data of two shapes' libraries.
 _FLAGS = (
     "-std=c++17 -O2 -ftree-vectorize -march=native -fPIC -shared -pthread -fno-strict-aliasing "
-    "-ffp-contract=off -fno-trapping-math"
+    "-fvisibility=hidden -ffp-contract=off -fno-trapping-math"
 )
 
 

@@ -3,13 +3,14 @@
 The library is never finalised, since that waits for every rank.
 """
 
+import contextlib
 import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from .._errors import Error
-from .._runtimes import Runtime
+from .._runtimes import Runtime, cache
 from . import gpus
 from .base import Heap, Transport
 from .symmetric import ALIGNMENT, SymmetricPool
@@ -47,6 +48,11 @@ def _hold_reference() -> None:
     """NVSHMEM counts initialisations, so now no other library's finalize frees our heaps."""
     attributes = bindings().InitAttr()
     bindings().hostlib_init_attr(0, attributes.ptr)
+
+
+def _unlink_if_mapped(path: Path) -> None:
+    if any(line.endswith(f" {path}") for line in Path("/proc/self/maps").read_text().splitlines()):
+        path.unlink(missing_ok=True)
 
 
 class Nvshmem(Transport):
@@ -87,7 +93,21 @@ class Nvshmem(Transport):
 
         unique, attributes = group.share(unique_id)[0], api.InitAttr()
         api.set_attr_uniqueid_args(group.rank, group.size, unique.ptr, attributes.ptr)
-        group.attempt(lambda: api.hostlib_init_attr(api.Flags.INIT_WITH_UNIQUEID, attributes.ptr))
+        with group.attempt(self._claim_slab):
+            group.attempt(
+                lambda: api.hostlib_init_attr(api.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
+            )
+
+    def _claim_slab(self) -> contextlib.ExitStack:
+        """For ranks that share a GPU without MPS, NVSHMEM makes a file in shared memory, whose name
+        is the same in every job. So jobs take turns to start, and each unlinks its own."""
+        claim, rank = contextlib.ExitStack(), self.group.rank
+        sharers = [peer for peer, site in enumerate(self.sites) if site.gpu == self.sites[rank].gpu]
+        if len(sharers) > 1 and sharers[0] == rank:
+            slab = Path(f"/dev/shm/mps_shm_{rank}")
+            claim.enter_context(cache.turn(cache.default_directory() / slab.name))
+            claim.callback(_unlink_if_mapped, slab)
+        return claim
 
     def start(self) -> list[bool]:
         running = self.group.share(_is_running)
