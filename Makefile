@@ -8,7 +8,7 @@ EXTRAS ?= test,lint,mpi,plot$(if $(GPU),$(comma)cuda)
 # Without a GPU, any build of this version serves; a CPU build is used where the index has one.
 TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
-WORKERS := -n auto --maxprocesses 14 --dist worksteal
+WORKERS := -n auto --maxprocesses 12 --dist worksteal
 
 .PHONY: verify test test-gpu bench lint
 

@@ -55,3 +55,4 @@ def local():
     yield make
     for buffer in made:
         buffer.close()
+    torch.cuda.empty_cache()  # other tests share the GPU
