@@ -147,6 +147,22 @@ def test_outputs_supplied_by_the_caller(local, device, rng, placement, quant):
     )
 
 
+@mappings
+def test_supplied_outputs_with_async_calls(local, device, rng, unmapped):
+    buffers, everyones = local(SMALL, device, unmapped=unmapped), batches(SMALL, rng)
+    outs = [
+        (recv.x, recv.scales) for recv in wait_all(send_all(buffers, batches(SMALL, rng), "fp8"))
+    ]
+    calls = zip(buffers, everyones, outs, strict=True)
+    sent = [
+        b.dispatch(*batch.to(device), quant="fp8", out=out, async_op=True)
+        for b, batch, out in calls
+    ]
+    assert sent[0].wait().x is outs[0][0]
+    for out, batch in zip(wait_all(return_all(buffers, wait_all(sent))), everyones, strict=True):
+        assert_same_bits(out, expected(batch, "fp8"))
+
+
 def test_bad_options(local, device, rng):
     (buffer,) = local(dataclasses.replace(PAIR, world_size=1), device)
     batch = tokens(PAIR, 8, rng).to(device)
