@@ -114,6 +114,9 @@ def _check_output(name: str, tensor: Any, form: TensorForm, device: torch.device
     check_tensor(name, tensor, form.size, (form.dtype,), device, "a result's", form.strides)
     if not is_aligned(tensor):
         raise ValueError(f"{name} starts at {tensor.data_ptr():#x}; pass a 16-byte aligned tensor")
+    room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
+    if room < form.size[0] * form.strides[0]:
+        raise ValueError(f"{name} lacks the padding of its last row; slice it from a wider tensor")
 
 
 def check_outputs(

@@ -163,6 +163,15 @@ def test_supplied_outputs_with_async_calls(local, device, rng, unmapped):
         assert_same_bits(out, expected(batch, "fp8"))
 
 
+def test_a_supplied_output_needs_the_padding_of_its_last_row(local, rng):
+    buffers, recipe = local(ODD, "cpu", in_place=IN_PLACE), Recipe("nvfp4", layout="rank")
+    recv = wait_all(send_all(buffers, batches(ODD, rng), recipe))[0]
+    tight = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in (recv.x, recv.scales)]
+    arguments = recipe.dispatch_arguments(tokens(ODD, 1, rng), "cpu")
+    with pytest.raises(ValueError, match="padding of its last row"):
+        buffers[0].dispatch(**arguments, out=tuple(tight), async_op=True)
+
+
 def test_bad_options(local, device, rng):
     (buffer,) = local(dataclasses.replace(PAIR, world_size=1), device)
     batch = tokens(PAIR, 8, rng).to(device)

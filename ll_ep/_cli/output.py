@@ -14,7 +14,7 @@ def guarded(action: Callable[[], int], speaker: str = "ll-ep") -> int:
     try:
         return action()
     except (Error, ValueError, OSError, MemoryError) as error:
-        print(f"{speaker}: error: {error}", file=sys.stderr, flush=True)
+        sys.stderr.write(f"{speaker}: error: {error}\n")  # in one piece, as ranks share stderr
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         return 130

@@ -81,8 +81,8 @@ def _checks(args: Namespace) -> list[Check]:
         known = Tokens(x, tokens.topk_idx, torch.ones_like(tokens.topk_weights))
         # Summing in two steps or quantizing would round on the way.
         recipe = replace(options.recipe(args, "none"), reduce="exact", combine_quant=None)
-        expected = None if recipe.sums_locally else _times_k
-        chosen.append(Check("known values", known, recipe, checks.identity, expected))
+        recipe = checks.Recipe() if recipe.sums_locally else recipe
+        chosen.append(Check("known values", known, recipe, checks.identity, _times_k))
     for quant in args.quant if args.mode != "known" else []:
         name = "reference" if quant == "none" else f"reference, {quant}"
         chosen.append(Check(name, tokens, options.recipe(args, quant), checks.distinct))
