@@ -78,11 +78,8 @@ def connect_in_process(settings: Settings) -> list[Endpoint]:
         )
     ranks = range(settings.shape.world_size)
     layout = settings.layout(staging=bool(settings.unmapped))
-    runtime, endpoints, still_open = (
-        _runtimes.load(Program(layout), settings.device),
-        [],
-        set(ranks),
-    )
+    runtime = _runtimes.load(Program(layout), settings.device)
+    endpoints, still_open = [], set(ranks)
 
     def close(rank: int) -> None:
         still_open.remove(rank)

@@ -81,6 +81,7 @@ class Endpoint:
             name: runtime.kernel(f"ll_ep_{name}", struct.Struct(_RANK + fields))
             for name, fields in (_KERNELS | _PUT_KERNELS if layout.staged else _KERNELS).items()
         }
+        self._delay = runtime.kernel("ll_ep_delay", struct.Struct("Q"))
         self.wipe()
 
     def require_open(self) -> None:
@@ -201,6 +202,10 @@ class Endpoint:
         """Enqueues a wait for this rank's puts."""
         if self.layout.staged:
             self._launch("prepare_staging", _grids.one_block, 0, stream, _NO_ROUTES)
+
+    def delay(self, nanoseconds: torch.Tensor) -> None:
+        """Holds the current stream up for the int32 that the tensor holds when that runs."""
+        self._delay(1, 1, self.runtime.stream(), False, (nanoseconds.data_ptr(),))
 
     def wipe(self) -> None:
         """Returns to the initial state. No rank may have a kernel running or a put in flight."""

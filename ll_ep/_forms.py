@@ -24,11 +24,8 @@ class TensorForm:
 
     def allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
         """Allocating from a model tensor skips a microsecond of argument parsing."""
-        model, size, strides = (
-            torch.empty(0, dtype=self.dtype, device=device),
-            self.size,
-            self.strides,
-        )
+        model = torch.empty(0, dtype=self.dtype, device=device)
+        size, strides = self.size, self.strides
         if len(size) == 2 and strides[0] > size[1]:  # the last row gets its padding too
             return lambda: model.new_empty((size[0], strides[0]))[:, : size[1]]
         return functools.partial(model.new_empty_strided, size, strides)

@@ -1,7 +1,6 @@
 """One column of a benchmark: every figure for one number of tokens."""
 
 import functools
-import struct
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +36,7 @@ class Measurement:
         self.job, self.args, self.shape, self.batches = job, job.args, shape, batches
         self.recipe, self.on_gpu = job.args.recipe, job.device.type == "cuda"
         self.own_tokens = batches[job.group.rank].to(job.device)
+        self.counts = (self.args.iterations, self.args.repeats, job.group.barrier)
         concurrent = self.args.method == "concurrent"
         self.streams: Streams = [torch.cuda.Stream() for _ in batches] if concurrent else []
         self.divisor = shape.world_size if self.args.method == "phased" else 1
@@ -44,8 +44,7 @@ class Measurement:
         self.has_own_gpu = len(gpus) == shape.world_size
 
     def _clock(self, streams: Streams = ()) -> GraphClock | HostClock:
-        counts = (self.args.iterations, self.args.repeats, self.job.group.barrier)
-        return GraphClock(*counts, streams) if self.on_gpu else HostClock(*counts)
+        return GraphClock(*self.counts, streams) if self.on_gpu else HostClock(*self.counts)
 
     def _trip_clock(self) -> Clock:
         clock = self._clock(self.streams)
@@ -69,8 +68,7 @@ class Measurement:
         )
         trip, clock = RoundTrip(buffers, self.batches, self.recipe), self._trip_clock()
         calls: list[Sequence[Step]] = [trip.dispatch, trip.combine]
-        counts = (self.args.iterations, self.args.repeats, self.job.group.barrier)
-        host = HostClock(*counts).each(trip.whole_calls()) if self.on_gpu else []
+        host = HostClock(*self.counts).each(trip.whole_calls()) if self.on_gpu else []
         buffers[0].check()
 
         trip.streams = self.streams
@@ -90,7 +88,7 @@ class Measurement:
         times = {name: self._percentiles(values, self.divisor) for name, values in samples.items()}
         for kind, values in zip(("dispatch", "combine"), host, strict=False):
             times[f"host_{kind}"] = self._percentiles(values, len(buffers))
-        traffic = Traffic.of(self.shape, self.batches, self.recipe)
+        traffic = Traffic(self.shape, [batch.topk_idx for batch in self.batches], self.recipe)
         messages, put_bytes = (puts / self.shape.world_size).tolist()  # type: ignore[union-attr]
         return {
             "heap_bytes": buffers[0].nbytes,
@@ -102,9 +100,8 @@ class Measurement:
 
     def _floor(self, buffer: Buffer, moved: int) -> float:
         """The time to copy as many bytes, or to launch four empty kernels if that is longer."""
-        runtime, zero = buffer._endpoint.runtime, torch.zeros(1, device=buffer.device)
-        empty = runtime.kernel("ll_ep_delay", struct.Struct("Q"))
-        launches = [lambda: empty(1, 1, runtime.stream(), False, (zero.data_ptr(),))] * 4
+        zero = torch.zeros(1, dtype=torch.int32, device=buffer.device)
+        launches = [lambda: buffer._endpoint.delay(zero)] * 4
         sharing = self.shape.world_size if self.streams else 1
         copying = sharing * moved * _microseconds_per_byte(buffer.device)
         return round(max(copying, min(self._clock().total(launches))), 2)

@@ -7,7 +7,6 @@ during one the ranks do little but exchange.
 import contextlib
 import random
 import resource
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -47,8 +46,6 @@ class Burst:
         self.sent = torch.arange(size[2], device=x.device) < draws[..., None]
         experts = torch.arange(shape.num_experts, device=x.device)[:, None]
         self.gains = checks.distinct(experts, x.new_ones((shape.num_experts, shape.hidden)))
-        runtimes = [buffer._endpoint.runtime for buffer in buffers]
-        self.delay = [(r, r.kernel("ll_ep_delay", struct.Struct("Q"))) for r in runtimes]
         self.graph = self._capture() if self.device.type == "cuda" else None
 
     def _capture(self) -> torch.cuda.CUDAGraph:
@@ -72,14 +69,7 @@ class Burst:
     def _step(self, step: str, rank: int, number: int, state: dict) -> None:
         buffer, count = self.buffers[rank], self.counts[rank][number]
         if self.random.random() < 0.5:
-            runtime, delay = self.delay[rank]
-            delay(
-                1,
-                1,
-                runtime.stream(),
-                False,
-                (self.delays[rank, number, int(step in "Cc")].data_ptr(),),
-            )
+            buffer._endpoint.delay(self.delays[rank, number, int(step in "Cc")])
         if step == "D":
             inputs = [tensor[rank, number, :count] for tensor in self.tokens]
             quant = "fp8" if number % _ROUNDS_PER_CYCLE == _QUANTIZED else None

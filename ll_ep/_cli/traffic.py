@@ -8,7 +8,6 @@ from .._formats import FORMATS
 from .._layout import Layout
 from .._shape import Shape
 from .checks import Recipe
-from .workload import Tokens
 
 
 class Traffic:
@@ -26,10 +25,6 @@ class Traffic:
         self.answers = self.tokens if recipe.sums_locally else self.entries
         self.pulled = recipe.combine_input and not recipe.combine_quant
         self.pulled &= recipe.layout == "rank" or recipe.reduce == "exact"
-
-    @staticmethod
-    def of(shape: Shape, batches: Sequence[Tokens], recipe: Recipe) -> "Traffic":
-        return Traffic(shape, [batch.topk_idx for batch in batches], recipe)
 
     def _row_bytes(self, quant: str | None) -> int:
         wire = self.layout.wires[FORMATS[quant]]
