@@ -21,10 +21,14 @@ from ._transports import Heap
 
 # The parameter structs of csrc, after the Rank that each begins with.
 _RANK, _ROUTES = "QQQi4x", "QQQiHH"
+_COMBINE_SENDS = (
+    ("combine_send", "combine_send_fp8"),
+    ("combine_send_sums", "combine_send_sums_fp8"),
+)
 _KERNELS = {
     "dispatch_send": f"Q{_ROUTES}QQQQQI4x",
     "dispatch_receive": "QQQQQiIIIi4x",
-    **{f"combine_send{form}": "QQI4x" for form in ("", "_fp8", "_sums", "_sums_fp8")},
+    **{name: "QQI4x" for names in _COMBINE_SENDS for name in names},
     **{f"combine_receive{form}": "QQQiI" for form in ("", "_few", "_fp8")},
     "combine_await_readers": "",
 }
@@ -68,7 +72,6 @@ class Endpoint:
         self.events = [runtime.new_event() for _ in KINDS]
         self._views: dict[tuple[int, TensorForm], torch.Tensor] = {}
         self._grid = functools.cache(lambda work, tokens, share: work(layout, tokens).grid(share))
-        self._alone = True  # as of the last launch
         self._few_tokens = _grids.few_tokens(layout)
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
         copies = any(heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct)
@@ -98,18 +101,22 @@ class Endpoint:
                 view = self._views[offset, form] = form.view(self.memory, offset)
         return view.detach()  # a caller may reshape its own in place
 
-    def _launch(self, name: str, work: Sizing, tokens: int, stream: int, values: Values) -> None:
-        # Ranks that run at once divide the GPU, so that those who wait leave whole processors free
-        # for the kernels they are waiting for.
-        schedule, sharers = self.schedule, self.sharers
+    def _share(self, stream: int, sending: bool = True) -> int:
+        """The processors that a half may occupy. Ranks that run at once divide the GPU, so that
+        those who wait leave whole processors free for the kernels they are waiting for."""
+        schedule = self.schedule
         if schedule.siblings and schedule.runs_beside_siblings(
-            stream, self.runtime.capture(stream) != 0, sending="receive" not in name
+            stream, self.runtime.capture(stream) != 0, sending
         ):
-            sharers = self.shape.world_size
-        share = self.processors // sharers
+            return self.processors // self.shape.world_size
+        return self.processors // self.sharers
+
+    def _launch(
+        self, name: str, work: Sizing, tokens: int, share: int, stream: int, values: Values
+    ) -> None:
         blocks, threads = self._grid(work, tokens, share)
-        self._alone = share >= self.runtime.processors
-        self._kernels[name](blocks, threads, stream, self._alone, self._me + values)
+        alone = share >= self.runtime.processors
+        self._kernels[name](blocks, threads, stream, alone, self._me + values)
 
     def send_dispatch(
         self,
@@ -136,12 +143,13 @@ class Endpoint:
             call.signature,
         )
         self.schedule.sent[DISPATCH] += 1
+        share = self._share(stream)
         if layout.staged:
-            self._launch("prepare_staging", _grids.each_peer, tokens, stream, routes)
-        self._launch("dispatch_send", _grids.dispatch_send, tokens, stream, values)
+            self._launch("prepare_staging", _grids.each_peer, tokens, share, stream, routes)
+        self._launch("dispatch_send", _grids.dispatch_send, tokens, share, stream, values)
         if layout.staged:
             stride = layout.wires[form.format].token_stride
-            self._launch("dispatch_put", self._put_work, 0, stream, (stride,))
+            self._launch("dispatch_put", self._put_work, 0, share, stream, (stride,))
 
     def rows_in_place(
         self, form: ResultForm, slot: int
@@ -166,13 +174,14 @@ class Endpoint:
             await_readers,
         )
         self.schedule.received[DISPATCH] += 1
-        self._launch("dispatch_receive", _grids.copied_rows, call.tokens, stream, values)
+        share = self._share(stream, sending=False)
+        self._launch("dispatch_receive", _grids.copied_rows, call.tokens, share, stream, values)
 
     def combine_input(self, form: ResultForm, slot: int) -> torch.Tensor:
         return self._view(form.answers, self.layout.heap["inputs"].offset_of(slot))
 
     def await_readers(self, stream: int) -> None:
-        self._launch("combine_await_readers", _grids.one_block, 0, stream, ())
+        self._launch("combine_await_readers", _grids.one_block, 0, self._share(stream), stream, ())
 
     def send_combine(self, stream: int, call: Combine, y: torch.Tensor) -> None:
         dispatch, staged = call.dispatch, self.layout.staged
@@ -182,11 +191,12 @@ class Endpoint:
             work = _grids.one_block if call.by_token else _grids.row_numbers
         values = (dispatch.plan.data_ptr(), y.data_ptr(), call.mode)
         self.schedule.sent[COMBINE] += 1
-        self.drain(stream)
-        name = "combine_send" + "_sums" * sums + "_fp8" * call.fp8
-        self._launch(name, work, dispatch.tokens, stream, values)
         if staged:
-            self._launch("combine_put", self._put_work, 0, stream, values)
+            self.drain(stream)
+        name, share = _COMBINE_SENDS[sums][call.fp8], self._share(stream)
+        self._launch(name, work, dispatch.tokens, share, stream, values)
+        if staged:
+            self._launch("combine_put", self._put_work, 0, share, stream, values)
 
     def receive_combine(
         self, stream: int, call: Combine, weights: torch.Tensor | None, out: torch.Tensor
@@ -194,14 +204,21 @@ class Endpoint:
         tokens, weights_at = call.dispatch.tokens, 0 if weights is None else weights.data_ptr()
         values = (call.dispatch.plan.data_ptr(), weights_at, out.data_ptr(), tokens, call.mode)
         self.schedule.received[COMBINE] += 1
-        few = self._alone and tokens <= self._few_tokens  # spreading out needs the whole GPU
-        name = "combine_receive" + ("_fp8" if call.fp8 else "_few" * few)
-        self._launch(name, _grids.combine_receive, tokens, stream, values)
+        share = self._share(stream, sending=False)
+        if call.fp8:
+            name, work = "combine_receive_fp8", _grids.sums
+        elif tokens <= self._few_tokens and share >= self.runtime.processors:
+            name, work = "combine_receive_few", _grids.spread_sums  # it needs the whole GPU
+        else:
+            name, work = "combine_receive", _grids.sums
+        self._launch(name, work, tokens, share, stream, values)
 
     def drain(self, stream: int) -> None:
         """Enqueues a wait for this rank's puts."""
         if self.layout.staged:
-            self._launch("prepare_staging", _grids.one_block, 0, stream, _NO_ROUTES)
+            self._launch(
+                "prepare_staging", _grids.one_block, 0, self._share(stream), stream, _NO_ROUTES
+            )
 
     def delay(self, nanoseconds: torch.Tensor) -> None:
         """Holds the current stream up for the int32 that the tensor holds when that runs."""

@@ -65,12 +65,16 @@ def row_numbers(layout: Layout, tokens: int) -> Work:
 
 
 def few_tokens(layout: Layout) -> int:
-    """Up to this many, a thread sums half as many bytes."""
+    """Up to this many, sums are spread over more threads."""
     return _FEW_BYTES // layout.shape.row_bytes
 
 
-def combine_receive(layout: Layout, tokens: int) -> Work:
-    shape = layout.shape
-    moved = tokens * shape.row_bytes
-    width = 16 if shape.top_k <= 8 and tokens > few_tokens(layout) else 8
-    return Work(ceil_div(moved * shape.top_k, _BLOCK_BYTES), moved // width)
+def spread_sums(layout: Layout, tokens: int) -> Work:
+    moved = tokens * layout.shape.row_bytes
+    return Work(ceil_div(moved * layout.shape.top_k, _BLOCK_BYTES), moved // 8)
+
+
+def sums(layout: Layout, tokens: int) -> Work:
+    """A thread takes twice the bytes, unless a token's many answers fill its registers."""
+    blocks, threads, _ = spread_sums(layout, tokens)
+    return Work(blocks, threads // 2 if layout.shape.top_k <= 8 else threads)

@@ -11,6 +11,13 @@ SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)
 PAIR = Shape(world_size=2, num_experts=4, hidden=256, top_k=2, max_tokens=8)
 IN_PLACE = ("expert", "packed", "rank")
 QUANTS = [None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4"]
+RECIPES = [
+    Recipe("fp8_pow2", reduce="local"),
+    Recipe("fp8_ue8m0", combine_input=True),
+    Recipe("mxfp8", layout="packed", alignment=8, combine_quant="fp8"),
+    Recipe("nvfp4", layout="packed", combine_input=True),
+    Recipe("fp8", prequantized=True, layout="rank", combine_input=True),
+]
 
 
 def poison_allocators(replace=setattr):

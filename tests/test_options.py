@@ -10,6 +10,7 @@ from helpers import (
     IN_PLACE,
     PAIR,
     QUANTS,
+    RECIPES,
     SMALL,
     answer,
     assert_round_trip,
@@ -163,6 +164,26 @@ def test_supplied_outputs_with_async_calls(local, device, rng, unmapped):
         assert_same_bits(out, expected(batch, "fp8"))
 
 
+@pytest.mark.gpu
+@mappings
+def test_supplied_outputs_in_a_graph(local, rng, unmapped):
+    buffers = local(SMALL, "cuda", unmapped=unmapped)
+    statics = [batch.to("cuda") for batch in batches(SMALL, rng, [8] * 4)]
+    outs = [(recv.x, recv.scales) for recv in wait_all(send_all(buffers, statics, "fp8"))]
+    graph, calls = torch.cuda.CUDAGraph(), list(zip(buffers, statics, outs, strict=True))
+    with torch.cuda.graph(graph):
+        sent = [b.dispatch(*batch, quant="fp8", out=out, async_op=True) for b, batch, out in calls]
+        outputs = wait_all(return_all(buffers, wait_all(sent)))
+    assert all(pending.wait().x is out[0] for pending, out in zip(sent, outs, strict=True))
+    for _ in range(3):
+        everyones = batches(SMALL, rng, [8] * 4)
+        for static, tensor in zip(sum(statics, ()), sum(everyones, ()), strict=True):
+            static.copy_(tensor)
+        graph.replay()
+        for out, batch in zip(outputs, everyones, strict=True):
+            assert_same_bits(out, expected(batch, "fp8"))
+
+
 def test_a_supplied_output_needs_the_padding_of_its_last_row(local, rng):
     buffers, recipe = local(ODD, "cpu", in_place=IN_PLACE), Recipe("nvfp4", layout="rank")
     recv = wait_all(send_all(buffers, batches(ODD, rng), recipe))[0]
@@ -234,18 +255,11 @@ def test_ranks_that_differ_in_an_option(local, device, rng, monkeypatch, field, 
 @mappings
 def test_options_in_graphs_between_eager_calls(local, rng, unmapped):
     buffers = local(SMALL, "cuda", unmapped=unmapped, in_place=IN_PLACE)
-    recipes = [
-        Recipe("fp8_pow2", reduce="local"),
-        Recipe("fp8_ue8m0", combine_input=True),
-        Recipe("mxfp8", layout="packed", alignment=8, combine_quant="fp8"),
-        Recipe("nvfp4", layout="packed", combine_input=True),
-        Recipe("fp8", prequantized=True, layout="rank", combine_input=True),
-    ]
-    graphs = [Captured(buffers, SMALL, rng, 8, recipe, trips=3) for recipe in recipes]
+    graphs = [Captured(buffers, SMALL, rng, 8, recipe, trips=3) for recipe in RECIPES]
     for choice in rng.permutation(15) % 5:
         for out, batch in graphs[choice].replay():
-            assert_same_bits(out, recipes[choice].expected(buffers[0], batch, distinct))
-        assert_round_trip(buffers, batches(SMALL, rng), recipes[rng.integers(5)])
+            assert_same_bits(out, RECIPES[choice].expected(buffers[0], batch, distinct))
+        assert_round_trip(buffers, batches(SMALL, rng), RECIPES[rng.integers(5)])
 
 
 def test_a_limit_on_multiprocessors_bounds_every_grid(local, device, rng, monkeypatch):

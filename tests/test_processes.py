@@ -7,7 +7,9 @@ import pytest
 import torch.distributed as dist
 from graphs import Captured
 from helpers import (
+    IN_PLACE,
     PAIR,
+    RECIPES,
     SMALL,
     answer,
     assert_round_trip,
@@ -18,6 +20,8 @@ from helpers import (
     round_trip,
 )
 from processes import TRANSPORTS, check_ranks
+
+from ll_ep._cli.checks import distinct
 
 gpu = pytest.mark.gpu
 
@@ -37,6 +41,26 @@ def exact_with_any_mapping(group, device, transport, seed):
 @pytest.mark.parametrize(("device", "transport"), TRANSPORTS)
 def test_transports(device, transport, seed):
     check_ranks(4, exact_with_any_mapping, device, transport, seed)
+
+
+def options_over_puts(group, device, transport, seed):
+    rng = np.random.default_rng(seed)
+    options = {"transport": transport, "unmapped": [1, 2], "in_place": IN_PLACE, "max_sms": 4}
+    with join(group, SMALL, device, **options) as buffer:
+        for recipe in RECIPES:
+            assert_round_trip([buffer], batches(SMALL, rng), recipe)
+            if device == "cuda":
+                ((out, batch),) = Captured([buffer], SMALL, rng, 8, recipe).replay()
+                assert_same_bits(out, recipe.expected(buffer, batch, distinct))
+        first, batch = (batches(SMALL, rng)[buffer.rank] for _ in range(2))
+        out = buffer.dispatch(*first.to(device)).x
+        recv = buffer.dispatch(*batch.to(device), out=out)
+        assert_same_bits(buffer.combine(answer(buffer, recv), recv), expected(batch))
+
+
+@pytest.mark.parametrize(("device", "transport"), TRANSPORTS)
+def test_options_over_puts(device, transport, seed):
+    check_ranks(4, options_over_puts, device, transport, seed)
 
 
 def many_round_trips(group, seed):
