@@ -154,6 +154,8 @@ DEVICE void await_inlets(const Rank& me, Kind kind, Inlets& inlets, Settled sett
       if (!lost) give_up_on(me, kind, peer, epoch_of(me, COMBINE, RECEIVE));
       close_arrivals(me, kind, peer);
     }
+    // A peer that was unmasked after it had missed calls is out of step, so it is masked again.
+    if (DEEP_EP && MASKING && !arrived && !is_lost(me, peer)) give_up_on(me, kind, peer, 0);
     acquire_fence();
     const u32 tag = arrived ? word >> 32 : ABSENT;
     if (peer == 0) inlets.epoch = epoch;

@@ -7,6 +7,7 @@ struct CombineReceive {
   Rank me;
   u8* plan;
   const float* weights;  // null: those that the plan holds
+  const i64* ids;        // DeepEP takes them again, and skips those that are now negative
   u8* out;               // [tokens, HIDDEN]
   int tokens;
   CombineMode mode;
@@ -57,11 +58,17 @@ struct Terms {
   WaveArray<Address, TOP_K> addresses;
   WaveArray<float, TOP_K> weights;
 
+  static DEVICE Address review(const CombineReceive& p, u32 choice, Address address) {
+    const i64 id = p.ids[choice], dispatched = *at<u32>(p.plan, plan::EXPERTS, choice);
+    return id < 0 ? UNROUTED : id == dispatched ? address : MISROUTED;
+  }
+
   DEVICE void load(const CombineReceive& p, int token) {
     const float* given = p.weights ? p.weights : at<float>(p.plan, plan::WEIGHTS);
     addresses.each([&](int k, Address& address) {
       address = *at<Address>(p.plan, plan::ADDRESSES, p.mode.listing, token * TOP_K + k);
       weights.mine[k / WAVE] = p.mode.listing == BY_TOKEN ? 1.0f : given[token * TOP_K + k];
+      if (DEEP_EP) address = review(p, token * TOP_K + k, address);
     });
   }
 

@@ -24,15 +24,18 @@ struct CombineSend {
   u8* plan;
   const u8* y;
   CombineMode mode;
+  u32 pitch;  // DeepEP's zero-copy buffer has gaps between its rows
+
+  DEVICE const u8* row(u64 index) const { return y + index * (DEEP_EP ? pitch : ROW_BYTES); }
 };
 
 // The answers of one writer begin here, each mode.stride() after the last.
 DEVICE u8* returns_of(u8* token_heap, int writer, u32 epoch) {
-  return at(token_heap, heap::RETURNS, epoch % 2, first_return_row(writer));
+  return at(token_heap, heap::RETURNS, epoch % 2, returns_part(writer));
 }
 
 DEVICE u32* input_rows_of(u8* token_heap, int writer, u32 epoch) {
-  return at<u32>(token_heap, heap::INPUT_ROWS, epoch % 2, first_return_row(writer));
+  return at<u32>(token_heap, heap::INPUT_ROWS, epoch % 2, returns_part(writer));
 }
 
 // A block's view of where the answers go, in shared memory.
@@ -92,12 +95,12 @@ struct ReturningPiece {
       WaveArray<const u8*, TOP_K> rows;
       WaveArray<float, TOP_K> weights;
       terms.each([&](int k, Route term) {
-        rows.mine[k / WAVE] = term.target < 0 ? nullptr : p.y + u64(term.target) * ROW_BYTES;
+        rows.mine[k / WAVE] = term.target < 0 ? nullptr : p.row(term.target);
         weights.mine[k / WAVE] = term.weight;
       });
       load_sum<PLAIN, lesser(TOP_K, 2)>(mover, piece, rows, weights);
     } else {
-      mover.load(p.y + u64(planned.row) * ROW_BYTES, piece);
+      mover.load(p.row(planned.row), piece);
     }
   }
 };

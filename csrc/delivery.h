@@ -9,6 +9,11 @@ struct alignas(8) PlannedRow {
   Address answer;  // the token's rank, and the row's index among those from that rank
 };
 
+// Only DeepEP's interface takes the shape with each call. Otherwise set-up has compared it.
+DEVICE bool has_other_shape(u8* manifest) {
+  return DEEP_EP && *at<u32>(manifest, manifest::SIGNATURE, OF_SHAPE) != SHAPE_DIGEST;
+}
+
 // In shared memory.
 struct Delivery {
   Inlets inlets;
@@ -16,7 +21,11 @@ struct Delivery {
 
   // Includes a barrier.
   DEVICE void await(const Rank& me) {
-    await_inlets(me, DISPATCH, inlets, [](int, u32, u32) {});
+    await_inlets(me, DISPATCH, inlets, [&](int peer, u32 epoch, u32 tag) {
+      if (tag != ABSENT && has_other_shape(at(me.heap, heap::MANIFESTS, epoch % 2, peer))) {
+        inlets.tags[peer] = sizes_tag(0, 0);  // its entries would lead anywhere
+      }
+    });
     WORLD > WAVE ? sync_block() : sync_wave();
     if (wave() == waves() - 1) {
       UNROLLED

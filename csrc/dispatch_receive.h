@@ -113,6 +113,18 @@ DEVICE void pack_experts(const DispatchReceive& p, const Delivery& delivery, u32
     p.ids[row] = -1;
 }
 
+// DeepEP's handle says where each source's rows begin, and how many there are.
+DEVICE void record_ranges(const DispatchReceive& p, const Delivery& delivery, int expert) {
+  u32 earlier = 0;
+  for (int first = 0; first < WORLD; first += WAVE) {
+    const int source = first + lane();
+    const u32 rows = source < WORLD ? delivery.rows_for(p.me, source, expert) : 0;
+    const u64 begin = earlier + sum_up_to_lane<WORLD>(rows) - rows;
+    if (source < WORLD) *at<u64>(p.plan, plan::RANGES, expert, source) = begin << 32 | rows;
+    if (WORLD > WAVE) earlier += wave_sum(rows);
+  }
+}
+
 DEVICE void count_rows(const DispatchReceive& p, const Delivery& delivery, const u32* firsts) {
   for (int expert = spare_thread() / WAVE; expert < experts_on(p.me.index);
        expert += grid_threads() / WAVE) {
@@ -122,6 +134,7 @@ DEVICE void count_rows(const DispatchReceive& p, const Delivery& delivery, const
       add_to_flag(at<u64>(p.me.heap, heap::EXPERT_TOKENS, expert), u64(rows));
       if (firsts) *at<u32>(p.plan, plan::OFFSETS, expert) = firsts[expert + 1];
     }
+    if (DEEP_EP) record_ranges(p, delivery, expert);
     if (!firsts) continue;
     ROLLED
     for (u32 row = firsts[expert] + lane(); row < firsts[expert + 1]; row += WAVE) {
@@ -155,10 +168,12 @@ DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
   for (int peer = lane(); peer < WORLD; peer += WAVE) {
     if (delivery.inlets.tags[peer] == ABSENT) continue;
     u8* manifest = delivery.manifest_of(p.me, peer);
-    const u32 difference = *at<u32>(manifest, manifest::SIGNATURE) ^ p.signature.bits();
+    const bool other_shape = has_other_shape(manifest);
+    const u32 difference = *at<u32>(manifest, manifest::SIGNATURE, OF_CALL) ^ p.signature.bits();
     *at<u32>(p.plan, plan::FIRST_PLACES, peer) = *at<u32>(manifest, manifest::FIRST_PLACE);
-    if (difference) report_mismatch(p.me, difference & 0xff ? DISPATCH_QUANT : LAYOUT, peer);
-    spoilt |= difference;
+    if (!other_shape && !difference) continue;
+    report_mismatch(p.me, other_shape ? SHAPE : difference & 0xff ? DISPATCH_QUANT : LAYOUT, peer);
+    spoilt = 1;
   }
   spoilt = wave_or(spoilt);
   for (int peer = lane(); peer <= WORLD; peer += WAVE) {

@@ -42,6 +42,7 @@ DEVICE void record_choices(const DispatchSend& p) {
   for (u32 choice = thread(); choice < p.routes.choices(); choice += threads()) {
     const u32 expert = p.routes.expert(choice);
     *at<float>(p.plan, plan::WEIGHTS, choice) = p.routes.weight(choice);
+    if (DEEP_EP) *at<u32>(p.plan, plan::EXPERTS, choice) = expert;
     if (expert < EXPERTS) continue;
     for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
       *at<Address>(p.plan, plan::ADDRESSES, listing, choice) =

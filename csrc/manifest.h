@@ -7,6 +7,8 @@ namespace ll_ep {
 // An expert's answers come one for each entry, or one for each token if they are summed first.
 enum Listing { BY_ENTRY, BY_TOKEN };
 
+enum SignatureWord { OF_CALL, OF_SHAPE };
+
 DEVICE u32 entry_of(int local_expert, int token) { return local_expert << 16 | token; }
 DEVICE int expert_in(u32 entry) { return entry >> 16; }
 DEVICE int token_in(u32 entry) { return entry & 0xffff; }
@@ -128,8 +130,11 @@ struct Sorter {
     }
     if (u8* out = locate()) {
       write_bound_tokens(at<BoundTokens>(out, manifest::BOUND));
-      if (thread() == threads() / 2) *at<u32>(out, manifest::FIRST_PLACE) = first_place;
-      if (thread() == threads() / 2) *at<u32>(out, manifest::SIGNATURE) = signature;
+      if (thread() == threads() / 2) {
+        *at<u32>(out, manifest::FIRST_PLACE) = first_place;
+        *at<u32>(out, manifest::SIGNATURE, OF_CALL) = signature;
+        if (DEEP_EP) *at<u32>(out, manifest::SIGNATURE, OF_SHAPE) = SHAPE_DIGEST;
+      }
     }
     return sizes_tag(entries, bound_starts[WORDS]);
   }

@@ -4,7 +4,8 @@
 namespace ll_ep {
 
 enum Kind { DISPATCH, COMBINE };
-enum Field { DISPATCH_QUANT = 1, LAYOUT, RECV, REDUCE, COMBINE_QUANT };  // that ranks differ on
+// What ranks may differ on.
+enum Field { DISPATCH_QUANT = 1, LAYOUT, RECV, REDUCE, COMBINE_QUANT, SHAPE };
 
 struct Peer {
   u8* heap;    // its address here, where it has one
@@ -40,8 +41,8 @@ DEVICE Address address_of(int rank, u32 place) { return rank << 20 | place; }
 DEVICE int rank_in(Address address) { return address >> 20; }
 DEVICE int place_in(Address address) { return address & 0xfffff; }
 
-// A masked rank may wake and write at any time, so with masking each writer has rows of its own.
-DEVICE int first_return_row(int writer) { return MASKING ? writer * PAIR_ROWS : 0; }
+// With masking, each writer has return rows of its own.
+DEVICE int returns_part(int writer) { return MASKING ? writer : 0; }
 
 // A rank stages nothing for itself.
 DEVICE u8* staging(const Rank& me, Region region, int peer) {

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._formats import FORMATS, PLAIN, Format, format_named
+from ._formats import FORMATS, Format, format_named
 from ._forms import ResultForm, TensorForm
 from ._layout import LAYOUTS, MAX_ALIGNMENT
 from ._shape import Shape
@@ -29,7 +29,7 @@ def check_tensor(
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}; convert it with .to({dtypes[0]})")
     actual = tensor.shape
-    if actual != size and (size[0] != -1 or actual[1:] != size[1:]):
+    if actual != size and (size[:1] != (-1,) or actual[1:] != size[1:]):
         wanted = ", ".join("T" if length == -1 else str(length) for length in size)
         raise ValueError(f"{name} has shape {list(actual)}; pass {meaning} = [{wanted}]")
     if tensor.device != device:
@@ -45,6 +45,11 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % _ALIGNMENT == 0
 
 
+def require_aligned(name: str, tensor: torch.Tensor) -> None:
+    if not is_aligned(tensor):
+        raise ValueError(f"{name} starts at {tensor.data_ptr():#x}; pass a 16-byte aligned tensor")
+
+
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy if it is a view that starts where wide accesses cannot."""
     if tensor.data_ptr() % _ALIGNMENT == 0:
@@ -58,8 +63,11 @@ def check_weights(weights: Any, tokens: int, shape: Shape, device: torch.device)
         check_tensor("topk_weights", weights, size, _FLOAT32, device, "[tokens, top_k]")
 
 
-def _format_of_pair(data: Any, scales: Any) -> Format:
-    dtypes = (getattr(data, "dtype", None), getattr(scales, "dtype", None))
+def format_of(x: Any, quant: Any) -> Format:
+    """The one that `quant` names, or else that of a pair's dtypes."""
+    if quant is not None or not isinstance(x, tuple) or len(x) != 2:
+        return format_named(quant)
+    dtypes = [getattr(part, "dtype", None) for part in x]
     for format_ in FORMATS.values():
         if dtypes[0] in format_.data_dtypes and dtypes[1] in format_.scale_dtypes:
             return format_
@@ -73,10 +81,9 @@ def check_rows(
     x: Any, quant: Any, shape: Shape, device: torch.device
 ) -> tuple[Format, torch.Tensor, torch.Tensor | None]:
     """The format in which `x` travels, its data, and its scales if it is quantized already."""
-    format_, scales = format_named(quant), None
+    format_, scales = format_of(x, quant), None
     if isinstance(x, tuple) and len(x) == 2:
         x, scales = x
-        format_ = _format_of_pair(x, scales) if format_ is PLAIN else format_
         size = (-1, format_.data_width(shape.hidden))
         check_tensor("x[0]", x, size, format_.data_dtypes, device, f"{format_.name} data")
         size = (len(x), format_.scale_width(shape.hidden))
@@ -112,8 +119,7 @@ def check_layout(layout: Any, alignment: Any) -> None:
 
 def _check_output(name: str, tensor: Any, form: TensorForm, device: torch.device) -> None:
     check_tensor(name, tensor, form.size, (form.dtype,), device, "a result's", form.strides)
-    if not is_aligned(tensor):
-        raise ValueError(f"{name} starts at {tensor.data_ptr():#x}; pass a 16-byte aligned tensor")
+    require_aligned(name, tensor)
     room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
     if room < form.size[0] * form.strides[0]:
         raise ValueError(f"{name} lacks the padding of its last row; slice it from a wider tensor")

@@ -2,35 +2,29 @@
 
 import functools
 import math
-import os
 import weakref
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Literal, Self, overload
 
 import torch
+from torch.compiler import is_compiling
 
-from . import _arguments, _exchange, _expert_map, _groups
+from . import _arguments, _exchange, _expert_map, _groups, _traced
 from ._arguments import check_tensor, check_weights
 from ._calls import Combine, Dispatch
 from ._connect import connect, connect_in_process
 from ._endpoint import Endpoint
 from ._errors import Error
 from ._layout import COMBINE, DISPATCH
+from ._link import HURRIED_SECONDS, Link
+from ._operators import Port
 from ._results import Pending, Received, Stats
 from ._settings import Settings
 from ._shape import Shape, whole_number
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 _IDS = (torch.int64, torch.int32)
-_HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
-
-
-def _abandon(endpoint: Endpoint, process: int) -> None:
-    """Closes a buffer that was dropped, or is still open at exit."""
-    # A forked child owns none of it, and synchronising would ruin a graph capture.
-    if os.getpid() == process and not endpoint.runtime.capture(endpoint.runtime.stream()):
-        endpoint.close(_HURRIED_SECONDS)
 
 
 class Buffer:
@@ -88,16 +82,17 @@ class Buffer:
                 expert_map=expert_map,
             )
 
-        self._adopt(connect(ranks, ranks.attempt(settings)), ranks)
+        checked = ranks.attempt(settings)
+        self._adopt(connect(ranks, checked), checked, ranks)
 
     @classmethod
     def local(cls, world_size: int, **arguments: Any) -> list[Self]:
         """All ranks in this process. Send on each with `async_op=True`, then wait on each."""
         settings = Settings.of(world_size, **arguments)
         buffers = []
-        for endpoint in connect_in_process(settings):
+        for link in connect_in_process(settings):
             buffers.append(cls.__new__(cls))
-            buffers[-1]._adopt(endpoint, _groups.wrap(None))
+            buffers[-1]._adopt(link, settings, _groups.wrap(None))
         return buffers
 
     @staticmethod
@@ -105,12 +100,19 @@ class Buffer:
         """What each rank will allocate. Pass `staging=True` if any peer will be unmapped."""
         arguments.update(device="cpu", transport="auto")  # neither affects the size
         settings = Settings.of(world_size, **arguments)
-        return settings.layout(staging or bool(settings.unmapped)).heap.nbytes
+        return settings.heap((staging or bool(settings.unmapped)) and world_size > 1).nbytes
 
-    def _adopt(self, endpoint: Endpoint, group: _groups.Group) -> None:
-        self._endpoint, self._group = endpoint, group
-        self._identity = object()
-        self._finalizer = weakref.finalize(self, _abandon, endpoint, os.getpid())
+    def _adopt(self, link: Link, settings: Settings, group: _groups.Group) -> None:
+        """Returns once every rank has compiled, so that nobody's wait covers a compiler."""
+        self._link, self._group, self._map_size = link, group, settings.expert_map_size
+        self._finalizer = weakref.finalize(self, link.abandon)
+        parts = (link, settings.layout(link.staged), settings.max_sms, settings.expert_table)
+        try:
+            self._endpoint = group.attempt(lambda: Endpoint(*parts))
+        except BaseException:
+            self.close()
+            raise
+        self._port = Port(self, self._endpoint)
 
     @property
     def rank(self) -> int:
@@ -132,7 +134,7 @@ class Buffer:
     @property
     def transport(self) -> str:
         """The transport in use, which is never "auto"."""
-        return self._endpoint.transport
+        return self._link.transport
 
     @property
     def nbytes(self) -> int:
@@ -173,6 +175,10 @@ class Buffer:
             async_op: Only send. `wait()` on the result receives.
         """
         end = self._open()
+        if is_compiling():
+            options = (quant, global_scale, layout, alignment, out)
+            sent = _traced.dispatch(self._port, end, x, (topk_idx, topk_weights), *options)
+            return sent if async_op else sent.wait()
         shape, device = end.shape, end.device
         format_, data, scales = _arguments.check_rows(x, quant, shape, device)
         tokens = data.shape[0]
@@ -186,7 +192,7 @@ class Buffer:
 
         stream = _exchange.admit(end, DISPATCH, async_op)
         call = Dispatch(
-            self._identity, form, tokens, end.new_plan(), stream, global_scale is not None
+            self._port.key, form, tokens, end.new_plan(), stream, global_scale is not None
         )
         if form.by_rank and out is None and layout in end.layout.in_place:
             call.rows_slot, call.resets = end.schedule.rows.take(), end.schedule.resets
@@ -206,6 +212,8 @@ class Buffer:
                 f"this buffer has no room for a combine input of layout={call.form.layout!r}; "
                 f"make it with in_place={call.form.layout!r}"
             )
+        if is_compiling():  # the compiler decides where the experts write
+            return recv.x.new_empty(call.form.answers.size, dtype=end.shape.dtype)
         return _exchange.combine_input(end, call)
 
     @overload
@@ -242,6 +250,10 @@ class Buffer:
             async_op: Only send. `wait()` on the result receives.
         """
         end, origin = self._open(), self._call_of(recv)
+        if is_compiling():
+            options = (reduce, quant, async_op)
+            sent = _traced.combine(self._port, y, origin, topk_weights, options, out)
+            return sent if async_op else sent.wait()
         shape, device, form = end.shape, end.device, origin.form
         check_tensor("y", y, form.answers.size, (shape.dtype,), device, "a row for each of recv.x")
         check_weights(topk_weights, origin.tokens, shape, device)
@@ -266,13 +278,13 @@ class Buffer:
         end = self._open()
         if end.expert_table is None:
             raise Error("set_expert_map() needs a buffer that was made with an expert_map")
-        table = _expert_map.table_of(expert_map, end.shape.num_experts, end.expert_map_size)
+        table = _expert_map.table_of(expert_map, end.shape.num_experts, self._map_size)
         end.expert_table.copy_(table)
 
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
         end = self._open()
-        end.runtime.synchronize()
+        end.link.synchronize()
         end.status.raise_reported()
 
     def mask(self, rank: int) -> None:
@@ -281,32 +293,29 @@ class Buffer:
         rank = whole_number("rank", rank, 0, self.world_size - 1)
         if rank == self.rank:
             raise ValueError(f"rank={rank} is this buffer's own; call mask({rank}) on the others")
-        end.region("lost")[rank].fill_(1)
+        end.link.region("lost")[rank].fill_(1)
         end.schedule.masked.add(rank)
 
     def masked_ranks(self) -> list[int]:
         """Waits for enqueued work and returns the ranks that timed out or were masked."""
         end = self._masking("masked_ranks")
-        end.runtime.synchronize()
-        ranks = [rank for rank, lost in enumerate(end.region("lost").tolist()) if lost]
+        end.link.synchronize()
+        ranks = [rank for rank, lost in enumerate(end.link.region("lost").tolist()) if lost]
         end.schedule.masked.update(ranks)
         return ranks
 
     def reset(self) -> None:
         """Collective: forgets outstanding calls, errors, masks and statistics."""
         end = self._open()
-        end.status.limit_waits(0)
         end.drain(end.runtime.stream())
-        self._group.attempt(end.runtime.synchronize)
-        self._group.attempt(end.wipe)
-        end.schedule.restart()
+        end.link.reset(self._group)
 
     def stats(self) -> Stats:
         """Waits for enqueued work and returns the totals that the kernels keep."""
         end = self._open()
-        end.runtime.synchronize()
-        tokens = dict(zip(end.experts, end.region("expert_tokens").tolist(), strict=False))
-        return Stats(tokens, [waited / 1e9 for waited in end.region("waited_ns").tolist()])
+        end.link.synchronize()
+        tokens = dict(zip(end.experts, end.link.region("expert_tokens").tolist(), strict=False))
+        return Stats(tokens, [waited / 1e9 for waited in end.link.region("waited_ns").tolist()])
 
     def close(self) -> None:
         """Waits for enqueued work and frees the heap. It is not collective, and is idempotent."""
@@ -321,14 +330,14 @@ class Buffer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(math.inf if error is None else _HURRIED_SECONDS)
+        self._close(math.inf if error is None else HURRIED_SECONDS)
 
     def _close(self, patience: float) -> None:
         if self._finalizer.detach():
-            self._endpoint.close(patience)
+            self._link.close(patience)
 
     def _open(self) -> Endpoint:
-        self._endpoint.require_open()
+        self._link.require_open()
         return self._endpoint
 
     def _masking(self, method: str) -> Endpoint:
@@ -341,7 +350,7 @@ class Buffer:
             fix = "its wait()" if isinstance(recv, Pending) else "dispatch"
             raise TypeError(f"recv is a {type(recv).__name__}; pass what {fix} returns")
         call = recv._call
-        if call.owner is not self._identity:
+        if call.owner != self._port.key:
             raise ValueError("recv is from another buffer; combine it on the one that returned it")
         if call.in_place and (call.spent or call.resets != self._endpoint.schedule.resets):
             raise ValueError(

@@ -1,18 +1,16 @@
-"""Set-up: from a buffer's arguments to an endpoint that every peer can reach."""
+"""Set-up: from a buffer's arguments to a heap that every peer can reach."""
 
-import contextlib
 import math
 import os
 from typing import Any
 
 import torch
 
-from . import _runtimes, _transports
-from ._endpoint import Endpoint
+from . import _groups, _runtimes, _transports
 from ._errors import ConfigMismatch, name_ranks
 from ._groups import Group
-from ._runtimes import Program
-from ._settings import Settings
+from ._link import Link, Programs
+from ._settings import LinkSettings
 from ._transports import Site, local
 
 
@@ -36,8 +34,8 @@ def _gpu_sharers(site: Site, sites: list[Site]) -> int:
 
 
 @torch.inference_mode(False)  # the heap serves callers in any mode
-def connect(group: Group, settings: Settings) -> Endpoint:
-    """Collective. It returns once every rank has compiled, so nobody's wait covers a compiler."""
+def connect(group: Group, settings: LinkSettings) -> Link:
+    """Collective."""
     device, rank, ranks = settings.device, group.rank, range(group.size)
     _require_agreement(group.all_gather(settings.shared_fields()))
     sites = group.share(lambda: Site.here(device))
@@ -49,48 +47,27 @@ def connect(group: Group, settings: Settings) -> Endpoint:
         [reaches[a][b] and reaches[b][a] and settings.allows_mapping(a, b) for b in ranks]
         for a in ranks
     ]
-    layout = settings.layout(staging=not all(map(all, mapped)))
-
-    with contextlib.ExitStack() as resources:
-
-        def load() -> _runtimes.Runtime:
-            runtime = _runtimes.load(Program(layout, transport.puts), device)
-            resources.callback(runtime.unload)
-            if layout.staged:
-                transport.attach(runtime)
-                resources.callback(transport.detach, runtime)
-            return runtime
-
-        runtime = group.attempt(load)
-        heap = transport.allocate(layout.heap.nbytes)
-        parts = (transport.name, layout, rank, heap, mapped[rank], runtime, settings)
-        endpoint = group.attempt(lambda: Endpoint(*parts))
-        endpoint.sharers = _gpu_sharers(sites[rank], sites)
-        endpoint.resources.push(resources.pop_all())
-    return endpoint
+    staged = not all(map(all, mapped))
+    regions = settings.heap(staged)
+    parts = (regions, transport.allocate(regions.nbytes), mapped[rank], staged)
+    programs, sharers = Programs(transport, 1), _gpu_sharers(sites[rank], sites)
+    return group.attempt(lambda: Link(settings, programs, rank, *parts, sharers))
 
 
 @torch.inference_mode(False)
-def connect_in_process(settings: Settings) -> list[Endpoint]:
+def connect_in_process(settings: LinkSettings) -> list[Link]:
     if settings.transport not in ("auto", "local"):
         raise ValueError(
             f"transport={settings.transport!r} connects processes; leave it out of Buffer.local"
         )
-    ranks = range(settings.shape.world_size)
-    layout = settings.layout(staging=bool(settings.unmapped))
-    runtime = _runtimes.load(Program(layout), settings.device)
-    endpoints, still_open = [], set(ranks)
-
-    def close(rank: int) -> None:
-        still_open.remove(rank)
-        if not still_open:
-            runtime.unload()
-
-    for rank, heap in enumerate(local.heaps(len(ranks), layout.heap.nbytes, settings.device)):
+    ranks, device = range(settings.world_size), settings.device
+    staged = bool(settings.unmapped) and len(ranks) > 1
+    regions = settings.heap(staged)
+    programs = Programs(local.Local(_groups.wrap(None), device, []), len(ranks))
+    links = []
+    for rank, heap in enumerate(local.heaps(len(ranks), regions.nbytes, device)):
         mapped = [settings.allows_mapping(rank, peer) for peer in ranks]
-        endpoints.append(Endpoint("local", layout, rank, heap, mapped, runtime, settings))
-        endpoints[-1].resources.callback(close, rank)
-    schedules = [endpoint.schedule for endpoint in endpoints]
-    for schedule in schedules:
-        schedule.siblings = [other for other in schedules if other is not schedule]
-    return endpoints
+        links.append(Link(settings, programs, rank, regions, heap, mapped, staged))
+    for link in links:
+        link.schedule.siblings = [other.schedule for other in links if other is not link]
+    return links

@@ -1,6 +1,5 @@
-"""One rank's end of the protocol: its heap and its kernels. Arguments are trusted."""
+"""One rank's end of the protocol: the kernels of one shape. Arguments are trusted."""
 
-import contextlib
 import functools
 import struct
 from collections.abc import Sequence
@@ -9,15 +8,11 @@ import torch
 
 from . import _grids
 from ._calls import Combine, Dispatch
-from ._errors import Error
 from ._forms import ResultForm, TensorForm, dense
 from ._grids import Sizing
-from ._layout import COMBINE, DISPATCH, KINDS, Layout
-from ._runtimes import Runtime, Values
-from ._schedule import Schedule
-from ._settings import Settings
-from ._status import Status
-from ._transports import Heap
+from ._layout import COMBINE, DISPATCH, KINDS, MAX_BLOCKS, Layout
+from ._link import Link
+from ._runtimes import Values
 
 # The parameter structs of csrc, after the Rank that each begins with.
 _RANK, _ROUTES = "QQQi4x", "QQQiHH"
@@ -28,40 +23,33 @@ _COMBINE_SENDS = (
 _KERNELS = {
     "dispatch_send": f"Q{_ROUTES}QQQQQI4x",
     "dispatch_receive": "QQQQQiIIIi4x",
-    **{name: "QQI4x" for names in _COMBINE_SENDS for name in names},
-    **{f"combine_receive{form}": "QQQiI" for form in ("", "_few", "_fp8")},
+    **{name: "QQII" for names in _COMBINE_SENDS for name in names},
+    **{f"combine_receive{form}": "QQQQiI" for form in ("", "_few", "_fp8")},
     "combine_await_readers": "",
 }
-_PUT_KERNELS = {"prepare_staging": _ROUTES, "dispatch_put": "Q", "combine_put": "QQI4x"}
+_PUT_KERNELS = {"prepare_staging": _ROUTES, "dispatch_put": "Q", "combine_put": "QQII"}
 _NO_ROUTES = (0,) * len(_ROUTES)
-_PEER = struct.Struct("Qii")
 
 
 class Endpoint:
+    @torch.inference_mode(False)
     def __init__(
         self,
-        transport: str,
+        link: Link,
         layout: Layout,
-        rank: int,
-        heap: Heap,
-        mapped: Sequence[bool],
-        runtime: Runtime,
-        settings: Settings,
+        max_sms: int = MAX_BLOCKS,
+        expert_table: torch.Tensor | None = None,
     ) -> None:
-        self.transport, self.layout, self.shape, self.rank = transport, layout, layout.shape, rank
-        self.memory, self._peer_memories, self.mapped = heap.memory, heap.keep_alive, mapped
-        self.runtime, self.device = runtime, runtime.device
-        self.experts = self.shape.experts_of(rank)
-        self.schedule = Schedule(rank)
-        self.status = Status(layout, rank, self.device, settings.timeout)
-        self.resources = contextlib.ExitStack()
-        self.processors = min(runtime.processors, settings.max_sms)
-        self.open = True
-        self.sharers = 1  # processes among which the processors are divided
-        self.expert_map_size = settings.expert_map_size
-        self.expert_table = settings.expert_table
-        if self.expert_table is not None:
-            self.expert_table = self.expert_table.to(self.device, copy=True)
+        self.link, self.rank, self.device = link, link.rank, link.device
+        self.schedule, self.status = link.schedule, link.status
+        self.layout, self.shape = layout, layout.shape
+        self.runtime = runtime = link.programs.load(layout)
+        self.experts = self.shape.experts_of(self.rank)
+        self.processors = min(runtime.processors, max_sms)
+        self.expert_table = expert_table
+        if expert_table is not None:
+            self.expert_table = expert_table.to(self.device, copy=True)
+            self.status.valid_ids = "that expert_map has"
         self._table_at = 0 if self.expert_table is None else self.expert_table.data_ptr()
 
         self.form = functools.cache(
@@ -70,35 +58,21 @@ class Endpoint:
         self.new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.events = [runtime.new_event() for _ in KINDS]
-        self._views: dict[tuple[int, TensorForm], torch.Tensor] = {}
         self._grid = functools.cache(lambda work, tokens, share: work(layout, tokens).grid(share))
         self._few_tokens = _grids.few_tokens(layout)
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
-        copies = any(heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct)
-        self._put_work = _grids.copies if copies else _grids.one_block
-
-        table = b"".join(map(_PEER.pack, heap.addresses, heap.pes, mapped))
-        self._peers = torch.frombuffer(bytearray(table), dtype=torch.uint8).to(self.device)
-        self._me = (self.memory.data_ptr(), self._peers.data_ptr(), self.status.address, rank)
+        self._put_work = _grids.copies if link.copies else _grids.one_block
+        self._me = link.me
         self._kernels = {
             name: runtime.kernel(f"ll_ep_{name}", struct.Struct(_RANK + fields))
             for name, fields in (_KERNELS | _PUT_KERNELS if layout.staged else _KERNELS).items()
         }
         self._delay = runtime.kernel("ll_ep_delay", struct.Struct("Q"))
-        self.wipe()
-
-    def require_open(self) -> None:
-        if not self.open:
-            raise Error("this buffer is closed; make a new one")
-
-    def region(self, name: str) -> torch.Tensor:
-        """A region of 64-bit words in this rank's heap."""
-        return self.layout.heap[name].view(self.memory, torch.int64)
 
     def _view(self, form: TensorForm, offset: int) -> torch.Tensor:
-        if (view := self._views.get((offset, form))) is None:
+        if (view := self.link.views.get((offset, form))) is None:
             with torch.inference_mode(False):  # it serves callers in any mode
-                view = self._views[offset, form] = form.view(self.memory, offset)
+                view = self.link.views[offset, form] = form.view(self.link.memory, offset)
         return view.detach()  # a caller may reshape its own in place
 
     def _share(self, stream: int, sending: bool = True) -> int:
@@ -109,7 +83,7 @@ class Endpoint:
             stream, self.runtime.capture(stream) != 0, sending
         ):
             return self.processors // self.shape.world_size
-        return self.processors // self.sharers
+        return self.processors // self.link.sharers
 
     def _launch(
         self, name: str, work: Sizing, tokens: int, share: int, stream: int, values: Values
@@ -183,13 +157,14 @@ class Endpoint:
     def await_readers(self, stream: int) -> None:
         self._launch("combine_await_readers", _grids.one_block, 0, self._share(stream), stream, ())
 
-    def send_combine(self, stream: int, call: Combine, y: torch.Tensor) -> None:
+    def send_combine(self, stream: int, call: Combine, y: torch.Tensor, pitch: int = 0) -> None:
+        """`pitch`, for DeepEP's interface only: the bytes from one row of `y` to the next."""
         dispatch, staged = call.dispatch, self.layout.staged
         sums = call.by_token and not dispatch.form.by_rank
         work = _grids.encoded_rows if sums or call.fp8 else _grids.copied_rows
         if call.pulled and not staged:
             work = _grids.one_block if call.by_token else _grids.row_numbers
-        values = (dispatch.plan.data_ptr(), y.data_ptr(), call.mode)
+        values = (dispatch.plan.data_ptr(), y.data_ptr(), call.mode, pitch)
         self.schedule.sent[COMBINE] += 1
         if staged:
             self.drain(stream)
@@ -199,10 +174,16 @@ class Endpoint:
             self._launch("combine_put", self._put_work, 0, share, stream, values)
 
     def receive_combine(
-        self, stream: int, call: Combine, weights: torch.Tensor | None, out: torch.Tensor
+        self,
+        stream: int,
+        call: Combine,
+        weights: torch.Tensor | None,
+        out: torch.Tensor,
+        ids_at: int = 0,  # for DeepEP's interface only: int64 ids that may drop choices
     ) -> None:
-        tokens, weights_at = call.dispatch.tokens, 0 if weights is None else weights.data_ptr()
-        values = (call.dispatch.plan.data_ptr(), weights_at, out.data_ptr(), tokens, call.mode)
+        plan, tokens = call.dispatch.plan, call.dispatch.tokens
+        weights_at = 0 if weights is None else weights.data_ptr()
+        values = (plan.data_ptr(), weights_at, ids_at, out.data_ptr(), tokens, call.mode)
         self.schedule.received[COMBINE] += 1
         share = self._share(stream, sending=False)
         if call.fp8:
@@ -223,23 +204,3 @@ class Endpoint:
     def delay(self, nanoseconds: torch.Tensor) -> None:
         """Holds the current stream up for the int32 that the tensor holds when that runs."""
         self._delay(1, 1, self.runtime.stream(), False, (nanoseconds.data_ptr(),))
-
-    def wipe(self) -> None:
-        """Returns to the initial state. No rank may have a kernel running or a put in flight."""
-        self.memory[: self.layout.control_bytes].zero_()
-        self.runtime.synchronize()
-        self.status.clear()
-
-    def close(self, patience: float) -> None:
-        """Lets enqueued kernels end, each wait getting at most `patience` seconds, and frees."""
-        self.open = False
-        self.status.limit_waits(patience)
-        try:
-            self.runtime.synchronize()
-        except KeyboardInterrupt:
-            self.status.limit_waits(0)
-            self.runtime.synchronize()
-            raise
-        finally:
-            del self.memory, self._peer_memories, self._views
-            self.resources.close()

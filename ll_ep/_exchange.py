@@ -40,7 +40,7 @@ def receive_dispatch(end: Endpoint, call: Dispatch, out: Outputs | None, stream:
     if await_readers:
         call.readers_awaited = (capture, schedule.received[COMBINE])
     end.receive_dispatch(stream, call, tensors, await_readers)
-    return Received(call, end.layout.plan, tensors)
+    return Received(call, tensors)
 
 
 def combine_input(end: Endpoint, call: Dispatch) -> torch.Tensor:
@@ -84,7 +84,7 @@ def defer(end: Endpoint, kind: int, sent_on: int, receive: Callable[[int], T]) -
     runtime.mark(end.events[kind], sent_on)
 
     def finish() -> T:
-        end.require_open()
+        end.link.require_open()
         schedule.admit_receive(kind, ticket)
         stream = runtime.stream()
         if runtime.capture(stream) != capture:

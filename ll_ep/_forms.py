@@ -1,8 +1,10 @@
 """The sizes and strides of a dispatch's result, for each layout and format."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -37,7 +39,8 @@ class TensorForm:
 
 
 def dense(size: tuple[int, ...], dtype: torch.dtype) -> TensorForm:
-    return TensorForm(size, torch.empty(size, device="meta").stride(), dtype)
+    strides = [math.prod([max(n, 1) for n in size[i + 1 :]]) for i in range(len(size))]
+    return TensorForm(size, tuple(strides), dtype)
 
 
 class ResultForm:
@@ -54,7 +57,8 @@ class ResultForm:
     ) -> None:
         shape, wire = heap.shape, heap.wires[format_]
         self.shape, self.experts, self.format = shape, experts, format_
-        self.layout, self.by_rank = layout, layout == "rank"
+        self.layout, self.alignment, self.by_rank = layout, alignment, layout == "rank"
+        self.plan, self._device = heap.plan, device
         count = heap.packed_rows(alignment) if layout == "packed" else shape.capacity
         self.rows = (experts, count) if layout == "expert" else (count,)
         self.answers = dense((*self.rows, shape.hidden), shape.dtype)
@@ -69,13 +73,16 @@ class ResultForm:
             ids, weights = (dense((count, shape.top_k), t) for t in (torch.int32, torch.float32))
         elif layout == "packed":
             ids = dense((count,), torch.int32)
-        # For the data, the scales, the ids and the weights; those that are absent give None.
-        forms = (self.x, self.scales, ids, weights)
-        self.allocators = [form.allocator(device) if form else type(None) for form in forms]
+        self.parts = (self.x, self.scales, ids, weights)
 
         # As csrc's DispatchReceive takes them.
         self.geometry = (LAYOUTS.index(layout), count, alignment)
         self.signature = format_.code | self.by_rank << 8
+
+    @functools.cached_property
+    def allocators(self) -> list[Callable[[], Any]]:
+        """One for each part. Those that are absent give None."""
+        return [part.allocator(self._device) if part else type(None) for part in self.parts]
 
     def _scales(self, words: int) -> TensorForm:
         dtype, (*planes, count) = self.format.scale_dtypes[0], self.rows

@@ -1,5 +1,6 @@
 """What a buffer's calls return."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -8,7 +9,6 @@ import torch
 
 from . import reference
 from ._calls import Dispatch
-from ._layout import Block
 
 T = TypeVar("T")
 
@@ -24,16 +24,16 @@ class Received:
         topk_weights: By rank, float32 `[C, K]`: their weights, and 0 for other choices.
     """
 
-    def __init__(self, call: Dispatch, plan: Block, tensors: Sequence[torch.Tensor | None]) -> None:
-        self._call, self._plan, self._form = call, plan, call.form
+    def __init__(self, call: Dispatch, tensors: Sequence[torch.Tensor | None]) -> None:
+        self._call, self._form = call, call.form
         x, self.scales, ids, self.topk_weights = tensors
         self.x: torch.Tensor = x  # type: ignore[assignment]
         self.topk_idx = ids if call.form.by_rank else None
         self.expert_ids = None if call.form.by_rank else ids
 
     def _planned(self, name: str, *size: int) -> torch.Tensor:
-        words = self._plan[name].view(self._call.plan, torch.int32).view(-1)
-        return words[: torch.Size(size).numel()].view(size)
+        start = self._form.plan[name].offset
+        return self._call.plan[start : start + 4 * math.prod(size)].view(torch.int32).view(size)
 
     def _row_numbers(self) -> torch.Tensor:
         return torch.arange(len(self.x), dtype=torch.int32, device=self.x.device)
@@ -71,7 +71,8 @@ class Received:
             return self.x
         overall = self._planned("global_scale").view(torch.float32) if self._call.scaled else None
         used = form.rows[-1]
-        if not self.x.is_cuda and not form.by_rank:  # there the counts cost nothing to read
+        # On the CPU the counts cost nothing to read.
+        if not (self.x.is_cuda or form.by_rank or torch.compiler.is_compiling()):
             used = max((self.counts if self.offsets is None else self.offsets).tolist(), default=0)
         pair = (self.x[..., :used, :], form.scales_by_row(self.scales)[..., :used, :])
         values = reference.dequantize(*pair, form.shape.dtype, quant, overall)

@@ -1,6 +1,7 @@
 """A buffer's arguments, checked."""
 
 import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from . import _expert_map
 from ._layout import LAYOUTS, MAX_BLOCKS, Layout
+from ._regions import Block
 from ._shape import Shape, whole_number
 from ._transports import TRANSPORTS
 from ._version import __version__
@@ -16,27 +18,56 @@ from ._version import __version__
 _MAX_TIMEOUT = 1e9
 
 
-class Settings:
+class LinkSettings(ABC):
+    """What connecting the ranks depends on."""
+
     def __init__(
         self,
-        shape: Shape,
+        world_size: int,
         *,
         device: Any = None,
         transport: str = "auto",
         timeout: float = 60.0,
         on_timeout: str = "raise",
         unmapped: Any = False,
-        in_place: Any = (),
-        max_sms: int | None = None,
-        expert_map: torch.Tensor | None = None,
     ) -> None:
-        self.shape, self.device = shape, check_device(device)
+        self.world_size, self.device = world_size, check_device(device)
         self.transport = _check_transport(transport, self.device)
         self.timeout = _check_timeout(timeout)
         if on_timeout not in ("raise", "mask"):
             raise ValueError(f'on_timeout={on_timeout!r} is not supported; pass "raise" or "mask"')
-        self.on_timeout = on_timeout
-        self.unmapped = _check_unmapped(unmapped, shape.world_size)
+        self.on_timeout, self.masking = on_timeout, on_timeout == "mask"
+        self.unmapped = _check_unmapped(unmapped, world_size)
+
+    @abstractmethod
+    def heap(self, staged: bool) -> Block: ...
+
+    def shared_fields(self) -> dict[str, Any]:
+        """What all ranks must agree on."""
+        return {
+            "version": __version__,
+            "device": self.device.type,
+            "transport": self.transport,
+            "on_timeout": self.on_timeout,
+            "unmapped": sorted(self.unmapped),
+        }
+
+    def allows_mapping(self, rank: int, peer: int) -> bool:
+        return rank == peer or not {rank, peer} & self.unmapped
+
+
+class Settings(LinkSettings):
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        in_place: Any = (),
+        max_sms: int | None = None,
+        expert_map: torch.Tensor | None = None,
+        **link: Any,
+    ) -> None:
+        super().__init__(shape.world_size, **link)
+        self.shape = shape
         self.in_place = _check_in_place(in_place)
         self.max_sms = (
             MAX_BLOCKS if max_sms is None else whole_number("max_sms", max_sms, 1, MAX_BLOCKS)
@@ -61,25 +92,15 @@ class Settings:
         return cls(Shape(world_size, num_experts, hidden, top_k, max_tokens, dtype), **options)
 
     def shared_fields(self) -> dict[str, Any]:
-        """What all ranks must agree on."""
-        return {
-            "version": __version__,
-            **asdict(self.shape),
-            "device": self.device.type,
-            "transport": self.transport,
-            "on_timeout": self.on_timeout,
-            "unmapped": sorted(self.unmapped),
-            "in_place": sorted(self.in_place),
-            "expert_map": self.expert_map_size,
-        }
+        own = {"in_place": sorted(self.in_place), "expert_map": self.expert_map_size}
+        return super().shared_fields() | asdict(self.shape) | own
 
-    def allows_mapping(self, rank: int, peer: int) -> bool:
-        return rank == peer or not {rank, peer} & self.unmapped
-
-    def layout(self, staging: bool) -> Layout:
-        staged, masking = staging and self.shape.world_size > 1, self.on_timeout == "mask"
+    def layout(self, staged: bool) -> Layout:
         replicas = self.expert_map_size[1] if self.expert_map_size else 0
-        return Layout(self.shape, staged, masking, self.in_place, replicas)
+        return Layout(self.shape, staged, self.masking, self.in_place, replicas)
+
+    def heap(self, staged: bool) -> Block:
+        return self.layout(staged).heap
 
 
 def check_device(device: Any) -> torch.device:

@@ -14,6 +14,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
+
+
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name}={value!r} is not an integer; pass one from {least} to {most}")

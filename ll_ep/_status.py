@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from ._errors import ConfigMismatch, PeerTimeout, RoutingError, name_ranks
-from ._layout import KINDS, Layout
+from ._layout import KINDS, status_block
 
 # In the order of csrc's Field.
 _FIELDS = [
@@ -14,20 +14,19 @@ _FIELDS = [
     ("combine", "recv", "the result of the same dispatch"),
     ("combine", "reduce", "the same value"),
     ("combine", "quant", "the same value"),
+    ("dispatch", "shape", "the same most tokens, hidden size, experts, top-k and dtype"),
 ]
 
 
 class Status:
-    def __init__(self, layout: Layout, rank: int, device: torch.device, timeout: float) -> None:
-        self._layout, self._rank, self._timeout = layout, rank, timeout
-        memory = torch.zeros(
-            layout.status.nbytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
-        )
+    def __init__(self, world: int, rank: int, device: torch.device, timeout: float) -> None:
+        self._rank, self._timeout = rank, timeout
+        self.valid_ids = "below num_experts"
+        block, pinned = status_block(world), device.type == "cuda"
+        memory = torch.zeros(block.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.address = memory.data_ptr()
-        self._words = {
-            name: region.view(memory, torch.int64).numpy() for name, region in layout.status.items()
-        }
-        self._alert = ctypes.c_int64.from_address(self.address + layout.status["alert"].offset)
+        self._words = {name: part.view(memory, torch.int64).numpy() for name, part in block.items()}
+        self._alert = ctypes.c_int64.from_address(self.address + block["alert"].offset)
         self.clear()
 
     def clear(self) -> None:
@@ -82,12 +81,9 @@ class Status:
             return None
         expert = int(self._words["bad_id"])
         self._words["bad_token"].fill(0)
-        experts = self._layout.shape.num_experts
-        valid = "that expert_map has" if self._layout.replicas else f"below num_experts={experts}"
         return RoutingError(
             f"topk_idx on rank {self._rank} routes token {token} to expert {expert}, so that token "
-            f"combines to NaN; use ids {valid}, "
-            "or a negative id for no expert",
+            f"combines to NaN; use ids {self.valid_ids}, or a negative id for no expert",
             token,
             expert,
         )

@@ -118,7 +118,7 @@ def unguarded(buffers):
     """Lets in-process ranks wait for calls that have not been made, as processes can."""
     for buffer in buffers:
         buffer._endpoint.schedule.siblings = []
-        buffer._endpoint.sharers = buffer.world_size
+        buffer._link.sharers = buffer.world_size
     return buffers
 
 

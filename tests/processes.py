@@ -47,11 +47,12 @@ def run(command, timeout=150, **variables):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
 
 
-def _play(worker, rank, size, folder, env, args, patience):
+def _play(worker, rank, size, folder, env, args, patience, poisoned):
     os.environ.update(env)
     faulthandler.dump_traceback_later(patience)  # shows where a rank hangs
     torch.set_num_threads(1)
-    poison_allocators()
+    if poisoned:
+        poison_allocators()
     result = Path(folder, str(rank)).open("wb")  # noqa: SIM115 (a worker may give up its rights)
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
@@ -62,16 +63,14 @@ def _play(worker, rank, size, folder, env, args, patience):
     result.close()
 
 
-def run_ranks(size, worker, *args, timeout=120, **variables):
+def run_ranks(size, worker, *args, timeout=120, poisoned=True, **variables):
     """Each rank's result of `worker(group, *args)`, or DIED if its process ended before."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch.distributed", "numpy", "pytest"])
     env, deadline = environment(**variables), time.monotonic() + timeout
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            context.Process(target=_play, args=(worker, rank, size, folder, env, args, timeout - 5))
-            for rank in range(size)
-        ]
+        shared = (size, folder, env, args, timeout - 5, poisoned)
+        ranks = [context.Process(target=_play, args=(worker, r, *shared)) for r in range(size)]
         try:
             for process in ranks:
                 process.start()

@@ -75,12 +75,12 @@ def guard_the_gaps(buffer):
     poison = getattr(ctypes.CDLL(None), "__asan_poison_memory_region", None)
     end = buffer._endpoint
     for region in end.layout.heap.values() if poison else []:
-        poison(ctypes.c_void_p(end.memory.data_ptr() + region.end), ctypes.c_size_t(128))
+        poison(ctypes.c_void_p(end.link.memory.data_ptr() + region.end), ctypes.c_size_t(128))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    ll_ep._connect.Program = lambda layout: Program(layout, csrc=Path(sys.argv[1]))
+    ll_ep._link.Program = lambda *parts: Program(*parts, csrc=Path(sys.argv[1]))
     options = {"device": "cpu", "unmapped": json.loads(sys.argv[2]), "timeout": 5}
     buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), in_place=IN_PLACE, **options))
     for buffer in buffers:

@@ -32,13 +32,13 @@ def test_full_buffers_leave_the_guards_round_each_region(local, device, rng, max
     buffers = local(shape, device, unmapped=unmapped)
     guards = guard_mask(buffers[0]._endpoint.layout).to(device)
     for buffer in buffers:
-        buffer._endpoint.memory[guards] = 0xA5
+        buffer._link.memory[guards] = 0xA5
     for quant in (None, None, "fp8", "fp8"):
         assert_round_trip(buffers, batches(shape, rng, [max_tokens] * 4, unrouted=0), quant)
         for experts in ([0, 1, 2], [7, 8, 9]):
             assert_round_trip(buffers, crowded(shape, rng, experts), quant)
     for buffer in buffers:
-        assert buffer._endpoint.memory[guards].unique().tolist() == [0xA5]
+        assert buffer._link.memory[guards].unique().tolist() == [0xA5]
 
 
 def test_offsets_past_32_bits(local, device, rng):
@@ -76,7 +76,7 @@ def test_heap_bytes_is_what_gets_allocated(local):
     for staging in (False, True):
         buffer = local(SMALL, "cpu", unmapped=staging)[0]
         predicted = ll_ep.Buffer.heap_bytes(**vars(SMALL), staging=staging)
-        assert predicted == buffer.nbytes == buffer._endpoint.memory.numel()
+        assert predicted == buffer.nbytes == buffer._link.memory.numel()
 
 
 def test_heaps_stay_small():

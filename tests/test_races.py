@@ -78,10 +78,12 @@ def test_counters_wrap_around(local, device, rng, epoch, unmapped):
     for buffer in buffers:
         end = buffer._endpoint
         progress = end.layout.heap["progress"]
-        end.memory[progress.offset : progress.end].view(torch.int64).fill_(signed(epoch * CALL))
+        end.link.memory[progress.offset : progress.end].view(torch.int64).fill_(
+            signed(epoch * CALL)
+        )
         for counters in ("arrived", "signals"):
-            end.region(counters).fill_(epoch // 2 * CALL % 2**32)
-        end.region("consumed")[..., 0], end.region("consumed")[..., 1] = (
+            end.link.region(counters).fill_(epoch // 2 * CALL % 2**32)
+        end.link.region("consumed")[..., 0], end.region("consumed")[..., 1] = (
             (epoch - 1) % 2**32,
             epoch % 2**32,
         )
@@ -97,7 +99,7 @@ def late_through_no_fault_of_its_own(group, device, on_timeout, seed):
         buffer.check()
         torch.distributed.barrier(group)
         if buffer.rank == 3:
-            buffer._endpoint.region("lost")[1:3] = 1
+            buffer._link.region("lost")[1:3] = 1
             buffer.dispatch(*batch.to(device), async_op=True)
         else:
             sent = buffer.dispatch(*batch.to(device), async_op=True)

@@ -49,18 +49,24 @@ struct WaveArray {
   DEVICE T operator[](int index) const { return from_lane(mine[index / WAVE], index % WAVE); }
 };
 
+// The sum over this lane and those below it. It is right in the first LANES lanes.
+template <int LANES>
+DEVICE u32 sum_up_to_lane(u32 sum) {
+  UNROLLED
+  for (int step = 1; step < lesser(WAVE, LANES); step *= 2) {
+    const u32 below = from_lane(sum, (lane() - step) & (WAVE - 1));
+    if (lane() >= step) sum += below;
+  }
+  return sum;
+}
+
 // One wave fills starts[0..count] with running totals of size(i), counting from `total`.
 template <int MAX_COUNT, class Size>
 DEVICE void running_totals(u32* starts, int count, u32 total, Size size) {
   if (lane() == 0) starts[0] = total;
   for (int first = 0; first < count; first += WAVE) {
     const int i = first + lane();
-    u32 sum = i < count ? size(i) : 0;
-    UNROLLED
-    for (int step = 1; step < lesser(WAVE, MAX_COUNT); step *= 2) {
-      const u32 below = from_lane(sum, (lane() - step) & (WAVE - 1));
-      if (lane() >= step) sum += below;
-    }
+    const u32 sum = sum_up_to_lane<MAX_COUNT>(i < count ? size(i) : 0);
     if (i < count) starts[i + 1] = total + sum;
     if (MAX_COUNT > WAVE) total += from_lane(sum, WAVE - 1);
   }

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from . import bench, build, doctor, verify
+from . import bench, build, doctor, shim, verify
 from .options import parser
 from .output import guarded
 
-_COMMANDS = {"verify": verify, "bench": bench, "doctor": doctor, "build": build}
+_COMMANDS = {"verify": verify, "bench": bench, "doctor": doctor, "build": build, "shim": shim}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -63,9 +63,7 @@ class Measurement:
             buffers, self.batches, self.recipe, checks.identity
         )
         self._require_right(faults)
-        puts = sum(
-            self.job.group.all_gather(sum(b._endpoint.region("puts").cpu() for b in buffers))
-        )
+        puts = sum(self.job.group.all_gather(sum(b._link.region("puts").cpu() for b in buffers)))
         trip, clock = RoundTrip(buffers, self.batches, self.recipe), self._trip_clock()
         calls: list[Sequence[Step]] = [trip.dispatch, trip.combine]
         host = HostClock(*self.counts).each(trip.whole_calls()) if self.on_gpu else []

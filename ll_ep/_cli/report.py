@@ -34,7 +34,7 @@ _TIMES = {
 def setting(job: Job, shape: Shape, buffers: Sequence[Buffer]) -> dict[str, Any]:
     """Collective: what a run is made of."""
     on_gpu = job.device.type == "cuda"
-    unmapped = sum(buffer._endpoint.mapped.count(False) for buffer in buffers)
+    unmapped = sum(buffer._link.mapped.count(False) for buffer in buffers)
     return {
         "version": __version__,
         "torch": str(torch.__version__),

@@ -80,8 +80,5 @@ class Runtime(ABC):
     def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:  # noqa: B027
         """Keeps the memory of tensors from another stream until the current one has used it."""
 
-    def synchronize(self) -> None:  # noqa: B027
-        """Waits for all enqueued work."""
-
     def unload(self) -> None:  # noqa: B027
         pass

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import struct
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -124,13 +123,6 @@ class CudaRuntime(Runtime):
         for tensor in tensors:
             if tensor is not None:
                 tensor.record_stream(stream)
-
-    def synchronize(self) -> None:
-        # Ctrl-C cannot interrupt the driver, so most of a long wait is spent here.
-        stream, start = torch.cuda.current_stream(self.device), time.monotonic()
-        while not stream.query():
-            time.sleep(0 if time.monotonic() - start < 0.01 else 0.001)
-        torch.cuda.synchronize(self.device)
 
     def unload(self) -> None:
         for event in self._events:

@@ -1,0 +1,67 @@
+"""The calls as torch.compile traces them. The operators check their arguments when they run."""
+
+from typing import Any
+
+import torch
+
+from . import _arguments, _operators
+from ._calls import Dispatch
+from ._endpoint import Endpoint
+from ._errors import Error
+from ._forms import ResultForm
+from ._operators import Port
+from ._results import Pending, Received
+
+
+def dispatch(
+    port: Port,
+    end: Endpoint,
+    x: Any,
+    choices: tuple[torch.Tensor, torch.Tensor | None],
+    quant: str | None,
+    global_scale: torch.Tensor | None,
+    layout: str,
+    alignment: int,
+    out: Any,
+) -> Pending[Received]:
+    _arguments.check_layout(layout, alignment)
+    format_ = _arguments.format_of(x, quant)
+    data, scales = x if isinstance(x, tuple) else (x, None)
+    form = ResultForm(end.layout, end.device, len(end.experts), format_, layout, alignment)
+    place, placement = (port.order, port.key), (format_.name, layout, alignment)
+    ticket = _operators.dispatch_send(*place, data, scales, *choices, global_scale, *placement)
+
+    def receive() -> Received:
+        plan, *parts = _operators.dispatch_receive(*place, ticket, *placement)
+        tensors = [part if has else None for part, has in zip(parts, form.parts, strict=True)]
+        if out is not None:
+            for i, given in enumerate(out if isinstance(out, tuple) else (out,)):
+                tensors[i] = given.copy_(tensors[i])
+        call = Dispatch(port.key, form, data.shape[0], plan, scaled=global_scale is not None)
+        return Received(call, tensors)
+
+    return Pending(receive)
+
+
+def combine(
+    port: Port,
+    y: torch.Tensor,
+    origin: Dispatch,
+    topk_weights: torch.Tensor | None,
+    options: tuple[str, str | None, bool],
+    out: torch.Tensor | None,
+) -> Pending[torch.Tensor]:
+    """`options` are reduce, quant and async_op."""
+    if origin.in_place:
+        raise Error("recv is in place; combine it outside torch.compile, or dispatch inside too")
+    form, place, plan = origin.form, (port.order, port.key), origin.plan
+    placement = (form.format.name, form.layout, form.alignment)
+    ticket = _operators.combine_send(
+        *place, y, plan, topk_weights, origin.tokens, *placement, *options
+    )
+
+    def receive() -> torch.Tensor:
+        sums = _operators.combine_receive(*place, ticket, plan, origin.tokens)
+        return sums if out is None else out.copy_(sums)
+
+    return Pending(receive)

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces on these kernels. Import the one that you need."""

@@ -1,0 +1,75 @@
+"""From a shape to a number of bytes, and from that number alone back to a heap.
+
+The constructor is told no shape, and a heap's regions must never move. So each region is a fixed
+multiple of one unit: about the bytes of one rank's tokens.
+"""
+
+from typing import Any
+
+from ..._layout import Layout, Room
+from ..._regions import Block
+from ..._settings import LinkSettings
+from ..._shape import LIMITS, Shape, ceil_div, round_up, whole_number
+
+_ANSWERS = 11  # units, which is DeepEP's largest top-k
+_NARROW = 2**16  # the hint also covers any top-k up to this many channels over the hidden size
+_MANIFESTS = 64  # in a unit
+_GRAIN = _MANIFESTS * 128
+
+
+def _room(unit: int, local_experts: int = _ANSWERS) -> Room:
+    return Room(unit // _MANIFESTS, unit, _ANSWERS * unit, min(_ANSWERS, local_experts) * unit)
+
+
+def _bytes_for(unit: int, world_size: int) -> int:
+    return _room(unit).heap(world_size, staged=False, masking=False).nbytes
+
+
+def bytes_needed(shape: Shape) -> int:
+    needs = Layout(shape).needs
+    unit = max(needs.tokens, needs.manifest * _MANIFESTS, ceil_div(needs.answers, _ANSWERS))
+    return _bytes_for(round_up(unit, _GRAIN), shape.world_size)
+
+
+def size_hint(max_tokens: int, hidden: int, world_size: int, num_experts: int) -> int:
+    hidden = whole_number("hidden", hidden, 1, LIMITS["hidden"])
+    top_k = min(max(_ANSWERS, _NARROW // hidden), LIMITS["top_k"])
+    return bytes_needed(Shape(world_size, num_experts, hidden, top_k, max_tokens))
+
+
+class HeapSettings(LinkSettings):
+    def __init__(self, world_size: int, nbytes: int, local_experts: int, **link: Any) -> None:
+        super().__init__(world_size, **link)
+        fixed, least = _bytes_for(0, world_size), _bytes_for(_GRAIN, world_size)
+        self.nbytes = whole_number("num_rdma_bytes", nbytes, 0, 2**48)
+        if nbytes < least:
+            raise ValueError(
+                f"num_rdma_bytes={nbytes} holds no token; "
+                "pass what Buffer.get_low_latency_rdma_size_hint returns"
+            )
+        self.local_experts = whole_number("num_qps_per_rank", local_experts, 1, 2**31)
+        self.room = _room((nbytes - fixed) // (least - fixed) * _GRAIN, local_experts)
+
+    def shared_fields(self) -> dict[str, Any]:
+        own = {"num_rdma_bytes": self.nbytes, "num_qps_per_rank": self.local_experts}
+        return super().shared_fields() | own
+
+    def heap(self, staged: bool) -> Block:
+        block = self.room.heap(self.world_size, staged, self.masking)
+        block.nbytes = max(block.nbytes, self.nbytes)
+        return block
+
+    def layout(self, shape: Shape, staged: bool) -> Layout:
+        if (needed := bytes_needed(shape)) > self.nbytes:
+            raise ValueError(
+                f"{shape.max_tokens} tokens of {shape.hidden} {shape.dtype} channels with "
+                f"top-{shape.top_k} do not fit num_rdma_bytes={self.nbytes}; make the buffer with "
+                f"at least {needed}"
+            )
+        layout = Layout(shape, staged, self.masking, room=self.room)
+        if (staged or self.masking) and layout.needs.pair_answers > self.room.pair_answers:
+            raise ValueError(
+                f"num_qps_per_rank={self.local_experts} is too few for num_experts="
+                f"{shape.num_experts}; make the buffer with at least {layout.local_experts}"
+            )
+        return layout

@@ -1,0 +1,151 @@
+"""torch.compile and inference mode."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    IN_PLACE,
+    PAIR,
+    SMALL,
+    answer,
+    assert_same_bits,
+    batches,
+    expected,
+    join,
+    round_trip,
+    tokens,
+    wait_all,
+)
+from processes import check_ranks
+
+from ll_ep._cli.checks import Recipe, distinct, identity
+
+ALONE = dataclasses.replace(PAIR, world_size=1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(monkeypatch):
+    monkeypatch.undo()  # the compiler cannot trace the poisoning allocators
+    torch.compiler.reset()
+
+
+def whole(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe(),
+        Recipe("fp8", layout="packed", alignment=8, reduce="local", combine_input=True),
+        Recipe("nvfp4", True, 2.5, layout="rank", combine_quant="fp8"),
+    ],
+    ids=["plain", "packed", "rank"],
+)
+def test_a_whole_layer_compiles_for_any_number_of_tokens(local, device, rng, recipe):
+    (buffer,) = local(ALONE, device, in_place=IN_PLACE)
+
+    @whole
+    def layer(arguments):
+        recv = buffer.dispatch(**arguments)
+        y = answer(buffer, recv)
+        y = buffer.combine_input(recv).copy_(y) if recipe.combine_input else y
+        return buffer.combine(y, recv, **recipe.combine_arguments()), recv.counts
+
+    for count in (8, 3, 5):
+        batch = tokens(ALONE, count, rng)
+        with torch.inference_mode():
+            out, counts = layer(recipe.dispatch_arguments(batch, device))
+        assert_same_bits(out, recipe.expected(buffer, batch, distinct))
+        assert counts.tolist() == [int((batch.topk_idx == e).any(1).sum()) for e in range(4)]
+
+
+def test_inductor_keeps_overlapped_and_unused_calls_in_order(local, device, rng):
+    buffers = local(SMALL, device)
+
+    def layer(first, second):
+        wait_all([b.dispatch(*second[b.rank], async_op=True) for b in buffers])
+        sent = [
+            [b.dispatch(*each[b.rank][:2], async_op=True) for b in buffers]
+            for each in (first, second)
+        ]
+        returning = [
+            b.combine(recv.x * 2, recv, each[b.rank][2] / 2, async_op=True)
+            for pending, each in zip(sent, (first, second), strict=True)
+            for b, recv in zip(buffers, wait_all(pending), strict=True)
+        ]
+        return wait_all(returning)
+
+    compiled = whole(layer, "inductor")
+    for _ in range(2):
+        data = [batches(SMALL, rng, [8, 8, 3, 8]) for _ in range(2)]
+        inputs = [[batch.to(device) for batch in everyones] for everyones in data]
+        for out, batch in zip(compiled(*inputs), data[0] + data[1], strict=True):
+            assert_same_bits(out, Recipe().expected(buffers[0], batch, identity))
+    assert [buffer._link.schedule.sent for buffer in buffers] == [[6, 4]] * 4
+
+
+def test_results_cross_into_and_out_of_compiled_code(local, device, rng):
+    (buffer,), batch = local(ALONE, device, in_place=IN_PLACE), tokens(ALONE, 8, rng)
+    dispatch = whole(lambda *given, out=None: buffer.dispatch(*given, quant="fp8", out=out))
+    combine = whole(lambda y, recv, out: buffer.combine(y, recv, out=out))
+    recv = dispatch(*batch.to(device))
+    assert_same_bits(buffer.combine(answer(buffer, recv), recv), expected(batch, "fp8"))
+    batch, rows = tokens(ALONE, 8, rng), recv.x
+    recv = dispatch(*batch.to(device), out=(rows, recv.scales))
+    assert recv.x is rows
+    assert_same_bits(buffer.combine(answer(buffer, recv), recv), expected(batch, "fp8"))
+    recv, out = buffer.dispatch(*batch.to(device)), torch.zeros_like(batch.x, device=device)
+    combine(answer(buffer, recv), recv, out)
+    assert_same_bits(out, expected(batch))
+    with pytest.raises(ValueError, match="x has 9 tokens but max_tokens=8"):
+        dispatch(*tokens(ALONE, 9, rng).to(device))
+
+
+def compiled_beside_eager(group, device, seed):
+    rng = np.random.default_rng(seed + group.rank())
+    with join(group, PAIR, device) as buffer:
+
+        def layer(batch):
+            recv = buffer.dispatch(*batch, quant="fp8")
+            return buffer.combine(answer(buffer, recv), recv)
+
+        layer = whole(layer) if buffer.rank else layer
+        for _ in range(3):
+            batch = tokens(PAIR, 8, rng)
+            assert_same_bits(layer(batch.to(device)), expected(batch, "fp8"))
+
+
+def test_one_rank_compiles_while_another_does_not(device, seed):
+    check_ranks(2, compiled_beside_eager, device, seed, poisoned=False)
+
+
+@pytest.mark.gpu
+def test_the_compilers_own_cuda_graphs(local, rng):
+    (buffer,) = local(ALONE, "cuda")
+
+    def layer(x, ids, weights):
+        recv = buffer.dispatch(x, ids, weights)
+        return buffer.combine(recv.x.clone(), recv)
+
+    compiled = whole(layer, "inductor", mode="reduce-overhead")
+    for _ in range(6):
+        batch = tokens(ALONE, 8, rng)
+        with torch.inference_mode():
+            out = compiled(*batch.to("cuda"))
+        assert_same_bits(out, Recipe().expected(buffer, batch, identity))
+    assert buffer._link.schedule.sent[0] < 6  # the others were replays
+
+
+def test_a_buffer_serves_inside_and_outside_inference_mode(local, device, rng):
+    recipe = Recipe("fp8", layout="rank", combine_input=True)
+    with torch.inference_mode():
+        buffers = local(SMALL, device, in_place=IN_PLACE)
+    for inference in (True, False, True):
+        everyones = batches(SMALL, rng)
+        with torch.inference_mode(inference):
+            outputs = round_trip(buffers, everyones, recipe)
+        for out, batch in zip(outputs, everyones, strict=True):
+            assert_same_bits(out, recipe.expected(buffers[0], batch, distinct))

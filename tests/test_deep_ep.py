@@ -1,0 +1,447 @@
+"""DeepEP's low-latency interface."""
+
+import dataclasses
+import gc
+import sys
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import PAIR, SMALL, assert_same_bits, batches, expected, tokens, without
+from processes import MPIRUN, TRANSPORTS, check_ranks, run
+
+import ll_ep
+from ll_ep import reference
+from ll_ep._cli import main
+from ll_ep._cli.checks import distinct
+from ll_ep.compat import deep_ep
+
+WIDE = dataclasses.replace(SMALL, num_experts=8, hidden=512, top_k=4, max_tokens=36)
+NARROW = dataclasses.replace(PAIR, num_experts=6, hidden=128, top_k=3, max_tokens=4)
+ALONE = dataclasses.replace(PAIR, world_size=1)
+FLAGS = {
+    None: {"use_fp8": False},
+    "fp8": {},
+    "fp8_pow2": {"round_scale": True},
+    "fp8_ue8m0": {"round_scale": True, "use_ue8m0": True},
+    "nvfp4": {"use_fp8": False, "use_nvfp4": True},
+}
+HOOK = {"return_recv_hook": True}
+
+
+def hint(shape):
+    sizes = (shape.max_tokens, shape.hidden, shape.world_size, shape.num_experts)
+    return deep_ep.Buffer.get_low_latency_rdma_size_hint(*sizes)
+
+
+def join(group, shape, device, **options):
+    options = {"low_latency_mode": True, "device": device, "timeout": 60, **options}
+    return deep_ep.Buffer(group, 0, hint(shape), **options)
+
+
+@pytest.fixture
+def ranks():
+    made = []
+
+    def make(shape, device, **options):
+        made.extend(deep_ep.Buffer._local(shape.world_size, hint(shape), device=device, **options))
+        return made[-shape.world_size :]
+
+    yield make
+    for buffer in made:
+        buffer.destroy()
+
+
+class Trip:
+    """One rank's round trip, a step at a time."""
+
+    def __init__(self, buffer, shape, batch, quant=None):
+        self.buffer, self.shape, self.batch, self.quant = buffer, shape, batch, quant
+        self.x, self.ids, self.weights = batch.to(buffer._link.device)
+        self.experts = shape.experts_of(buffer.rank)
+
+    def dispatch(self, **options):
+        sizes = (self.shape.max_tokens, self.shape.num_experts)
+        self.recv, self.counts, self.handle, self.event, self.hook = (
+            self.buffer.low_latency_dispatch(
+                self.x, self.ids, *sizes, **FLAGS[self.quant], **options
+            )
+        )
+        return self
+
+    def answers(self):
+        rows = self.recv
+        if self.quant:
+            rows = reference.dequantize(*rows, self.shape.dtype, self.quant)
+        return distinct(
+            self.experts.start + torch.arange(len(rows), device=rows.device)[:, None, None], rows
+        )
+
+    def combine(self, y=None, **options):
+        y = self.answers() if y is None else y
+        self.out, self.event, self.hook = self.buffer.low_latency_combine(
+            y, self.ids, self.weights, self.handle, **options
+        )
+        return self
+
+    def verify(self, batch=None):
+        assert_same_bits(self.out, expected(batch or self.batch, self.quant))
+
+
+def each(trips, step, **options):
+    """Sends on all ranks of this process, and then receives."""
+    for trip in [getattr(trip, step)(**HOOK, **options) for trip in trips]:
+        trip.hook()
+    return trips
+
+
+def trips_for(buffers, shape, rng, quant=None, counts=None):
+    everyones = batches(shape, rng, counts)
+    return [Trip(buffer, shape, everyones[buffer.rank], quant) for buffer in buffers]
+
+
+def assert_exact(trips):
+    for trip in each(each(trips, "dispatch"), "combine"):
+        trip.verify()
+
+
+@pytest.mark.parametrize("unmapped", [False, [1, 2]])
+@pytest.mark.parametrize("quant", FLAGS)
+def test_results_have_deep_eps_sizes_strides_and_handle(ranks, device, rng, quant, unmapped):
+    trips = trips_for(ranks(WIDE, device, unmapped=unmapped), WIDE, rng, quant)
+    # vLLM gives a value for each expert.
+    scale = torch.full((2,), 1.7, device=device)
+    each(trips, "dispatch", x_global_scale=scale)
+    x, ids, _ = zip(*(trip.batch for trip in trips), strict=True)
+    for trip in trips:
+        src_info, ranges, *sizes = trip.handle
+        assert sizes == [36, 512, 8] and type(trip.handle) is tuple
+        parts = [*(trip.recv if quant else [trip.recv]), trip.counts, src_info, ranges]
+        fp8 = (torch.float8_e4m3fn, (2, 144, 512), (73728, 512, 1))
+        rows = {
+            None: [(torch.bfloat16, *fp8[1:])],
+            "fp8": [fp8, (torch.float32, (2, 144, 4), (576, 1, 144))],
+            "fp8_ue8m0": [fp8, (torch.int32, (2, 144, 1), (144, 1, 144))],
+            "nvfp4": [
+                (torch.uint8, (144, 256, 2), (256, 1, 36864)),
+                (torch.float8_e4m3fn, (32, 4, 2, 4, 8, 2), (16, 4, 4096, 1, 512, 8192)),
+            ],
+        }[quant and quant.removesuffix("_pow2")]
+        assert [(part.dtype, part.shape, part.stride()) for part in parts] == [
+            *rows,
+            (torch.int32, (2,), (1,)),
+            (torch.int32, (2, 144), (144, 1)),
+            (torch.int64, (2, 4), (4, 1)),
+        ]
+        if quant == "nvfp4":
+            tiles = parts[1].view(torch.uint8).permute(5, 2, 1, 0, 4, 3).reshape(2, 256, 32)
+            parts[:2] = parts[0].permute(2, 0, 1), tiles.view(parts[1].dtype)
+        for local, expert in enumerate(trip.experts):
+            right = reference.dispatch(x, ids, expert)
+            count, runs = len(right.x), right.src_rank.bincount(minlength=4)
+            assert trip.counts[local] == count
+            assert src_info[local, :count].tolist() == right.src_token.tolist()
+            assert ranges[local].tolist() == ((runs.cumsum(0) - runs) << 32 | runs).tolist()
+            wanted = reference.quantize(right.x, quant, scale[0].cpu()) if quant else [right.x]
+            for part, bits in zip(parts, wanted, strict=False):
+                assert_same_bits(part[local, :count], bits)
+    if quant != "nvfp4":
+        for trip in each(trips, "combine"):
+            trip.verify()
+
+
+def test_the_hint_is_small_and_covers_the_top_k_of_real_models():
+    assert 59e6 < deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) < 72e6
+    for hidden, experts, top_k in ll_ep._cli.workload.MODELS.values():
+        shape = ll_ep._shape.Shape(8, experts, hidden, top_k, 128)
+        settings = deep_ep._sizes.HeapSettings(8, hint(shape), experts // 8, device="cpu")
+        needs = settings.layout(shape, staged=True).needs
+        assert all(need <= room for need, room in zip(needs, settings.room, strict=True))
+        assert settings.heap(staged=False).nbytes == hint(shape)
+
+
+# For batches A and B: dispatch, combine and the hook. SGLang's order, vLLM's, and skipped hooks.
+ORDERS = ["Ad Bd Ah Ac Bh Bc Ah Bh", "Ad Ah Bd Bh Ac Ah Bc Bh", "Ad Bd Bh Ac Bc Bh"]
+
+
+def layers_at_their_own_pace(group, device, transport, seed):
+    rng = np.random.default_rng(seed + group.rank())
+    for mapped in (True, False):
+        options = {"transport": transport, "allow_nvlink_for_low_latency_mode": mapped}
+        buffer = join(group, PAIR, device, **options)
+        assert (buffer.rank, buffer.group_size, buffer.group) == (group.rank(), 2, group)
+        for turn in range(24):
+            shapes = [(PAIR, NARROW)[turn >> bit & 1] for bit in (0, 1)]
+            a, b = (Trip(buffer, s, tokens(s, rng.integers(5), rng), "fp8") for s in shapes)
+            for step in ORDERS[turn % 3].split():
+                time.sleep(0.003 * (rng.random() < 0.2))
+                trip = a if step[0] == "A" else b
+                send = {"d": trip.dispatch, "c": trip.combine}.get(step[1])
+                send(**HOOK) if send else trip.hook()
+            a.verify(), b.verify()
+        for options in ({}, {"async_finish": True}):
+            trip = Trip(buffer, PAIR, tokens(PAIR, 8, rng)).dispatch(**options)
+            trip.event.current_stream_wait()
+            with trip.combine(**options).event:
+                assert trip.hook is None
+            trip.verify()
+        buffer.destroy()
+
+
+@pytest.mark.parametrize(("device", "transport"), TRANSPORTS)
+def test_layers_of_two_shapes_share_a_buffer_in_any_overlap(device, transport, seed):
+    check_ranks(2, layers_at_their_own_pace, device, transport, seed)
+
+
+def test_ranks_that_differ_in_shape(ranks, device, rng):
+    buffers = ranks(PAIR, device)
+    trips = [
+        Trip(b, s, tokens(s, s.max_tokens, rng, unrouted=0))
+        for b, s in zip(buffers, (PAIR, NARROW), strict=True)
+    ]
+    for trip in each(trips, "dispatch"):
+        trip.buffer._link.synchronize()
+        with pytest.raises(ll_ep.ConfigMismatch, match="different shape"):
+            trip.combine(**HOOK)
+    assert all(trip.out.isnan().all() for trip in each(trips, "combine"))
+    assert_exact(trips_for(buffers, PAIR, rng))
+
+
+def test_ways_to_combine(ranks, device, rng):
+    trips = each(trips_for(ranks(WIDE, device), WIDE, rng, counts=[36] * 4), "dispatch")
+    each(trips_for([trip.buffer for trip in trips], WIDE, rng), "dispatch")  # never combined
+    for trip in trips:
+        trip.handle = (*trip.handle,)
+        rows = trip.buffer.get_next_low_latency_combine_buffer(trip.handle)
+        assert (rows.shape, rows.stride()) == ((2, 144, 512), (144 * 520, 520, 1))
+        rows.copy_(trip.answers())
+    nonsense = torch.ones_like(trips[0].recv)
+    for options in ({"y": nonsense, "zero_copy": True}, {"use_logfmt": True}, {"num_sms": 8}):
+        for trip in each(trips, "combine", **options):
+            trip.verify()
+    outs = [torch.full_like(trip.x, torch.nan) for trip in trips]
+    for trip, out in zip(trips, outs, strict=True):
+        trip.ids = trip.ids.masked_fill(trip.ids % 3 == 0, -1)
+        trip.combine(**HOOK, out=out)
+    for trip, out in zip(trips, outs, strict=True):
+        trip.hook()
+        assert trip.out is out
+        trip.verify(trip.batch._replace(topk_idx=trip.ids.cpu()))
+        trip.ids = (trip.batch.topk_idx.to(device) + 1) % 8  # not what was dispatched
+    assert all(trip.out.isnan().all() for trip in each(trips, "combine"))
+
+
+def test_a_send_consumes_its_input_and_a_hook_keeps_the_rest(ranks, device, rng):
+    trips = trips_for(ranks(PAIR, device), PAIR, rng, counts=[8, 8])
+    for trip in trips:
+        trip.x, trip.ids, trip.weights = trip.x.clone(), trip.ids.clone(), trip.weights.clone()
+        trip.dispatch(**HOOK).x.fill_(torch.nan)
+    with ThreadPoolExecutor(1) as other:
+        for trip in trips:
+            other.submit(trip.hook).result()
+        for trip in trips:
+            trip.combine(y := trip.answers(), **HOOK)
+            y.fill_(torch.nan)
+            trip.ids = trip.weights = trip.handle = trip.counts = None
+        litter = [
+            torch.full((size,), 7, device=device) for size in (8, 16, 1000) for _ in range(20)
+        ]
+        for trip in trips:
+            other.submit(trip.hook).result()
+            trip.hook()  # does nothing more
+            trip.verify()
+    del litter
+
+
+def counted(group, device, seed):
+    rng, buffer = np.random.default_rng(seed), join(group, PAIR, device)
+    totals = torch.full((2,), 100, dtype=torch.int32, device=device)
+    costs, counts = torch.zeros((2, 2), dtype=torch.int64, device=device), 100
+    assert_exact(trips_for([buffer], PAIR, rng))
+    for _ in range(2):
+        (trip,) = trips_for([buffer], PAIR, rng)
+        time.sleep(0.5 * buffer.rank)
+        trip.dispatch(
+            cumulative_local_expert_recv_stats=totals, dispatch_wait_recv_cost_stats=costs[0]
+        )
+        counts += trip.counts.cpu()
+        time.sleep(0.5 * buffer.rank)
+        trip.combine(combine_wait_recv_cost_stats=costs[1]).verify()
+    assert totals.tolist() == counts.tolist()
+    assert buffer.rank or (costs[:, 1] > costs[:, 0]).all()
+
+
+def test_statistics_accumulate(device, seed):
+    check_ranks(2, counted, device, seed)
+
+
+def masks_of(buffer):
+    status = torch.full((buffer.group_size,), 9, dtype=torch.int32, device=buffer._link.device)
+    buffer.low_latency_query_mask_buffer(status)
+    return status.tolist()
+
+
+def recovering(group, device, seed):
+    rng, live = np.random.default_rng(seed), dist.new_group([0, 1, 2])
+    buffer = join(group, SMALL, device, enable_shrink=True, num_qps_per_rank=3)
+    assert masks_of(buffer) == [0] * 4  # before any shape is known
+
+    def exact_without(lost):
+        (trip,) = each(each(trips_for([buffer], SMALL, rng), "dispatch"), "combine")
+        trip.verify(without(trip.batch, SMALL, lost))
+
+    exact_without([])
+    dist.barrier(group)
+    if buffer.rank != 3:
+        buffer._link.status.limit_waits(3)
+        exact_without([3])
+        assert masks_of(buffer) == [0, 0, 0, 1]
+        buffer.low_latency_update_mask_buffer(3, False)  # it has missed calls, so it stays out
+        exact_without([3])
+        assert masks_of(buffer) == [0, 0, 0, 1]
+        for trip in trips_for([buffer], SMALL, rng)[: buffer.rank]:  # a step that was cut short
+            trip.dispatch(**HOOK)
+        buffer._link.synchronize()
+        dist.barrier(live)
+        with torch.inference_mode():
+            buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+        buffer.low_latency_clean_mask_buffer()
+        assert masks_of(buffer) == [0] * 4
+        buffer.low_latency_update_mask_buffer(3, True)
+        buffer._link.synchronize()
+        dist.barrier(live)
+        for _ in range(3):
+            exact_without([3])
+        buffer.clean_low_latency_buffer(8, 384, 10)  # must not wait for rank 3
+        buffer.low_latency_clean_mask_buffer()
+    buffer.clean_low_latency_buffer(8, 384, 10)
+    exact_without([])
+
+
+def test_vllms_recovery_and_the_return_of_a_stalled_rank(device, seed):
+    check_ranks(4, recovering, device, seed)
+
+
+def test_cleaning_restores_a_buffer_that_was_written_over(device, rng):
+    buffer = join(None, ALONE, device)
+    raw = buffer.get_local_buffer_tensor(torch.uint8, use_rdma_buffer=True)
+    assert len(raw) == buffer.num_rdma_bytes == hint(ALONE)
+    buffer.get_local_buffer_tensor(torch.int32, torch.Size([2, 3]), 8, True).fill_(-1)
+    assert raw[:40].tolist() == [0] * 8 + [255] * 24 + [0] * 8
+    raw.random_()
+    buffer.clean_low_latency_buffer(8, 256, 4)
+    assert_exact(trips_for([buffer], ALONE, rng))
+    gone = weakref.ref(buffer), weakref.ref(buffer._link)
+    del buffer
+    gc.collect()
+    assert gone[0]() is gone[1]() is None
+
+
+def test_what_is_not_offered_names_the_flag_to_change(rng):
+    buffer = join(None, ALONE, "cpu")
+    trip = Trip(buffer, ALONE, tokens(ALONE, 8, rng)).dispatch()
+    assert buffer.get_dispatch_config(8).get_nvl_buffer_size_hint(512, 8) == 0
+    for call in (lambda: deep_ep.Buffer(None, 2**20), buffer.get_dispatch_layout, buffer.combine):
+        with pytest.raises(
+            NotImplementedError, match=r"deepep_low_latency.*deepep-mode low_latency"
+        ):
+            call()
+    with pytest.raises(NotImplementedError, match="--enable-single-batch-overlap"):
+        trip.combine(overlap=True)
+    assert not hasattr(deep_ep, "ElasticBuffer") and not hasattr(buffer, "low_latency_dispatch_fp4")
+
+
+def test_bad_arguments_leave_the_buffer_usable(rng):
+    buffer, other = (join(None, ALONE, "cpu") for _ in range(2))
+    trip = Trip(buffer, ALONE, tokens(ALONE, 8, rng)).dispatch()
+    x, ids, y, weights, handle = trip.x, trip.ids, trip.recv, trip.weights, trip.handle
+    dispatch, combine = buffer.low_latency_dispatch, buffer.low_latency_combine
+    nvfp4 = FLAGS["nvfp4"] | {"x_global_scale": torch.tensor([1.0, 2.0])}
+    tight = deep_ep._sizes.HeapSettings(2, hint(PAIR), 1, device="cpu")
+    for call, message in [
+        (lambda: dispatch(x, ids, 4096, 4), r"num_rdma_bytes=\d+; make the buffer with at least"),
+        (lambda: dispatch(x.repeat(2, 1), ids, 8, 4), "num_max_dispatch_tokens_per_rank=8"),
+        (lambda: dispatch(x, ids.int(), 8, 4), "topk_idx has dtype"),
+        (lambda: dispatch((x, x), ids, 8, 4), "x is tuple"),
+        (lambda: dispatch(x, ids, 8, 4, use_ue8m0=True), "round_scale=True"),
+        (lambda: dispatch(x, ids, 8, 4, use_nvfp4=True), "use_fp8=False"),
+        (lambda: dispatch(x, ids, 8, 4, **nvfp4), "2 different values"),
+        (lambda: dispatch(x, ids, 8, 4, torch.zeros(3).int()), "recv_stats has shape"),
+        (lambda: dispatch(x, ids, 8, 4, async_finish=True, **HOOK), "pass one of them"),
+        (lambda: combine(y, ids, weights, (handle[0].clone(), *handle[1:])), "no dispatch"),
+        (lambda: other.low_latency_combine(y, ids, weights, handle), "another buffer"),
+        (lambda: combine(y[:1], ids, weights, handle), "x has shape"),
+        (lambda: combine(y, ids, weights, handle, zero_copy=True), "nothing to send"),
+        (lambda: buffer.low_latency_clean_mask_buffer(), "enable_shrink=True"),
+        (lambda: buffer.get_local_buffer_tensor(torch.int8, [2**40], 0, True), "beyond"),
+        (lambda: deep_ep.Buffer(None, low_latency_mode=True), "num_rdma_bytes=0"),
+        (lambda: tight.layout(dataclasses.replace(PAIR, max_tokens=32), True), "qps_per_rank=1"),
+    ]:
+        with pytest.raises((ValueError, TypeError, ll_ep.Error), match=message):
+            call()
+    trip.combine().verify()
+    buffer.destroy()
+    with pytest.raises(ll_ep.Error, match="closed"):
+        trip.dispatch()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, HOOK, {"async_finish": True}], ids=str)
+def test_a_graph_may_hold_the_first_call_of_a_shape(rng, options):
+    buffer = join(None, ALONE, "cuda")
+    trip, graph = Trip(buffer, ALONE, tokens(ALONE, 8, rng), "fp8"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for step in (trip.dispatch, trip.combine):
+            step(**options)
+            trip.hook() if trip.hook else trip.event.current_stream_wait()
+    for _ in range(3):
+        batch = tokens(ALONE, 8, rng)
+        for static, tensor in zip((trip.x, trip.ids, trip.weights), batch, strict=True):
+            static.copy_(tensor)
+        graph.replay()
+        trip.verify(batch)
+        assert_exact(trips_for([buffer], ALONE, rng))
+
+
+@pytest.mark.gpu
+def test_a_hook_runs_on_the_stream_of_its_send_under_the_names_that_profilers_expect(rng):
+    buffer, side = join(None, ALONE, "cuda"), torch.cuda.Stream()
+    trip = Trip(buffer, ALONE, tokens(ALONE, 8, rng)).dispatch()
+    y = trip.answers()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(1_000_000_000)
+        trip.combine(y, **HOOK)
+    trip.hook()
+    torch.cuda.current_stream().synchronize()
+    assert not side.query()
+    side.synchronize()
+    trip.verify()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        trip.dispatch().combine(y)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events() if event.name.startswith("ll_ep")]
+    assert ["dispatch" in name for name in names] == [True, True, False, False]
+    assert ["combine" in name for name in names] == [False, False, True, True]
+
+
+def test_the_shim_is_found_only_on_its_path_and_works_under_mpi(capsys):
+    script = "import ll_ep.compat.deep_ep; import deep_ep"
+    assert "No module named 'deep_ep'" in run([sys.executable, "-c", script]).stderr
+    pytest.importorskip("mpi4py")
+    assert main(["shim"]) == 0
+    script = f"""
+import sys; sys.path.insert(0, {capsys.readouterr().out.strip()!r})
+import deep_ep, numpy, test_deep_ep as t
+from mpi4py import MPI
+assert deep_ep.Buffer is t.deep_ep.Buffer
+buffer = t.join(None, t.PAIR, "cpu", comm=MPI.COMM_WORLD)
+t.assert_exact(t.trips_for([buffer], t.PAIR, numpy.random.default_rng()))
+print("exact on", buffer.group_size)
+"""
+    result = run([*MPIRUN, "-n", 2, sys.executable, "-c", script])
+    assert result.stdout.count("exact on 2") == 2, result.stderr
