@@ -100,7 +100,7 @@ def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, 
         if end.rank == 2:
             area, wire = end.layout.heap[region], end.layout.wires[PLAIN]
             stride = wire.token_stride if region == "inbox" else wire.stride
-            end.memory[area.offset + 10 : area.end : stride] ^= 4
+            end.link.memory[area.offset + 10 : area.end : stride] ^= 4
         return receive(end, *arguments)
 
     monkeypatch.setattr(ll_ep._endpoint.Endpoint, half, corrupting)

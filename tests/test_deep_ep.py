@@ -379,7 +379,7 @@ def test_bad_arguments_leave_the_buffer_usable(rng):
         (lambda: buffer.low_latency_clean_mask_buffer(), "enable_shrink=True"),
         (lambda: buffer.get_local_buffer_tensor(torch.int8, [2**40], 0, True), "beyond"),
         (lambda: deep_ep.Buffer(None, low_latency_mode=True), "num_rdma_bytes=0"),
-        (lambda: tight.layout(dataclasses.replace(PAIR, max_tokens=32), True), "qps_per_rank=1"),
+        (lambda: tight.layout(dataclasses.replace(PAIR, max_tokens=18), True), "qps_per_rank=1"),
     ]:
         with pytest.raises((ValueError, TypeError, ll_ep.Error), match=message):
             call()

@@ -1,46 +1,35 @@
-"""The benchmark's use of other libraries, against stand-ins with their signatures."""
+"""The benchmark's use of DeepEP's interface."""
 
-import sys
-import types
+import json
 
-import numpy as np
 import pytest
-from helpers import PAIR, join, tokens
-from processes import check_ranks
+from helpers import PAIR, batches
 
-from ll_ep._cli import peers
+from ll_ep._cli import main, peers, shim
+from ll_ep.compat import deep_ep
 
-
-class DeepEPBuffer:
-    gain = 1
-
-    def __init__(self, group, *, num_rdma_bytes, low_latency_mode, num_qps_per_rank, **_):
-        assert (num_rdma_bytes, low_latency_mode, num_qps_per_rank) == (1234, True, 2)
-        self.buffer = join(group, PAIR, "cpu")
-
-    @staticmethod
-    def get_low_latency_rdma_size_hint(max_tokens, hidden, num_ranks, num_experts):
-        assert (max_tokens, hidden, num_ranks, num_experts) == (8, 256, 2, 4)
-        return 1234
-
-    def low_latency_dispatch(self, x, topk_idx, max_tokens, num_experts, *, use_fp8):
-        assert (max_tokens, num_experts) == (8, 4)
-        recv = self.buffer.dispatch(x, topk_idx, quant="fp8" if use_fp8 else None)
-        return (recv.x, recv.scales) if use_fp8 else recv.x, recv.counts, recv, None, None
-
-    def low_latency_combine(self, x, topk_idx, topk_weights, handle):
-        return self.gain * self.buffer.combine(x, handle, topk_weights), None, None
+SHAPE = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
 
 
-def with_deep_ep(group, seed):
-    sys.modules["deep_ep"] = types.SimpleNamespace(Buffer=DeepEPBuffer)
-    batch = tokens(PAIR, 8, np.random.default_rng(seed + group.rank()))
-    for quant in (None, "fp8"):
-        assert peers.DeepEP(PAIR, batch, quant).combine().shape == batch.x.shape
-    DeepEPBuffer.gain = 2
+@pytest.mark.parametrize("method", ["phased", "processes"])
+def test_the_shim_is_timed_beside_the_native_calls(device, method, capfd):
+    flags = ["--shim", "--tokens=8", "--repeats=2", "--iterations=1", "--json"]
+    assert main(["bench", *SHAPE, *flags, "--device", device, "--method", method]) == 0
+    (result,) = json.loads(capfd.readouterr().out)["results"]
+    assert result["us"]["shim"]["p50"] > 0
+
+
+def test_a_library_is_checked_before_it_is_timed(rng):
+    buffers = deep_ep.Buffer._local(2, peers.DeepEP.heap_bytes(deep_ep.Buffer, PAIR), device="cpu")
+    combine = buffers[1].low_latency_combine
+    buffers[1].low_latency_combine = lambda y, *rest, **hook: combine(2 * y, *rest, **hook)
     with pytest.raises(peers.Unsuitable, match="other tokens"):
-        peers.DeepEP(PAIR, batch, None)
+        peers.DeepEP(buffers, PAIR, batches(PAIR, rng, [8, 8]), None)
 
 
-def test_deep_ep_is_checked_before_it_is_timed(seed):
-    check_ranks(2, with_deep_ep, seed)
+def test_the_shim_is_not_taken_for_deep_ep(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(shim.FOLDER)
+    assert not peers.installed("deep_ep")
+    (tmp_path / "deep_ep.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert peers.installed("deep_ep")

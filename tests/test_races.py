@@ -83,7 +83,7 @@ def test_counters_wrap_around(local, device, rng, epoch, unmapped):
         )
         for counters in ("arrived", "signals"):
             end.link.region(counters).fill_(epoch // 2 * CALL % 2**32)
-        end.link.region("consumed")[..., 0], end.region("consumed")[..., 1] = (
+        end.link.region("consumed")[..., 0], end.link.region("consumed")[..., 1] = (
             (epoch - 1) % 2**32,
             epoch % 2**32,
         )

@@ -10,6 +10,7 @@ import torch
 from .._settings import check_device
 from .._shape import LIMITS
 from . import job, options, plot, report
+from .checks import Recipe
 from .job import Job
 from .measure import Measurement
 from .output import progress_bar
@@ -56,6 +57,9 @@ def add_options(command: ArgumentParser) -> None:
     command.add_argument("--repeats", type=options.positive, default=31, metavar="N")
     command.add_argument("--cold", action="store_true", help="empty the cache before each call")
     command.add_argument(
+        "--shim", action="store_true", help="also time the round trip through DeepEP's interface"
+    )
+    command.add_argument(
         "--plot",
         type=Path,
         nargs="?",
@@ -91,6 +95,8 @@ def run(args: Namespace) -> int:
     ranks = _settle_method(args, on_gpu)
     args.iterations = args.iterations or (20 if on_gpu else 4)
     args.recipe = options.recipe(args, args.quant)
+    if args.shim and args.recipe not in (Recipe(), Recipe("fp8")):
+        raise ValueError("--shim has DeepEP's options only; give it at most --quant fp8 or none")
     args.tokens = [count for counts in args.tokens for count in counts]
     if max(args.tokens) > (most := args.max_tokens or LIMITS["max_tokens"]):
         raise ValueError(f"--tokens {max(args.tokens)} exceeds max_tokens; pass at most {most}")
@@ -123,6 +129,8 @@ def _bench(job: Job) -> int:
                 result = measurement.library(buffers)
             baseline_name, result["us"]["baseline"] = measurement.baseline()
             result["us"] |= measurement.peers()
+            if args.shim:
+                result["us"]["shim"] = measurement.shim()
             results.append({"tokens": count, "max_tokens": shape.max_tokens, **result})
             bar.advance(task)
     if not job.leads:

@@ -1,17 +1,20 @@
 """One column of a benchmark: every figure for one number of tokens."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from .._buffer import Buffer
 from .._errors import Error
 from .._shape import Shape
 from .._transports import Site
+from ..compat import deep_ep
 from . import baseline, checks, peers, report
 from .job import Job
 from .timing import Clock, ColdClock, GraphClock, HostClock, Step
@@ -128,14 +131,31 @@ class Measurement:
         parts = (self.shape, self.batches, self.recipe.quant, self.streams, max(self.args.tokens))
         return self._time_peer(peers.FlashInfer(*parts))
 
+    def _time_deep_ep(self, buffers: Sequence[Any]) -> dict[str, float]:
+        batches = [self.batches[buffer.rank].to(self.job.device) for buffer in buffers]
+        try:
+            parts = (buffers, self.shape, batches, self.recipe.quant, self.streams)
+            return self._time_peer(peers.DeepEP(*parts))
+        finally:
+            for buffer in buffers:
+                buffer.destroy()
+
     def _deep_ep(self) -> dict[str, float]:
         if self.job.communicator is None or not self.has_own_gpu:
             raise peers.Unsuitable("it needs --method processes and a GPU for each rank")
-        peer = peers.DeepEP(self.shape, self.own_tokens, self.recipe.quant)
-        try:
-            return self._time_peer(peer)
-        finally:
-            peer.buffer.destroy()
+        interface = importlib.import_module("deep_ep").Buffer
+        return self._time_deep_ep([peers.DeepEP.join(interface, dist.group.WORLD, self.shape)])
+
+    def shim(self) -> dict[str, float]:
+        job, shape, interface = self.job, self.shape, deep_ep.Buffer
+        link = {"device": job.device, "transport": job.args.transport, "timeout": job.args.timeout}
+        if job.communicator is not None:
+            link["allow_nvlink_for_low_latency_mode"] = not job.args.unmapped
+            buffers = [peers.DeepEP.join(interface, job.communicator, shape, **link)]
+        else:
+            nbytes = peers.DeepEP.heap_bytes(interface, shape)
+            buffers = interface._local(shape.world_size, nbytes, unmapped=job.args.unmapped, **link)
+        return self._time_deep_ep(buffers)
 
     def peers(self) -> Times:
         times = {}

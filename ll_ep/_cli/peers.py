@@ -2,15 +2,16 @@
 
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .. import reference
 from .._errors import Error
 from .._shape import Shape
+from .shim import FOLDER
 from .trips import Streams, on_each
 from .workload import Tokens
 
@@ -20,7 +21,9 @@ class Unsuitable(Error):
 
 
 def installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    """The shim does not count as DeepEP."""
+    spec = importlib.util.find_spec(module)
+    return spec is not None and not Path(spec.origin or "").is_relative_to(FOLDER)
 
 
 def _require_close(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
@@ -124,32 +127,68 @@ class FlashInfer:
 
 
 class DeepEP:
-    """Its low-latency mode, on this process's rank. Collective."""
+    """Its low-latency interface, for the ranks of this process: DeepEP itself, or the shim."""
 
-    def __init__(self, shape: Shape, tokens: Tokens, quant: str | None) -> None:
-        from deep_ep import Buffer  # type: ignore[import-not-found]
+    def __init__(
+        self,
+        buffers: Sequence[Any],
+        shape: Shape,
+        batches: Sequence[Tokens],
+        quant: str | None,
+        streams: Streams = (),
+    ) -> None:
+        if quant not in (None, "fp8"):
+            raise Unsuitable("it is timed with --quant fp8 or none")
+        self.buffers, self.shape, self.fp8 = buffers, shape, quant is not None
+        self.batches = [batch._replace(topk_idx=batch.topk_idx.long()) for batch in batches]
+        self.streams: Streams = ()
+        self.y = [
+            reference.dequantize(rows[0], rows[1], shape.dtype) if self.fp8 else rows
+            for rows, *_ in self.dispatch()
+        ]
+        for (out, *_), (x, ids, weights) in zip(self.combine(), self.batches, strict=True):
+            _require_close("DeepEP", out, x * weights.where(ids >= 0, 0).sum(1, keepdim=True))
+        self.streams = streams
 
+    @staticmethod
+    def heap_bytes(interface: Any, shape: Shape) -> int:
         sizes = (shape.max_tokens, shape.hidden, shape.world_size, shape.num_experts)
-        self.buffer = Buffer(
-            dist.group.WORLD,
-            num_rdma_bytes=Buffer.get_low_latency_rdma_size_hint(*sizes),
+        return interface.get_low_latency_rdma_size_hint(*sizes)
+
+    @classmethod
+    def join(cls, interface: Any, group: Any, shape: Shape, **options: Any) -> Any:
+        """Collective: this process's buffer."""
+        return interface(
+            group,
+            num_rdma_bytes=cls.heap_bytes(interface, shape),
             low_latency_mode=True,
-            num_qps_per_rank=shape.num_experts // shape.world_size,
+            num_qps_per_rank=len(shape.experts_of(0)),
             explicitly_destroy=True,
+            **options,
         )
-        self.shape, self.fp8 = shape, quant is not None
-        self.tokens = tokens._replace(topk_idx=tokens.topk_idx.long())
-        rows = self.dispatch()
-        self.y = reference.dequantize(rows[0], rows[1], shape.dtype) if self.fp8 else rows
-        gains = tokens.topk_weights.where(tokens.topk_idx >= 0, 0).sum(1, keepdim=True)
-        _require_close("DeepEP", self.combine(), tokens.x * gains)
 
-    def dispatch(self) -> Any:
+    def _on_each(self, call: Callable[..., Any]) -> list[Any]:
+        """Ranks in one process all send before any receives."""
+        count = len(self.buffers)
+        results = on_each(count, self.streams, lambda i: call(i, return_recv_hook=count > 1))
+        for *_, hook in results:
+            if hook:
+                hook()
+        return results
+
+    def dispatch(self) -> list[Any]:
         sizes = (self.shape.max_tokens, self.shape.num_experts)
-        rows, _, self.handle, _, _ = self.buffer.low_latency_dispatch(
-            *self.tokens[:2], *sizes, use_fp8=self.fp8
+        self.received: list[Any] = []  # frees the last result first, as a model's layer would
+        self.received = self._on_each(
+            lambda i, **hook: self.buffers[i].low_latency_dispatch(
+                *self.batches[i][:2], *sizes, use_fp8=self.fp8, **hook
+            )
         )
-        return rows
+        return self.received
 
-    def combine(self) -> torch.Tensor:
-        return self.buffer.low_latency_combine(self.y, *self.tokens[1:], self.handle)[0]
+    def combine(self) -> list[Any]:
+        return self._on_each(
+            lambda i, **hook: self.buffers[i].low_latency_combine(
+                self.y[i], *self.batches[i][1:], self.received[i][2], **hook
+            )
+        )

@@ -25,6 +25,7 @@ _TIMES = {
     **{half: f"  {half.replace('_', ' ')}" for half in HALVES},
     "host_dispatch": "dispatch, on the host",
     "host_combine": "combine, on the host",
+    "shim": "round trip, by the shim",
     "baseline": "baseline",
     "flashinfer": "FlashInfer",
     "deep_ep": "DeepEP",

@@ -1,0 +1,55 @@
+"""Drives vLLM's and SGLang's own low-latency code on the shim, and checks every bit.
+
+Usage: python tools/engines [--ranks N] [--wheels FOLDER] [vllm] [sglang]
+It needs a GPU, and the packages msgspec, pyzmq and regex, which the engines import.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import in_sglang
+import in_vllm
+import torch
+import torch.distributed as dist
+import wheels
+
+from ll_ep._cli.shim import FOLDER
+
+ENGINES = {engine.PACKAGE: engine for engine in (in_vllm, in_sglang)}
+
+
+def play(rank: int, ranks: int, store: str, name: str, wheel: Path) -> None:
+    sys.path.insert(0, str(FOLDER))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+    engine = wheels.Engine(wheel, ENGINES[name].REAL, ENGINES[name].GIVEN)
+    ENGINES[name].run()
+    if rank == 0:
+        print("  unmodified:", *sorted(engine.loaded), sep="\n    ")
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("engines", nargs="*", default=list(ENGINES), help=" or ".join(ENGINES))
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--wheels", type=Path, default=Path("build/engines"), metavar="FOLDER")
+    args = parser.parse_args()
+    # Unlike is_available(), counting leaves the driver unstarted, as forking needs.
+    if not torch.cuda.device_count() or args.ranks < 2 or set(args.engines) - set(ENGINES):
+        parser.error(f"it needs a GPU, two ranks or more, and engines among {list(ENGINES)}")
+    for name in args.engines:
+        wheel = wheels.fetch(name, ENGINES[name].VERSION, args.wheels)
+        print(f"{wheel.name}, {args.ranks} ranks", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            job = (args.ranks, f"{folder}/store", name, wheel)
+            torch.multiprocessing.start_processes(play, job, args.ranks, start_method="fork")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""SGLang's DeepEP dispatcher and two-batch overlap, on the shim."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import MagicMock, Mock
+
+import torch
+import torch.distributed as dist
+import trials
+from wheels import StandIn
+
+from ll_ep._cli.workload import Tokens
+
+PACKAGE, VERSION = "sglang", "1.0.1"
+REAL = [
+    "srt.environ",
+    "srt.runtime_context",
+    "srt.batch_overlap.operations*",
+    "srt.layers.dp_attention",
+    "srt.layers.moe.utils",
+    "srt.layers.moe.token_dispatcher.base",
+    "srt.layers.moe.token_dispatcher.deepep",
+    "srt.model_executor.forward_context",
+    "srt.model_executor.forward_mode",
+]
+_GEMM = SimpleNamespace(ENABLE_JIT_DEEPGEMM=True, DEEPGEMM_BLACKWELL=False)
+GIVEN: dict[str, Any] = {
+    "srt.layers.deep_gemm_wrapper": _GEMM,
+    "srt.eplb.expert_distribution.get_global_expert_distribution_recorder": Mock,
+    "srt.utils.nvtx_utils.operations_nvtx_range": lambda **label: contextlib.nullcontext(),
+    **{
+        f"srt.utils.is_{name}": lambda: False
+        for name in ("hip", "sail", "blackwell", "flashinfer_available")
+    },
+}
+
+
+class Experts:
+    """The steps of a MoE block, as SGLang's overlap strategies name them."""
+
+    def __init__(self, dispatchers: Sequence[Any], quant: str | None) -> None:
+        self.dispatchers, self.quant = dispatchers, quant
+
+    def __getattr__(self, name: str) -> Any:
+        """All other steps, such as attention, pass their input on."""
+        return self if name in ("mlp", "self_attn") else lambda state, **inputs: inputs
+
+    def answer(self, received: Any) -> tuple[torch.Tensor, ...]:
+        data, scales = received.hidden_states, received.hidden_states_scale
+        if self.quant == "nvfp4":  # back from the order of its GEMM
+            data, tiles = data.permute(2, 0, 1), scales.view(torch.uint8).permute(5, 2, 1, 0, 4, 3)
+            scales = tiles.flatten(4).flatten(1, 3)[:, : data.shape[1]]
+        return trials.experts(data, scales, self.quant), received.topk_ids, received.topk_weights
+
+    def op_dispatch_a(self, state: Any, batch: Tokens, index: int, **rest: Any) -> None:
+        state.update({"batch": batch, "index": index, "dispatcher": self.dispatchers[index]})
+        state.dispatcher.dispatch_a(batch.x, _routing(batch))
+
+    def op_dispatch_b(self, state: Any) -> None:
+        state.received = state.dispatcher.dispatch_b()
+
+    def op_combine_a(self, state: Any) -> None:
+        state.dispatcher.combine_a(self.answer(state.pop("received")))
+
+    def op_combine_b(self, state: Any) -> dict[str, Any]:
+        out = state.pop("dispatcher").combine_b()
+        return {"batch": state.pop("batch")._replace(x=out), "index": state.pop("index")}
+
+
+def _routing(batch: Tokens) -> SimpleNamespace:
+    return SimpleNamespace(topk_ids=batch.topk_idx.int(), topk_weights=batch.topk_weights)
+
+
+def _layers(quant: str | None, hooks: bool = True) -> list[Experts]:
+    from sglang.srt.layers.moe.token_dispatcher import deepep
+
+    shape, _GEMM.DEEPGEMM_BLACKWELL = trials.shape(), quant == "fp8_ue8m0"
+    scheme: dict[str, Any] = {"dispatcher_output_dtype": "fp8" if quant else "bf16"}
+    if quant == "nvfp4":
+        scheme["input_global_scale"] = torch.ones(1, device="cuda")
+
+    def dispatcher() -> Any:
+        made = deepep.DeepEPDispatcher(
+            dist.group.WORLD,
+            router_topk=shape.top_k,
+            num_experts=shape.num_experts,
+            num_local_experts=shape.num_experts // shape.world_size,
+            hidden_size=shape.hidden,
+            params_dtype=shape.dtype,
+            deepep_mode=deepep.DeepEPMode.LOW_LATENCY,
+            return_recv_hook=hooks,
+        )
+        made.set_quant_config(scheme)
+        return made
+
+    return [Experts([dispatcher(), dispatcher()], quant) for _ in range(trials.LAYERS)]
+
+
+def _plain(layers: Sequence[Experts], batches: Sequence[Tokens]) -> list[torch.Tensor]:
+    (batch,) = batches
+    for layer in layers:
+        received = layer.dispatchers[0].dispatch(batch.x, _routing(batch))
+        batch = batch._replace(x=layer.dispatchers[0].combine(layer.answer(received)))
+    return [batch.x]
+
+
+def _beside_shared_experts(layers: Sequence[Experts]) -> Sequence[Experts]:
+    """Single-batch overlap with `overlap=False`: combine is sent from a second stream."""
+    for layer in layers:
+        dispatcher, done = layer.dispatchers[0], torch.cuda.Event()
+        side = Mock(overlap=False, stream=torch.cuda.Stream(), wait_event=done, signal=None)
+        dispatcher.set_overlap_args(side, {"block_m": 64, "threshold": 0})
+        dispatcher.register_pre_combine_hook(lambda _, rows, done=done: done.record())
+    return layers
+
+
+def _overlapped(strategy: Any, batches: Sequence[Tokens]) -> list[torch.Tensor]:
+    from sglang.srt.batch_overlap import operations
+    from sglang.srt.model_executor import forward_context as contexts
+
+    inputs = [{"batch": b, "index": i, "forward_batch": MagicMock()} for i, b in enumerate(batches)]
+    with contexts.forward_context(contexts.ForwardContext(attn_backend=None)):
+        outputs = operations.execute_overlapped_operations(
+            inputs, [strategy.operations] * 2, [0, strategy.tbo_delta_stages]
+        )
+    return [output["batch"].x for output in outputs]
+
+
+def run() -> None:
+    logging.Logger.info_once = logging.Logger.info
+    from sglang.srt import runtime_context
+    from sglang.srt.layers.moe.token_dispatcher import deepep
+
+    GIVEN["srt.layers.moe.token_dispatcher.DeepEPConfig"] = deepep.DeepEPConfig
+    from sglang.srt.batch_overlap import operations_strategy as strategies
+
+    runtime_context._CONTEXT._server_args = ()  # no flags were given
+    StandIn.armed = True
+    for quant in (None, "fp8", "fp8_ue8m0", "nvfp4"):
+        trials.run("one batch", functools.partial(_plain, _layers(quant)), 1, quant)
+    trials.run("async_finish", functools.partial(_plain, _layers("fp8", hooks=False)), 1, "fp8")
+    layers = _beside_shared_experts(_layers("fp8"))
+    trials.run("combine on a second stream", functools.partial(_plain, layers), 1, "fp8")
+    for phase in ("decode", "prefill"):
+        strategy_of = getattr(strategies, f"_compute_moe_deepseek_blog_{phase}")
+        strategy = strategies.OperationsStrategy.concat(list(map(strategy_of, _layers("fp8"))))
+        forward = functools.partial(_overlapped, strategy)
+        trials.run(f"two-batch overlap in the {phase} order", forward, 2, "fp8")

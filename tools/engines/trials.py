@@ -1,0 +1,66 @@
+"""Two MoE layers whose every bit is known, and the ways in which an engine runs them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ll_ep import reference
+from ll_ep._cli.checks import differences, distinct
+from ll_ep._cli.workload import Tokens, random_tokens
+from ll_ep._shape import Shape
+
+LAYERS = 2
+Forward = Callable[[Sequence[Tokens]], Sequence[torch.Tensor]]  # an output for each batch
+
+
+def shape() -> Shape:
+    ranks = dist.get_world_size()
+    return Shape(ranks, num_experts=8 * ranks, hidden=2048, top_k=6, max_tokens=128)
+
+
+def experts(data: torch.Tensor, scales: torch.Tensor | None, quant: str | None) -> torch.Tensor:
+    """This rank's answers to the `[L, C, H]` rows that an engine hands to its GEMMs."""
+    rows = reference.dequantize(data, scales, torch.bfloat16, quant) if quant else data
+    first = shape().experts_of(dist.get_rank()).start
+    return distinct(first + torch.arange(len(rows), device=rows.device)[:, None, None], rows)
+
+
+def _require_exact(name: str, out: torch.Tensor, batch: Tokens, quant: str | None) -> None:
+    x = batch.x
+    for _ in range(LAYERS):
+        x = reference.round_trip(x, *batch[1:], distinct, quant=quant)
+    if out.shape != x.shape or differences(out.cpu(), x).any():
+        raise SystemExit(f"{name}: rank {dist.get_rank()} differs from the reference")
+
+
+def run(name: str, forward: Forward, batches: int, quant: str | None) -> None:
+    """Eagerly and from a graph, with fresh tokens each time and a different count on each rank."""
+    rng = np.random.default_rng()
+    counts = rng.integers(1, shape().max_tokens + 1, batches)
+
+    def fresh() -> list[Tokens]:
+        drawn = [random_tokens(shape(), count, rng, skewed=True) for count in counts]
+        for batch in drawn:
+            batch.topk_idx[-1] = -1  # engines pad their batches so
+        return drawn
+
+    statics, graph = [batch.to("cuda") for batch in fresh()], torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream := torch.cuda.Stream()), torch.inference_mode():
+        torch.cuda.synchronize()
+        forward(statics)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = forward(statics)
+        for mode in ("eager", "graph") * 3:
+            drawn = fresh()
+            for static, tensor in zip(sum(statics, ()), sum(drawn, ()), strict=True):
+                static.copy_(tensor)
+            if mode == "graph":
+                graph.replay()
+            outputs = captured if mode == "graph" else forward(statics)
+            for out, batch in zip(outputs, drawn, strict=True):
+                _require_exact(f"{name}, {mode}", out, batch, quant)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        print(f"  {name}, {quant or 'bf16'}: exact, eagerly and in a graph", flush=True)
