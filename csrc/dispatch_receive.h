@@ -38,6 +38,21 @@ DEVICE u32 record_token(const DispatchReceive& p, const Delivery& delivery, int 
   return listed;
 }
 
+// A token that names an expert several times counts its row as often, hence the mean.
+DEVICE float mean_weight(WaveArray<Route, TOP_K>& routes, int expert) {
+  WaveArray<float, TOP_K> weights = {};
+  u32 choices = 0;
+  routes.each([&](int k, Route route) {
+    weights.mine[k / WAVE] = route.weight;
+    if (route.target == expert) choices |= 1u << k;
+  });
+  choices = wave_or(choices);
+  float sum = 0;
+  ROLLED
+  for (u32 rest = choices; rest; rest &= rest - 1) sum = add(sum, weights[lowest_bit(rest)]);
+  return choices & (choices - 1) ? divide(sum, count_bits(choices)) : sum;
+}
+
 // `firsts` holds each expert's first row if the result is packed.
 template <Format FORMAT>
 DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
@@ -75,7 +90,9 @@ DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
       *at<Route>(p.plan, plan::TERMS, listed_token, k) = {route.target < 0 ? -1 : int(result_row),
                                                           route.weight};
     });
+    const float weight = mean_weight(routes, expert);
     if (lane() != 0) return;
+    *at<float>(p.plan, plan::ROW_WEIGHTS, result_row) = weight;
     *at<int>(p.plan, plan::SRC_RANK, result_row) = source;
     *at<int>(p.plan, plan::SRC_TOKEN, result_row) = token;
     *at<PlannedRow>(p.plan, plan::ROWS, listed) = {result_row, address_of(source, index)};
@@ -166,11 +183,17 @@ DEVICE void unpack_routes(const DispatchReceive& p, const Delivery& delivery) {
 DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
   u32 spoilt = 0;
   for (int peer = lane(); peer < WORLD; peer += WAVE) {
-    if (delivery.inlets.tags[peer] == ABSENT) continue;
     u8* manifest = delivery.manifest_of(p.me, peer);
+    u32* note = at<u32>(p.plan, plan::NOTES, peer);
+    if (delivery.inlets.tags[peer] == ABSENT) {
+      *note = 0;
+      continue;
+    }
+    const u32 noted = *at<u32>(manifest, manifest::NOTE);
     const bool other_shape = has_other_shape(manifest);
     const u32 difference = *at<u32>(manifest, manifest::SIGNATURE, OF_CALL) ^ p.signature.bits();
     *at<u32>(p.plan, plan::FIRST_PLACES, peer) = *at<u32>(manifest, manifest::FIRST_PLACE);
+    *note = noted;
     if (!other_shape && !difference) continue;
     report_mismatch(p.me, other_shape ? SHAPE : difference & 0xff ? DISPATCH_QUANT : LAYOUT, peer);
     spoilt = 1;

@@ -28,6 +28,7 @@ struct DispatchSend {
   const float* global_scale;
   InPlace in_place;
   Signature signature;
+  u32 note;  // for the hosts of all ranks
 };
 
 // Saves the weights, marks the choices that no manifest will list, and reports the first bad id.
@@ -60,11 +61,12 @@ DEVICE void record_choices(const DispatchSend& p) {
 }
 
 DEVICE void send_manifest(const DispatchSend& p, int peer, const Outlets& outlets, Sorter& sorter) {
-  const u32 tag = sorter.write_manifest(p.routes, peer, p.signature.bits(), p.plan, [&]() -> u8* {
+  const auto locate = [&]() -> u8* {
     if (STAGED && outlets.staged[peer]) return staging(p.me, heap::STAGED_MANIFESTS, peer);
     if (!outlets.heaps[peer]) return nullptr;
     return at(outlets.heaps[peer], heap::MANIFESTS, outlets.epoch % 2, p.me.index);
-  });
+  };
+  const u32 tag = sorter.write_manifest(p.routes, peer, p.signature.bits(), p.note, p.plan, locate);
   if (thread() != threads() / 4) return;
   if (STAGED) *at<u32>(p.me.heap, heap::STAGED_TAGS, peer) = tag;
   if (outlets.heaps[peer]) set_tag(outlets.heaps[peer], p.me, DISPATCH, outlets.epoch, tag);

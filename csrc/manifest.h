@@ -118,7 +118,7 @@ struct Sorter {
 
   // Writes the manifest for `peer` to locate(), which may be null, and returns its tag.
   template <class Locate>
-  DEVICE u32 write_manifest(const Routes& routes, int peer, u32 signature, u8* plan,
+  DEVICE u32 write_manifest(const Routes& routes, int peer, u32 signature, u32 note, u8* plan,
                             Locate locate) {
     u32 entries = 0;
     for (int first = 0; first < LOCAL_EXPERTS; first += TILE) {
@@ -133,6 +133,7 @@ struct Sorter {
       if (thread() == threads() / 2) {
         *at<u32>(out, manifest::FIRST_PLACE) = first_place;
         *at<u32>(out, manifest::SIGNATURE, OF_CALL) = signature;
+        *at<u32>(out, manifest::NOTE) = note;
         if (DEEP_EP) *at<u32>(out, manifest::SIGNATURE, OF_SHAPE) = SHAPE_DIGEST;
       }
     }

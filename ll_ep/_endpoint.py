@@ -21,7 +21,7 @@ _COMBINE_SENDS = (
     ("combine_send_sums", "combine_send_sums_fp8"),
 )
 _KERNELS = {
-    "dispatch_send": f"Q{_ROUTES}QQQQQI4x",
+    "dispatch_send": f"Q{_ROUTES}QQQQQII",
     "dispatch_receive": "QQQQQiIIIi4x",
     **{name: "QQII" for names in _COMBINE_SENDS for name in names},
     **{f"combine_receive{form}": "QQQQiI" for form in ("", "_few", "_fp8")},
@@ -63,6 +63,7 @@ class Endpoint:
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
         self._put_work = _grids.copies if link.copies else _grids.one_block
         self._me = link.me
+        self.note = 0  # a word that the next dispatch takes to every rank
         self._kernels = {
             name: runtime.kernel(f"ll_ep_{name}", struct.Struct(_RANK + fields))
             for name, fields in (_KERNELS | _PUT_KERNELS if layout.staged else _KERNELS).items()
@@ -115,7 +116,9 @@ class Endpoint:
             0 if global_scale is None else global_scale.data_ptr(),
             *place,
             call.signature,
+            self.note,
         )
+        self.note = 0
         self.schedule.sent[DISPATCH] += 1
         share = self._share(stream)
         if layout.staged:

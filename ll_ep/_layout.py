@@ -130,6 +130,7 @@ class Layout:
         block = Block(alignment=16)
         block.add("first_place", 4)
         block.add("signature", 4, 2)  # of the call, and of the shape
+        block.add("note", 4)
         block.add("starts", 4, self.local_experts + 1)
         block.add("bound", 8, ceil_div(self.shape.max_tokens, 32))
         block.add("entries", 4, self.pair_rows)
@@ -162,14 +163,15 @@ class Layout:
         block = Block(alignment=_LINE)
         for per_expert in ("counts", "offsets"):
             block.add(per_expert, 4, self.local_experts)
-        for per_row in ("src_rank", "src_token"):
+        for per_row in ("src_rank", "src_token", "row_weights"):
             block.add(per_row, 4, max(map(self._most_rows, LAYOUTS)))
         block.add("addresses", 4, listings, shape.max_tokens * shape.top_k)
         block.add("weights", 4, shape.max_tokens * shape.top_k)
         for word in ("serial", "spoilt", "global_scale"):
             block.add(word, 4)
         block.add("starts", 4, listings, shape.world_size + 1)
-        block.add("first_places", 4, shape.world_size)
+        for per_source in ("first_places", "notes"):
+            block.add(per_source, 4, shape.world_size)
         block.add("rows", 8, shape.world_size * self.pair_rows)
         block.add("tokens", 8, shape.capacity)
         block.add("terms", 8, shape.capacity, shape.top_k)

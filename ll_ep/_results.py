@@ -64,6 +64,17 @@ class Received:
             return self._row_numbers() % self._form.shape.max_tokens
         return self._planned("src_token", *self._form.rows)
 
+    @property
+    def row_weights(self) -> torch.Tensor | None:
+        """Unless by rank, float32, one for each row: its weight as given to `dispatch`."""
+        if self._form.by_rank:
+            return None
+        return self._planned("row_weights", *self._form.rows).view(torch.float32)
+
+    def _notes(self) -> list[int]:
+        """Waits for the dispatch, and returns each rank's note. That of a lost rank is 0."""
+        return self._planned("notes", self._form.shape.world_size).tolist()
+
     def dequantize(self) -> torch.Tensor:
         """The rows in the buffer's dtype: `x` times `scales`, or `x` itself if there are none."""
         form, quant = self._form, self._form.format.name

@@ -5,17 +5,24 @@ import json
 import pytest
 from helpers import PAIR, batches
 
-from ll_ep._cli import main, peers, shim
+from ll_ep._cli import main, shim
+from ll_ep._cli.bench import peers
 from ll_ep.compat import deep_ep
 
 SHAPE = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
 
 
 @pytest.mark.parametrize("method", ["phased", "processes"])
-def test_the_shim_is_timed_beside_the_native_calls(device, method, capfd):
-    flags = ["--shim", "--tokens=8", "--repeats=2", "--iterations=1", "--json"]
+def test_the_shim_is_timed_beside_the_native_calls(device, method, tmp_path):
+    flags = [
+        "--shim",
+        "--tokens=8",
+        "--repeats=2",
+        "--iterations=1",
+        f"--json={tmp_path / 'report'}",
+    ]
     assert main(["bench", *SHAPE, *flags, "--device", device, "--method", method]) == 0
-    (result,) = json.loads(capfd.readouterr().out)["results"]
+    (result,) = json.loads((tmp_path / "report").read_text())["results"]
     assert result["us"]["shim"]["p50"] > 0
 
 

@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 
-from . import bench, build, doctor, shim, verify
+from . import bench, build, doctor, record, shim, verify
 from .options import parser
 from .output import guarded
 
-_COMMANDS = {"verify": verify, "bench": bench, "doctor": doctor, "build": build, "shim": shim}
+_COMMANDS = {
+    "verify": verify,
+    "bench": bench,
+    "record": record,
+    "doctor": doctor,
+    "build": build,
+    "shim": shim,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

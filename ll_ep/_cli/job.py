@@ -21,6 +21,7 @@ from .._buffer import Buffer
 from .._errors import Error
 from .._settings import check_device
 from .._shape import Shape
+from .._transports import Site
 from .output import guarded
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -64,6 +65,11 @@ class Job:
                 yield [stack.enter_context(b) for b in Buffer.local(world_size, **options)]
             else:
                 yield [stack.enter_context(Buffer(self.communicator, **options))]
+
+    def has_own_gpu(self) -> bool:
+        """Collective: whether each rank is a process with a GPU to itself."""
+        gpus = set(self.group.all_gather(Site.here(self.device).gpu)) - {None}
+        return self.communicator is not None and len(gpus) == self.group.size
 
     def start_gloo(self) -> None:
         """Collective: makes sure of torch.distributed, which mpirun does not set up."""

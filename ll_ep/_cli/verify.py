@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 
 from .._buffer import Buffer
-from . import checks, job, options, report
+from . import checks, job, options
 from .job import Job
 from .output import progress_bar
+from .setting import describe, setting_of
 from .soak import soak
 from .workload import Tokens, Workload
 
@@ -128,7 +129,7 @@ def _verify(job: Job) -> int:
 
     chosen = job.group.attempt(lambda: _checks(args))
     with job.buffers(shape) as buffers:
-        say(report.describe(report.setting(job, shape, buffers)))
+        say(describe(setting_of(job, shape, buffers)))
         for check in chosen:
             hashes, faults = _run_check(job, buffers, check)
             digest.update(hashes)

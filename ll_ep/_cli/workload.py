@@ -1,33 +1,37 @@
 """Shapes and tokens: model presets, seeded random data, and traces."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors
+import safetensors.torch
 import torch
 
 from .._shape import DTYPES, Shape
 
-# Hidden size, experts and top-k.
+# Hidden size, experts, top-k and the experts' intermediate size.
 MODELS = {
-    "deepseek-v3": (7168, 256, 8),
-    "deepseek-r1": (7168, 256, 8),
-    "deepseek-v4-pro": (7168, 384, 6),
-    "kimi-k2": (7168, 384, 8),
-    "kimi-k3": (3584, 896, 16),
-    "glm-5": (6144, 256, 8),
-    "qwen3-30b": (2048, 128, 8),
-    "qwen3-235b": (4096, 128, 8),
-    "qwen3.5-397b": (4096, 512, 10),
-    "gpt-oss-120b": (2880, 128, 4),
-    "nemotron-3-super": (1024, 512, 22),
-    "llama-4-maverick": (5120, 128, 1),
-    "mixtral-8x7b": (4096, 8, 2),
+    "deepseek-v3": (7168, 256, 8, 2048),
+    "deepseek-r1": (7168, 256, 8, 2048),
+    "deepseek-v4-pro": (7168, 384, 6, 3072),
+    "kimi-k2": (7168, 384, 8, 2048),
+    "kimi-k3": (3584, 896, 16, 3072),
+    "glm-5": (6144, 256, 8, 2048),
+    "qwen3-30b": (2048, 128, 8, 768),
+    "qwen3-235b": (4096, 128, 8, 1536),
+    "qwen3.5-397b": (4096, 512, 10, 1024),
+    "gpt-oss-120b": (2880, 128, 4, 2880),
+    "nemotron-3-super": (1024, 512, 22, 2688),
+    "llama-4-maverick": (5120, 128, 1, 8192),
+    "mixtral-8x7b": (4096, 8, 2, 14336),
 }
 MAX_TOKENS = 128
+
+
+def preset(args: Namespace) -> tuple[int, int, int, int]:
+    return MODELS[args.model or next(iter(MODELS))]
 
 
 class Tokens(NamedTuple):
@@ -50,7 +54,7 @@ class Workload:
 
     @staticmethod
     def from_args(args: Namespace, world_size: int) -> "Workload":
-        trace, (hidden, experts, top_k) = None, MODELS[args.model or next(iter(MODELS))]
+        trace, (hidden, experts, top_k, _) = None, preset(args)
         dtype = DTYPES[args.dtype or "bf16"]
         if args.trace:
             trace, experts = load_trace(args.trace, args.experts)
@@ -75,6 +79,13 @@ class Workload:
             return random_tokens(self.shape, count, np.random.default_rng(self.seed), skewed)
         return self.trace.take(torch.arange(count) % len(self.trace.x))
 
+    def batches(self, count: int, skewed: bool) -> tuple[Shape, list[Tokens]]:
+        """So many tokens for each rank, and a shape that holds them."""
+        tokens = self.tokens(count * self.shape.world_size, skewed)
+        hands = torch.arange(len(tokens.x)).split(count)
+        shape = replace(self.shape, max_tokens=max(self.shape.max_tokens, count))
+        return shape, [tokens.take(hand) for hand in hands]
+
 
 def random_tokens(shape: Shape, count: int, rng: np.random.Generator, skewed: bool) -> Tokens:
     """Values are scaled integers, so that no machine's math library changes a bit of them."""
@@ -91,6 +102,10 @@ def random_tokens(shape: Shape, count: int, rng: np.random.Generator, skewed: bo
         keys = -np.log1p(-keys) * (1 + rng.permutation(shape.num_experts))
     ids = np.ascontiguousarray(keys.argsort(1, kind="stable")[:, : shape.top_k])
     return Tokens(torch.from_numpy(x).to(shape.dtype), *map(torch.from_numpy, (ids, weights)))
+
+
+def save_trace(path: Path, tokens: Tokens, num_experts: int) -> None:
+    safetensors.torch.save_file(tokens._asdict(), path, {"num_experts": str(num_experts)})
 
 
 def load_trace(path: Path, num_experts: int | None) -> tuple[Tokens, int]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from .. import reference
-from .._errors import Error
-from .._shape import Shape
-from .shim import FOLDER
+from ... import reference
+from ..._errors import Error
+from ..._shape import Shape
+from ..shim import FOLDER
+from ..workload import Tokens
 from .trips import Streams, on_each
-from .workload import Tokens
 
 
 class Unsuitable(Error):

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error
-from .report import conditions, describe
+from ..._errors import Error
+from ..setting import describe
+from .report import conditions
 
 _LINES = {
     "round_trip": ("ll_ep", "o-", "tab:blue"),

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from .._buffer import Buffer
-from . import checks
-from .checks import Recipe
+from ..._buffer import Buffer
+from .. import checks
+from ..checks import Recipe
+from ..workload import Tokens
 from .timing import Step
-from .workload import Tokens
 
 Streams = Sequence[torch.cuda.Stream]
 

@@ -1,12 +1,16 @@
 """Clocks. Each returns samples in microseconds for one run of some calls, given as steps."""
 
+import functools
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+
+from ..._groups import Group
 
 Step = Callable[[], object]
 _WARM_UPS = 3
@@ -115,3 +119,18 @@ class ColdClock:
 
 
 Clock = HostClock | GraphClock | ColdClock
+
+
+def percentiles(group: Group, samples: Sequence[float], divisor: int = 1) -> dict[str, float]:
+    """Collective: those of the slowest rank."""
+    p50, p99 = np.max(group.all_gather(np.percentile(samples, [50, 99])), 0) / divisor
+    return {"p50": round(float(p50), 2), "p99": round(float(p99), 2)}
+
+
+@functools.cache
+def microseconds_per_byte(device: torch.device) -> float:
+    """Read or written, by a copy that is too large for any cache."""
+    on_gpu = device.type == "cuda"
+    source, target = torch.ones((2, 2**28 if on_gpu else 2**26), dtype=torch.uint8, device=device)
+    clock = (GraphClock if on_gpu else HostClock)(4, 3, lambda: None)
+    return min(clock.total([lambda: target.copy_(source)])) / (2 * len(source))

@@ -1,37 +1,47 @@
-"""One column of a benchmark: every figure for one number of tokens."""
+"""The exchange suite: every figure of a round trip, for one number of tokens."""
 
-import functools
 import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from .._buffer import Buffer
-from .._errors import Error
-from .._shape import Shape
-from .._transports import Site
-from ..compat import deep_ep
-from . import baseline, checks, peers, report
-from .job import Job
-from .timing import Clock, ColdClock, GraphClock, HostClock, Step
+from ..._buffer import Buffer
+from ..._errors import Error
+from ..._shape import Shape
+from ...compat import deep_ep
+from .. import checks
+from ..job import Job
+from ..setting import setting_of
+from ..workload import Tokens
+from . import baseline, peers, report
+from .timing import (
+    Clock,
+    ColdClock,
+    GraphClock,
+    HostClock,
+    Step,
+    microseconds_per_byte,
+    percentiles,
+)
 from .traffic import Traffic
 from .trips import RoundTrip, Streams
-from .workload import Tokens
 
 Times = dict[str, dict[str, float]]
 
 
-@functools.cache
-def _microseconds_per_byte(device: torch.device) -> float:
-    """Read or written, by a copy that is too large for any cache."""
-    on_gpu = device.type == "cuda"
-    source, target = torch.ones((2, 2**28 if on_gpu else 2**26), dtype=torch.uint8, device=device)
-    clock = (GraphClock if on_gpu else HostClock)(4, 3, lambda: None)
-    return min(clock.total([lambda: target.copy_(source)])) / (2 * len(source))
+def measure(job: Job, shape: Shape, batches: list[Tokens]) -> tuple[dict[str, Any], ...]:
+    measurement = Measurement(job, shape, batches)
+    with job.buffers(shape) as buffers:
+        setting = setting_of(job, job.args.workload.shape, buffers)
+        result = measurement.library(buffers)
+    setting["baseline"], result["us"]["baseline"] = measurement.baseline()
+    result["us"] |= measurement.peers()
+    if job.args.shim:
+        result["us"]["shim"] = measurement.shim()
+    return setting, result
 
 
 class Measurement:
@@ -43,8 +53,7 @@ class Measurement:
         concurrent = self.args.method == "concurrent"
         self.streams: Streams = [torch.cuda.Stream() for _ in batches] if concurrent else []
         self.divisor = shape.world_size if self.args.method == "phased" else 1
-        gpus = set(job.group.all_gather(Site.here(job.device).gpu)) - {None}
-        self.has_own_gpu = len(gpus) == shape.world_size
+        self.has_own_gpu = job.has_own_gpu()
 
     def _clock(self, streams: Streams = ()) -> GraphClock | HostClock:
         return GraphClock(*self.counts, streams) if self.on_gpu else HostClock(*self.counts)
@@ -54,8 +63,7 @@ class Measurement:
         return ColdClock(clock, self.job.device) if self.args.cold else clock
 
     def _percentiles(self, samples: Sequence[float], divisor: int = 1) -> dict[str, float]:
-        p50, p99 = np.max(self.job.group.all_gather(np.percentile(samples, [50, 99])), 0) / divisor
-        return {"p50": round(float(p50), 2), "p99": round(float(p99), 2)}
+        return percentiles(self.job.group, samples, divisor)
 
     def _require_right(self, faults: list[str]) -> None:
         if faults := [fault for share in self.job.group.all_gather(faults) for fault in share]:
@@ -104,7 +112,7 @@ class Measurement:
         zero = torch.zeros(1, dtype=torch.int32, device=buffer.device)
         launches = [lambda: buffer._endpoint.delay(zero)] * 4
         sharing = self.shape.world_size if self.streams else 1
-        copying = sharing * moved * _microseconds_per_byte(buffer.device)
+        copying = sharing * moved * microseconds_per_byte(buffer.device)
         return round(max(copying, min(self._clock().total(launches))), 2)
 
     def baseline(self) -> tuple[str, dict[str, float]]:
@@ -113,8 +121,7 @@ class Measurement:
             alone = baseline.OneRank(*parts)
             alone.round_trip()  # loads its kernels before the capture
             return alone.name, self._percentiles(self._clock().total([alone.round_trip]))
-        self.job.start_gloo()
-        exchange = baseline.AllToAll(*parts, "nccl" if self.has_own_gpu else "gloo")
+        exchange = baseline.AllToAll(self.job, *parts)
         clock = HostClock(1, self.args.repeats, self.job.group.barrier)
         if self.on_gpu:
             clock.settle = torch.cuda.synchronize
@@ -141,7 +148,7 @@ class Measurement:
                 buffer.destroy()
 
     def _deep_ep(self) -> dict[str, float]:
-        if self.job.communicator is None or not self.has_own_gpu:
+        if not self.has_own_gpu:
             raise peers.Unsuitable("it needs --method processes and a GPU for each rank")
         interface = importlib.import_module("deep_ep").Buffer
         return self._time_deep_ep([peers.DeepEP.join(interface, dist.group.WORLD, self.shape)])

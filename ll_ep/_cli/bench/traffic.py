@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from .._formats import FORMATS
-from .._layout import Layout
-from .._shape import Shape
-from .checks import Recipe
+from ..._formats import FORMATS
+from ..._layout import Layout
+from ..._shape import Shape
+from ..checks import Recipe
 
 
 class Traffic:

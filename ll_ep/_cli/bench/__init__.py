@@ -1,46 +1,60 @@
-"""Time dispatch and combine."""
+"""Time dispatch and combine, the experts' GEMMs, or a whole layer."""
 
 import dataclasses
+import importlib
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import torch
 
-from .._settings import check_device
-from .._shape import LIMITS
-from . import job, options, plot, report
-from .checks import Recipe
-from .job import Job
-from .measure import Measurement
-from .output import progress_bar
-from .workload import Workload
+from ..._settings import check_device
+from ..._shape import LIMITS
+from .. import job, options
+from ..checks import Recipe
+from ..job import Job
+from ..output import progress_bar
+from ..workload import Workload, preset
+from . import plot, report
 
-_METHODS = {
-    "phased": "all ranks on one stream, all sends and then all receives; time per rank",
-    "solo": "one rank",
-    "concurrent": "a stream for each rank; time for all of them",
-    "processes": "a process for each rank; time of the slowest",
+_SUITES = {
+    "exchange": "dispatch and combine",
+    "gemms": "one rank's GEMMs in each format, with a cold cache",
+    "layer": "ll_ep.moe.MoE, with a process for each rank",
 }
 
 
+def _choices(meanings: dict[str, str]) -> str:
+    return "; ".join(f"{name} ({meaning})" for name, meaning in meanings.items())
+
+
 def add_options(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--suite",
+        choices=_SUITES,
+        default="exchange",
+        help=f"{_choices(_SUITES)}. Default: the first",
+    )
+    command.add_argument(
+        "--intermediate",
+        type=options.positive,
+        metavar="I",
+        help="the experts' inner size, for gemms and layer (default: the model's)",
+    )
     options.add_shape(command)
     options.add_job(command, "8 on a GPU and 2 on the CPU")
     options.add_recipe(command)
     command.add_argument(
         "--method",
-        choices=_METHODS,
-        help="; ".join(f"{name} ({meaning})" for name, meaning in _METHODS.items())
-        + ". Default: phased on a GPU, otherwise processes",
+        choices=report.METHODS,
+        help=f"{_choices(report.METHODS)}. Default: phased on a GPU, otherwise processes",
     )
     command.add_argument(
         "--tokens",
         type=lambda text: [options.positive(count) for count in text.split(",")],
         nargs="+",
-        default=[[1, 8, 32, 128]],
         metavar="T",
-        help="per rank (default: 1 8 32 128)",
+        help="per rank (default: 1 8 32 128, or 128 for gemms)",
     )
     command.add_argument("--quant", choices=options.QUANTS, default="fp8")
     command.add_argument(
@@ -90,14 +104,36 @@ def _settle_method(args: Namespace, on_gpu: bool) -> int:
     return 1 if args.method == "solo" else job.world_size(args, 8 if on_gpu else 2)
 
 
+def _settle_suite(args: Namespace, on_gpu: bool) -> None:
+    """Refuses the flags that a suite would ignore."""
+    if args.suite == "exchange":
+        if args.intermediate:
+            raise ValueError("--intermediate sizes the experts; add --suite gemms or --suite layer")
+        return
+    unused = {"--method": args.method, "--shim": args.shim, "--plot": args.plot}
+    unused["an option of the calls"] = options.recipe(args, "none") != Recipe()
+    unused[f"--quant {args.quant}"] = args.quant not in ("fp8", "none")
+    unused["--cold"] = args.cold and args.suite == "layer"
+    if flag := next((flag for flag, given in unused.items() if given), None):
+        raise ValueError(f"{flag} is not for --suite {args.suite}; leave it out")
+    args.intermediate = args.intermediate or preset(args)[3]
+    if args.suite == "gemms":
+        args.method, args.cold, args.tokens = "phased", True, args.tokens or [[128]]
+    else:
+        args.method = "processes"
+        if on_gpu and not job.launched_ranks():
+            args.ranks = args.ranks or torch.cuda.device_count()
+
+
 def run(args: Namespace) -> int:
     on_gpu = check_device(args.device).type == "cuda"
+    _settle_suite(args, on_gpu)
     ranks = _settle_method(args, on_gpu)
     args.iterations = args.iterations or (20 if on_gpu else 4)
     args.recipe = options.recipe(args, args.quant)
     if args.shim and args.recipe not in (Recipe(), Recipe("fp8")):
         raise ValueError("--shim has DeepEP's options only; give it at most --quant fp8 or none")
-    args.tokens = [count for counts in args.tokens for count in counts]
+    args.tokens = [count for counts in args.tokens or [[1, 8, 32, 128]] for count in counts]
     if max(args.tokens) > (most := args.max_tokens or LIMITS["max_tokens"]):
         raise ValueError(f"--tokens {max(args.tokens)} exceeds max_tokens; pass at most {most}")
     args.routing = args.routing or ("trace" if args.trace else "uniform")
@@ -114,34 +150,25 @@ def run(args: Namespace) -> int:
 
 def _bench(job: Job) -> int:
     args, workload = job.args, job.args.workload
+    suite = importlib.import_module(f".{args.suite}", __name__)  # the experts are slow to import
     results = []
     with progress_bar(job.leads) as bar:
         task = bar.add_task("timing", total=len(args.tokens))
         for count in args.tokens:
             bar.update(task, description=f"{count} tokens", refresh=True)
-            shape = workload.shape
-            shape = dataclasses.replace(shape, max_tokens=max(shape.max_tokens, count))
-            tokens = workload.tokens(count * shape.world_size, skewed=args.routing == "skewed")
-            batches = [tokens.take(hand) for hand in torch.arange(len(tokens.x)).split(count)]
-            measurement = Measurement(job, shape, batches)
-            with job.buffers(shape) as buffers:
-                setting = report.setting(job, workload.shape, buffers)
-                result = measurement.library(buffers)
-            baseline_name, result["us"]["baseline"] = measurement.baseline()
-            result["us"] |= measurement.peers()
-            if args.shim:
-                result["us"]["shim"] = measurement.shim()
+            shape, batches = workload.batches(count, skewed=args.routing == "skewed")
+            setting, result = suite.measure(job, shape, batches)
             results.append({"tokens": count, "max_tokens": shape.max_tokens, **result})
             bar.advance(task)
     if not job.leads:
         return 0
-    names = ("method", "routing", "cold", "max_sms", "seed", "iterations", "repeats")
+    names = ("suite", "method", "routing", "cold", "max_sms", "seed", "iterations", "repeats")
     summary = {"format": report.FORMAT, **setting, **{name: getattr(args, name) for name in names}}
-    summary |= {**dataclasses.asdict(args.recipe), "baseline": baseline_name, "results": results}
+    summary |= {**dataclasses.asdict(args.recipe), "results": results}
     if args.json == "-":
         print(json.dumps(summary, indent=2))
     else:
-        report.print_benchmark(summary, _METHODS[args.method])
+        report.PRINTERS[args.suite](summary)
         if args.json:
             Path(args.json).write_text(json.dumps(summary, indent=2) + "\n")
     if args.plot:

@@ -1,0 +1,107 @@
+"""Results as people read them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..checks import Recipe
+from ..setting import describe
+
+FORMAT = 1  # of the JSON report
+METHODS = {
+    "phased": "all ranks on one stream, all sends and then all receives; time per rank",
+    "solo": "one rank",
+    "concurrent": "a stream for each rank; time for all of them",
+    "processes": "a process for each rank; time of the slowest",
+}
+HALVES = ("dispatch_send", "dispatch_receive", "combine_send", "combine_receive")
+_TIMES = {
+    "round_trip": "round trip",
+    "dispatch": "dispatch",
+    "combine": "combine",
+    **{half: f"  {half.replace('_', ' ')}" for half in HALVES},
+    "host_dispatch": "dispatch, on the host",
+    "host_combine": "combine, on the host",
+    "shim": "round trip, by the shim",
+    "baseline": "baseline",
+    "flashinfer": "FlashInfer",
+    "deep_ep": "DeepEP",
+}
+
+
+def conditions(summary: dict[str, Any]) -> str:
+    """The options of a benchmark that are not at their defaults."""
+    defaults = dataclasses.asdict(Recipe()) | {"cold": False, "max_sms": None}
+    chosen = {name: summary[name] for name in defaults if summary[name] != defaults[name]}
+    words = [name if value is True else f"{name}={value}" for name, value in chosen.items()]
+    return ", ".join([*words, f"{summary['routing']} routing"])
+
+
+def _table(results: Sequence[dict[str, Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("tokens per rank", no_wrap=True)
+    for result in results:
+        table.add_column(str(result["tokens"]), justify="right", no_wrap=True)
+    return table
+
+
+def _add_times(table: Table, results: Sequence[dict[str, Any]], labels: dict[str, str]) -> None:
+    """The first is the headline."""
+    for name, label in labels.items():
+        times = [result["us"].get(name) for result in results]
+        if any(times):
+            cells = ["{p50:.1f} ({p99:.1f})".format(**time) if time else "-" for time in times]
+            table.add_row(label, *cells, style=None if table.rows else "bold")
+
+
+def _print(summary: dict[str, Any], table: Table, *lines: str) -> None:
+    print(f"{describe(summary)}, {conditions(summary)}", *lines, "", sep="\n")
+    Console(width=1000).print(table)  # a narrow terminal must not cut figures short
+
+
+def _print_trips(summary: dict[str, Any], table: Table) -> None:
+    method = f"{summary['method']}: {METHODS[summary['method']]}"
+    _print(summary, table, method, f"baseline: {summary['baseline']}", "microseconds, p50 (p99)")
+
+
+def _print_exchange(summary: dict[str, Any]) -> None:
+    table = _table(results := summary["results"])
+    _add_times(table, results, _TIMES)
+    table.add_row("floor", *(f"{result['floor_us']:.1f}" for result in results), end_section=True)
+    gains = [r["us"]["baseline"]["p50"] / r["us"]["round_trip"]["p50"] for r in results]
+    table.add_row("baseline / round trip", *(f"{gain:.1f}" for gain in gains))
+    for kind in ("dispatch", "combine"):
+        table.add_row(f"{kind} wire kB", *(f"{r['wire_bytes'][kind] / 1e3:.0f}" for r in results))
+    if summary["unmapped_pairs"]:
+        table.add_row("puts", *(f"{result['puts']['messages']:.1f}" for result in results))
+        table.add_row("put kB", *(f"{result['puts']['bytes'] / 1e3:.0f}" for result in results))
+    table.add_row("heap MB", *(f"{result['heap_bytes'] / 1e6:.1f}" for result in results))
+    _print_trips(summary, table)
+
+
+def _print_layer(summary: dict[str, Any]) -> None:
+    parts = {"dispatch": "  dispatch", "gemms": "  GEMMs", "combine": "  combine"}
+    labels = {"layer": "layer", **parts, "eager": "layer, eagerly", "baseline": "baseline"}
+    labels |= {f"baseline_{name}": label for name, label in parts.items()}
+    _add_times(table := _table(summary["results"]), summary["results"], labels)
+    _print_trips(summary, table)
+
+
+def _print_gemms(summary: dict[str, Any]) -> None:
+    table = _table(results := summary["results"])
+    table.add_row("rows per expert", *(f"{result['rows']:.1f}" for result in results))
+    for name in results[0]["us"]:
+        cells = []
+        for result in results:
+            time, size = result["us"][name]["p50"], result["weight_bytes"][name]
+            cells.append(f"{time:.1f} ({size / time / summary['copy_bytes_per_us']:.0%})")
+        table.add_row(name.replace("_gate_up", ", gate and up").replace("_down", ", down"), *cells)
+    copy = f"a copy's {summary['copy_bytes_per_us'] / 1e3:.0f} GB/s"
+    _print(summary, table, f"one rank's microseconds (weights read, as a share of {copy})")
+
+
+PRINTERS = {"exchange": _print_exchange, "gemms": _print_gemms, "layer": _print_layer}

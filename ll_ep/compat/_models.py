@@ -1,0 +1,86 @@
+"""The experts of a transformers model."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._shape import DTYPES
+from ..moe import Weights, down_gemm, gate_up_gemm, up_gemm
+
+_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+_PER_EXPERT = [*_MATRICES, *(f"{name}_bias" for name in _MATRICES)]
+_TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "top_k_experts")
+
+
+def experts_in(model: nn.Module) -> list[Any]:
+    """The modules that go through transformers' `ExpertsInterface`, in their order."""
+    found = [m for m in model.modules() if hasattr(m, "_apply_gate") and hasattr(m, "has_gate")]
+    if not found:
+        raise ValueError(
+            f"model is a {type(model).__name__}, which has no experts that use transformers' "
+            "ExpertsInterface; pass one that has, such as Mixtral, Qwen3-MoE or DeepSeek-V3"
+        )
+    return found
+
+
+def sizes_of(model: nn.Module, modules: list[Any]) -> dict[str, Any]:
+    """A buffer's arguments. They must be the same for all layers."""
+    problem, sizes = f"model is a {type(model).__name__}", []
+    for module in modules:
+        down = module.down_proj
+        plain = down.dtype in DTYPES.values() and type(down.data) is torch.Tensor
+        if not plain or any(name not in _PER_EXPERT for name in module._parameters):
+            raise ValueError(
+                f"{problem}, whose {type(module).__name__} are quantized, split or of an unknown "
+                "form; load it whole, in bfloat16, float16 or float32"
+            )
+        top_k = next(filter(None, (getattr(module.config, n, None) for n in _TOP_K_NAMES)), None)
+        if top_k is None:
+            raise ValueError(f"{problem}, whose config has no top-k; set num_experts_per_tok")
+        sizes.append(
+            {
+                "num_experts": len(down),
+                "hidden": down.shape[2 if module.is_transposed else 1],
+                "top_k": max(top_k) if isinstance(top_k, list) else top_k,
+                "dtype": down.dtype,
+            }
+        )
+    if other := next((size for size in sizes if size != sizes[0]), None):
+        raise ValueError(f"{problem}, whose layers differ: {sizes[0]} and {other}; they must not")
+    return sizes[0]
+
+
+class LocalExperts(nn.Module):
+    """Cuts a module down to some of its experts, and runs those on a dispatch's packed rows."""
+
+    def __init__(self, module: Any, own: range) -> None:
+        super().__init__()
+        for name, whole in list(module.named_parameters(recurse=False)):
+            part = whole.detach()[own.start : own.stop].clone()  # a view would keep all alive
+            setattr(module, name, nn.Parameter(part, whole.requires_grad))
+        module.num_experts = len(own)
+        self.module, self._first = module, own.start
+        default_gate = sys.modules["transformers.integrations.moe"]._default_apply_gate
+        silu = type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+        self._swiglu = silu and module.has_gate and type(module)._apply_gate is default_gate
+
+    def _weights(self, name: str) -> Weights:
+        module = self.module
+        values, bias = getattr(module, name), getattr(module, f"{name}_bias", None)
+        return Weights(values.mT if module.is_transposed else values, bias=bias)
+
+    def forward(self, x: Any, recv: Any, out: torch.Tensor | None) -> torch.Tensor:
+        module = self.module
+        up = self._weights("gate_up_proj" if module.has_gate else "up_proj")
+        if self._swiglu:
+            inner = gate_up_gemm(x, up, recv)
+        else:
+            finish = module._apply_gate if module.has_gate else module.act_fn
+            inner = finish(up_gemm(x, up, recv, activation=None)).to(up.values.dtype)
+        y = down_gemm(inner, self._weights("down_proj"), recv, out=out)
+        if getattr(module, "has_post_expert_norm", False):  # a norm's own weights stay whole
+            ids = self._first + recv.expert_ids.clamp(min=0).long()
+            y = module._apply_post_expert_norm(y, ids).to(y.dtype)
+        return y

@@ -1,0 +1,71 @@
+"""The layer's gradients. Dispatch and combine are each other's transpose.
+
+The experts run again, so the forward pass keeps only its inputs and loses none of its speed.
+Every rank makes the same calls here, whichever gradients it needs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._buffer import Buffer
+from .._errors import Error
+
+
+def _chunk_gradients(
+    buffer: Buffer, experts: nn.Module, parameters: Sequence[Tensor], *chunk: Tensor
+) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
+    x, ids, weights, grad_out = chunk
+    # A token that names an expert several times has one row there.
+    same = ids[:, :, None] == ids[:, None, :]
+    merged, first = torch.where(same, weights[:, None], 0).sum(2), ~same.tril(-1).any(2)
+
+    recv = buffer.dispatch(x, ids, layout="packed")
+    back: Any = buffer.dispatch(grad_out, ids, merged, layout="packed")
+    unused = back.expert_ids[:, None] < 0
+    grad_y = (back.x * back.row_weights[:, None]).to(x.dtype).masked_fill_(unused, 0)
+    with torch.enable_grad():
+        rows = recv.x.masked_fill_(unused, 0).requires_grad_()
+        y = experts((rows, None), recv, None)
+    grads: Sequence[Tensor | None] = [None] * (1 + len(parameters))
+    if y.requires_grad:  # it does not if no row came
+        grads = torch.autograd.grad(y, [rows, *parameters], grad_y, allow_unused=True)
+
+    grad_rows = torch.zeros_like(rows) if grads[0] is None else grads[0].contiguous()
+    grad_x = buffer.combine(grad_rows, recv, first.float())
+    grad_weights = torch.zeros_like(weights)
+    for k, choice in enumerate(torch.eye(ids.shape[1], device=x.device)):
+        answers = buffer.combine(y.detach(), recv, choice.expand_as(weights).contiguous())
+        grad_weights[:, k] = (answers.float() * grad_out).sum(1)
+    return grad_x, grad_weights, grads[1:]
+
+
+class Routed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, layer: Any, run: Callable[[], tuple[Tensor, int]], *tensors: Tensor
+    ) -> Tensor:
+        """`tensors` are x, the ids, the weights and the experts' parameters."""
+        out, ctx.chunks = run()
+        ctx.layer, ctx.parameters = layer, tensors[3:]
+        ctx.save_for_backward(*tensors)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        layer, inputs = ctx.layer, (*ctx.saved_tensors[:3], grad_out.contiguous())
+        if layer.quant is not None:
+            raise Error(f"quant={layer.quant!r} has no gradient; train with quant=None")
+        size, totals = layer._chunk_size, [torch.zeros_like(p) for p in ctx.parameters]
+        by_chunk = []
+        for first in range(0, ctx.chunks * size, size):
+            chunk = [tensor[first : first + size] for tensor in inputs]
+            *own, grads = _chunk_gradients(layer.buffer, layer.experts, ctx.parameters, *chunk)
+            by_chunk.append(own)
+            for total, grad in zip(totals, grads, strict=True):
+                total += 0 if grad is None else grad
+        grad_x, grad_weights = map(torch.cat, zip(*by_chunk, strict=True))
+        return None, None, grad_x, None, grad_weights, *totals

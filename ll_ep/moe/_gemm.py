@@ -1,0 +1,148 @@
+"""Grouped GEMMs: each row times the matrix of its expert."""
+
+import os
+from typing import Any
+
+import torch
+
+from .._errors import Error
+from .._results import Received
+from .._shape import ceil_div
+from . import _plain
+from ._product import ACTIVATIONS, Product
+from ._rows import Rows, SortedRows, check_rows
+from ._weights import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
+
+Input = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
+_FLOAT32 = (torch.float32,)
+
+
+def up_gemm(
+    x: Input,
+    weights: Weights | torch.Tensor,
+    rows: Rows,
+    *,
+    activation: str | None = "silu",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`activation(x @ w.T + bias)`.
+
+    Args:
+        x: The rows, or a pair of FP8 rows and their scales, such as `(recv.x, recv.scales)`.
+        weights: `Weights`, or their `values` alone.
+        rows: Whose rows are which: what `dispatch` returned, int32 counts, or `SortedRows`.
+        activation: "silu", "gelu", "gelu_tanh", "relu", "relu2" or None.
+        out: Where to put the result. Rows that belong to no expert are left as they are.
+    """
+    return _run(x, weights, rows, out, activation=activation)
+
+
+def gate_up_gemm(
+    x: Input,
+    weights: Weights | torch.Tensor,
+    rows: Rows,
+    *,
+    activation: str | None = "silu",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`activation(gate) * up`, the first and second half of `x @ w.T + bias`. See `up_gemm`."""
+    return _run(x, weights, rows, out, activation=activation, gated=True)
+
+
+def down_gemm(
+    x: Input,
+    weights: Weights | torch.Tensor,
+    rows: Rows,
+    *,
+    row_weights: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`(x @ w.T + bias) * row_weights`, which are float32, one for each row. See `up_gemm`.
+
+    After `row_weights=recv.row_weights`, give `combine` weights of 1.
+    """
+    return _run(x, weights, rows, out, row_weights=row_weights, first=False)
+
+
+def as_weights(weights: Any) -> Weights:
+    return weights if isinstance(weights, Weights) else Weights(weights)
+
+
+def check_activation(activation: Any) -> None:
+    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation={activation!r} is unknown; pass one of {list(ACTIVATIONS)}")
+
+
+def _check_input(x: Any, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None]:
+    x, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
+    depth, leading = weights.shape[2], getattr(x, "shape", ())[:-1]
+    if scales is None and getattr(x, "dtype", None) in FP8:
+        raise TypeError(f"x has dtype {x.dtype} but no scales; pass (recv.x, recv.scales)")
+    if scales is not None and getattr(scales, "dtype", None) != torch.float32:
+        raise TypeError(
+            f"x[1] is {getattr(scales, 'dtype', type(scales))}; the GEMMs take float32 scales, "
+            'so dispatch with quant="fp8" or "fp8_pow2"'
+        )
+    dtypes = FLOATS if scales is None else FP8
+    check_strided("x", x, (*leading, depth), dtypes, weights.values, "[..., D] of the weights")
+    if scales is not None:
+        scales = scales[..., None] if scales.shape == leading else scales
+        size = (*leading, 1 if scales.shape[-1:] == (1,) else ceil_div(depth, BLOCK))
+        check_strided("x[1]", scales, size, _FLOAT32, x, "a scale for each row or 128 channels")
+    return x, scales
+
+
+def _result_dtype(x: torch.Tensor, weights: Weights, rows: Any, out: Any) -> torch.dtype:
+    """All that are not FP8 agree on it."""
+    own = weights.scales if isinstance(weights, IntegerWeights) else weights.values
+    parts = {"x": x, "weights": own, "out": out}
+    found = {name: t.dtype for name, t in parts.items() if getattr(t, "dtype", None) in FLOATS}
+    if len(set(found.values())) > 1:
+        raise TypeError(f"the dtypes are {found}; convert them to one")
+    default = rows._form.shape.dtype if isinstance(rows, Received) else torch.bfloat16
+    return next(iter(found.values()), default)
+
+
+def _run(
+    x: Any,
+    weights: Any,
+    rows: Any,
+    out: torch.Tensor | None,
+    *,
+    activation: str | None = None,
+    gated: bool = False,
+    row_weights: torch.Tensor | None = None,
+    first: bool = True,
+) -> torch.Tensor:
+    check_activation(activation)
+    weights = as_weights(weights)
+    x, scales = _check_input(x, weights)
+    experts, width, _ = weights.shape
+    if gated and width % 2:
+        raise ValueError(f"weights has {width} outputs; pass a gate and an up half of equal size")
+    groups, dtype = check_rows(rows, x, experts), _result_dtype(x, weights, rows, out)
+    fan_out = rows.top_k if first and isinstance(rows, SortedRows) else 1
+    size = (*x.shape[:-2], x.shape[-2] * fan_out, width // 2 if gated else width)
+    if row_weights is not None:
+        check_strided("row_weights", row_weights, size[:-1], _FLOAT32, x, "one for each row")
+    if out is not None:
+        check_strided("out", out, size, (dtype,), x, "the result's")
+
+    inputs = (x, weights.values, weights.bias, row_weights)
+    traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    if out is None:  # a gradient must not pass through what an unused row happens to hold
+        out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
+    product = Product(x, scales, weights, groups, fan_out, gated, activation, row_weights, out)
+    if traced or not (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
+        _plain.multiply(product)
+    elif experts and out.numel():
+        _kernel_launcher()(product)
+    return out
+
+
+def _kernel_launcher() -> Any:
+    try:
+        from ._launch import multiply
+    except ModuleNotFoundError as error:
+        raise Error(f"the GEMMs need Triton on a GPU ({error}); pip install triton") from error
+    return multiply

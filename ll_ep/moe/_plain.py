@@ -1,0 +1,67 @@
+"""The grouped GEMM in plain PyTorch, for the CPU and for autograd. It reads counts on the host."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ._product import ACTIVATIONS, Product
+from ._rows import Runs, SortedRows
+from ._weights import scaled
+
+_TILE = 8  # rows
+
+
+def _sorted_rows(rows: SortedRows, entries: int, experts: int) -> Iterator[torch.Tensor]:
+    """Each expert's, and last those of experts that are elsewhere."""
+    ids = rows.sorted_token_ids[: int(rows.num_tokens_post_pad)].long()
+    owners = rows.expert_ids.repeat_interleave(rows.block_size)[: len(ids)]
+    owners = owners.where((owners >= 0) & (owners < experts), experts)
+    for expert in range(experts + 1):
+        yield ids[(owners == expert) & (ids >= 0) & (ids < entries)]
+
+
+def _places(p: Product) -> Iterator[tuple[Any, Any]]:
+    """For each expert, the index of its rows in x and in the result."""
+    if isinstance(p.rows, SortedRows):
+        for ids in _sorted_rows(p.rows, len(p.out), p.weights.shape[0]):
+            yield ids // p.fan_out, ids
+        return
+    runs: Runs = p.rows
+    counts = runs.counts.clamp(min=0).tolist()
+    ends = itertools.accumulate(counts) if runs.ends is None else runs.ends.tolist()
+    for expert, (first, count) in enumerate(zip([0, *ends], counts, strict=False)):
+        place = (expert, slice(count)) if p.x.ndim == 3 else slice(first, first + count)
+        yield place, place
+
+
+def _answers(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> torch.Tensor:
+    y = x @ matrix.T
+    if bias is not None:
+        y = y + bias
+    if p.gated:
+        gate, up = y.chunk(2, 1)
+        return ACTIVATIONS[p.activation](gate) * up
+    return ACTIVATIONS[p.activation](y)
+
+
+def multiply(p: Product) -> None:
+    places = _places(p)
+    for expert, (matrix_of, (source, target)) in enumerate(
+        zip(p.weights._matrices(), places, strict=False)
+    ):
+        x = p.x[source].float() if p.scales is None else scaled(p.x[source], p.scales[source])
+        if not len(x):
+            continue
+        matrix, bias = matrix_of(), None if p.weights.bias is None else p.weights.bias[expert]
+        # A BLAS orders its sums by the shape of the problem, so that must not follow the batch.
+        tiles = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % _TILE)).split(_TILE)
+        with torch.autocast(x.device.type, enabled=False):
+            parts = [_answers(p, tile, matrix, bias) for tile in ([x] if x.is_cuda else tiles)]
+        y = torch.cat(parts)[: len(x)]
+        if p.row_weights is not None:
+            y = y * p.row_weights[target][:, None]
+        p.out[target] = y.to(p.out.dtype)
+    for _, elsewhere in places:
+        p.out[elsewhere] = 0

@@ -1,0 +1,172 @@
+"""The matrices of a rank's experts, in each form that the GEMMs read."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._arguments import check_tensor
+from .._shape import DTYPES, ceil_div, round_up
+
+BLOCK = 128  # channels that share an FP8 scale
+FLOATS = tuple(DTYPES.values())
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+
+
+def check_strided(
+    name: str, tensor: Any, size: Any, dtypes: tuple[torch.dtype, ...], like: Any, meaning: str
+) -> None:
+    """As `check_tensor`, for any strides. `size=None` takes any size."""
+    given = isinstance(tensor, torch.Tensor)
+    strides = tensor.stride() if given else None
+    size = tensor.shape if given and size is None else size
+    device: Any = getattr(like, "device", None)
+    check_tensor(name, tensor, size, dtypes, device, meaning, strides)
+
+
+def check_planes(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], meaning: str) -> None:
+    check_strided(name, tensor, None, dtypes, tensor, meaning)
+    if tensor.ndim != 3 or 0 in tensor.shape[1:]:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; pass {meaning}")
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """An `[N, D]` matrix for each of L experts. It maps D channels to N.
+
+    Args:
+        values: `[L, N, D]` with any strides: bfloat16, float16, float32 or FP8.
+        scales: For FP8, float32 `[L, N]` by channel or `[L, ceil(N/128), ceil(D/128)]` by block.
+        bias: `[L, N]`.
+    """
+
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self._check_values()
+        if self.bias is not None:
+            check_strided("bias", self.bias, self.shape[:2], FLOATS, self.values, "[L, N]")
+
+    def _check_values(self) -> None:
+        check_planes("values", self.values, FLOATS + FP8, "[experts, outputs, inputs]")
+        if (self.scales is None) == (self.values.dtype in FP8):
+            fix = "pass their scales" if self.scales is None else "only FP8 takes scales"
+            raise ValueError(f"values has dtype {self.values.dtype}; {fix}")
+        if self.scales is not None:
+            experts, width, depth = self.shape
+            size = (experts, ceil_div(width, BLOCK), ceil_div(depth, BLOCK))
+            if getattr(self.scales, "ndim", 0) == 2:
+                size = (experts, width)  # type: ignore[assignment]
+            meaning = "[L, N] or [L, N/128, D/128]"
+            check_strided("scales", self.scales, size, (torch.float32,), self.values, meaning)
+
+    @staticmethod
+    def wna16(
+        qweight: torch.Tensor,
+        scales: torch.Tensor,
+        qzeros: torch.Tensor | None = None,
+        *,
+        bits: int,
+        bias: torch.Tensor | None = None,
+    ) -> "Weights":
+        """Repacks integers that lie as in vLLM's `moe_wna16`. Each stands for `(q - zero) * scale`.
+
+        Args:
+            qweight: uint8 `[L, N, D * bits / 8]`.
+            scales: `[L, N, groups]`, in the dtype of the activations.
+            qzeros: uint8 `[L, N * bits / 8, groups]`. None means 8 or 128.
+            bits: 4 or 8. Of two that share a byte, the even one is in the low half.
+            bias: `[L, N]`.
+        """
+        if bits not in (4, 8):
+            raise ValueError(f"bits={bits!r} is not supported; pass 4 or 8")
+        check_planes("qweight", qweight, (torch.uint8,), "[L, N, D * bits / 8]")
+        check_planes("scales", scales, FLOATS[:2], "[L, N, groups]")
+        (experts, width, _), groups = qweight.shape, scales.shape[2]
+        check_strided("scales", scales, (experts, width, groups), FLOATS, qweight, "[L, N, groups]")
+        depth = qweight.shape[2] * 8 // bits
+        if depth % (16 * groups):
+            raise ValueError(
+                f"scales has {groups} groups for {depth} channels; "
+                "quantize in groups of a multiple of 16"
+            )
+        if qzeros is not None:
+            size = (experts, ceil_div(width * bits, 8), groups)
+            check_strided("qzeros", qzeros, size, (torch.uint8,), qweight, "[L, N*bits/8, groups]")
+            qzeros = _unpack(qzeros.mT, bits)[..., :width].contiguous()
+        run = math.gcd(depth // groups, BLOCK * bits // 16)
+        steps = ceil_div(depth, run * 16 // bits)
+        words = qweight.new_empty((experts, steps, width, run), dtype=torch.int16)
+        for target, matrix in zip(words, qweight, strict=True):
+            target.copy_(_to_words(_unpack(matrix, bits), bits, run))
+        sizes = (bits, depth, depth // groups)
+        return IntegerWeights(words, scales.mT.contiguous(), bias, qzeros, *sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(L, N, D)`."""
+        return tuple(self.values.shape)
+
+    def _matrices(self) -> Iterator[Any]:
+        """For each expert, a function that gives its float32 matrix."""
+        # Indexing would make autograd fill a whole tensor of zeros for each expert.
+        for expert, matrix in enumerate(self.values.unbind()):
+            yield lambda expert=expert, matrix=matrix: self._dequantized(expert, matrix)
+
+    def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
+        if self.scales is None:
+            return matrix.float()
+        scales = self.scales[expert]
+        if scales.ndim == 1:
+            return matrix.float() * scales[:, None]
+        return scaled(matrix, scales.repeat_interleave(BLOCK, 0)[: len(matrix)])
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerWeights(Weights):
+    """`values` are 16-bit words `[L, steps, N, run]`; `scales` and `zeros` are `[L, groups, N]`.
+
+    Field f of word i in step s is channel `(s * fields + f) * run + i`. So a field is a matrix of
+    its own, which masking alone extracts, and one step of any outputs is contiguous.
+    """
+
+    zeros: torch.Tensor | None = None
+    bits: int = 4
+    depth: int = 0
+    group: int = 0
+
+    def _check_values(self) -> None:
+        """`Weights.wna16` has."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.values.shape[0], self.values.shape[2], self.depth)
+
+    def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
+        fields = [matrix >> shift & 2**self.bits - 1 for shift in range(0, 16, self.bits)]
+        codes = torch.stack(fields, 2).transpose(0, 1).flatten(1)[:, : self.depth]
+        scales = self.scales[expert].T[..., None]  # type: ignore[index]
+        zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[expert].T[..., None]
+        return ((codes.unflatten(1, (-1, self.group)) - zeros) * scales).flatten(1).float()
+
+
+def scaled(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """float32 rows, from FP8 with one scale for each row or for each 128 channels."""
+    if scales.shape[-1] > 1:
+        scales = scales.repeat_interleave(BLOCK, -1)[..., : data.shape[-1]]
+    return data.float() * scales
+
+
+def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    return packed if bits == 8 else torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+
+
+def _to_words(codes: torch.Tensor, bits: int, run: int) -> torch.Tensor:
+    fields, depth = 16 // bits, codes.shape[1]
+    codes = torch.nn.functional.pad(codes, (0, round_up(depth, fields * run) - depth))
+    parts = codes.unflatten(1, (-1, fields, run)).transpose(0, 1).int().unbind(2)
+    return sum(part << field * bits for field, part in enumerate(parts))  # type: ignore[return-value]

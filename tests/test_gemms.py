@@ -1,0 +1,137 @@
+"""The grouped GEMMs."""
+
+import dataclasses
+import importlib.util
+import json
+import sys
+
+import gemms
+import pytest
+import torch
+from gemms import CASES, Case
+from helpers import PAIR, assert_same_bits, batches, send_all, wait_all
+from processes import run
+
+from ll_ep import moe, reference
+from ll_ep._cli import main
+from ll_ep._cli.checks import Recipe
+
+
+@pytest.fixture(autouse=True)
+def seeded(seed):
+    torch.manual_seed(seed)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_against_float64(device, case):
+    gemms.check(case, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_other_dtypes(device, dtype):
+    for case in CASES[:2] + (CASES[-2:] if dtype == torch.float16 else []):
+        gemms.check(case, dtype, device)
+
+
+def interpreted(seed):
+    torch.manual_seed(seed)
+    moe._gemm._plain = None
+    for case in CASES:
+        gemms.check(case, torch.float16, "cpu")  # the interpreter has no bfloat16 arithmetic
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+def test_the_kernel_in_tritons_interpreter(seed):
+    script = f"import test_gemms; test_gemms.interpreted({seed})"
+    result = run([sys.executable, "-c", script], TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [None, 8])
+def test_weights_past_two_to_the_31_elements(bits):
+    experts, case = 1100 * (2 if bits else 1), Case("down", bits, width=1024, depth=2048)
+    last, exact, bias = gemms.weights_for(case, 1, torch.bfloat16, "cuda")
+    parts = {}
+    for name in ("values", "scales")[: 2 if bits else 1]:
+        part = getattr(last, name)
+        parts[name] = part.new_zeros((experts, *part.shape[1:]))
+        parts[name][-1] = part[0]
+    assert parts["values"][:-1].numel() > 2**31
+    counts = (torch.arange(experts, device="cuda") == experts - 1).int() * 5
+    x, _, value = gemms.input_for(case, 5, torch.bfloat16)
+    got = moe.down_gemm(x.cuda(), dataclasses.replace(last, **parts), counts)
+    gemms.assert_close(case, got, value, exact[0], bias[0], torch.ones(5))
+
+
+@pytest.mark.parametrize(("layout", "alignment"), [("expert", 1), ("packed", 8)])
+def test_between_dispatch_and_combine(local, device, rng, layout, alignment):
+    """Router weights count once on either side, also for an expert that is named twice."""
+    buffers, everyones = (
+        local(PAIR, device, in_place=("expert", "packed", "rank")),
+        batches(PAIR, rng),
+    )
+    everyones = [b._replace(topk_idx=b.topk_idx.where(b.topk_idx != 1, 0)) for b in everyones]
+    gains = torch.tensor([1, -2, 0.5, 4])
+    matrices = (gains[:, None, None] * torch.eye(256)).to(device, torch.bfloat16)
+    how = Recipe("fp8_pow2", layout=layout, alignment=alignment)
+    for early in (False, True):
+        sent = []
+        for buffer, recv in zip(buffers, wait_all(send_all(buffers, everyones, how)), strict=True):
+            y, own = buffer.combine_input(recv), matrices[2 * buffer.rank :][:2]
+            weights = recv.row_weights if early else None
+            moe.down_gemm((recv.x, recv.scales), own, recv, row_weights=weights, out=y)
+            ones = torch.ones_like(everyones[buffer.rank].topk_weights, device=device)
+            sent.append(buffer.combine(y, recv, ones if early else None, async_op=True))
+        for out, (x, ids, weights) in zip(wait_all(sent), everyones, strict=True):
+            right = reference.round_trip(
+                x, ids, weights, lambda e, rows: rows * gains[e], quant="fp8_pow2"
+            )
+            if not early:
+                assert_same_bits(out, right)
+            size = x.abs().float() * (weights * gains[ids]).abs().sum(1, keepdim=True)
+            assert ((out.cpu().float() - right).abs() <= 2**-6 * size).all()
+
+
+def test_bad_arguments(local, rng):
+    x, w, counts = torch.ones(2, 4, 256), torch.ones(2, 6, 256), torch.ones(2, dtype=torch.int32)
+    fp8, codes, scales = w.to(gemms.E4M3), w.byte(), torch.ones(2, 6, 2).half()
+    how = Recipe(layout="rank")
+    by_rank = wait_all(send_all(local(PAIR, "cpu"), batches(PAIR, rng), how))[0]
+    for call, message in [
+        (lambda: moe.up_gemm(x[..., :8], w, counts), r"x has shape \[2, 4, 8\]"),
+        (lambda: moe.up_gemm(x[:1], w, counts), r"x has shape \[1, 4, 256\]"),
+        (lambda: moe.up_gemm(x.half(), w, counts), "convert them to one"),
+        (lambda: moe.up_gemm(x.to(gemms.E4M3), w, counts), "no scales"),
+        (lambda: moe.up_gemm((x.to(gemms.E4M3), x.int()), w, counts), 'quant="fp8"'),
+        (lambda: moe.up_gemm((x.to(gemms.E4M3), x), w, counts), r"x\[1\] has shape"),
+        (lambda: moe.up_gemm(x, w, counts.long()), "rows has dtype"),
+        (lambda: moe.up_gemm(x, w, counts[:1]), "rows has shape"),
+        (lambda: moe.up_gemm(x, w, by_rank), 'layout="rank"'),
+        (lambda: moe.up_gemm(x, w, counts, activation="swish"), "activation='swish'"),
+        (lambda: moe.up_gemm(x, w, counts, out=x), "out has shape"),
+        (lambda: moe.up_gemm(x, w[0], counts), "values has shape"),
+        (lambda: moe.up_gemm(x, None, counts), "values is a NoneType"),
+        (lambda: moe.gate_up_gemm(x, w[:, :5], counts), "5 outputs"),
+        (lambda: moe.down_gemm(x, w, counts, row_weights=x), "row_weights has shape"),
+        (lambda: moe.Weights(fp8), "pass their scales"),
+        (lambda: moe.Weights(fp8, w), "scales has shape"),
+        (lambda: moe.Weights(w, bias=w), "bias has shape"),
+        (lambda: moe.Weights.wna16(codes, scales, bits=3), "bits=3"),
+        (lambda: moe.Weights.wna16(codes[..., :8], scales, bits=4), "multiple of 16"),
+        (lambda: moe.Weights.wna16(codes, scales, codes, bits=4), "qzeros has shape"),
+        (lambda: moe.SortedRows(counts, counts, counts, 8, 1), "block_size=8"),
+        (lambda: moe.Experts(w, w), "up has shape"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+
+
+@pytest.mark.parametrize(("suite", "time"), [("gemms", "int4 with zeros_down"), ("layer", "gemms")])
+def test_the_benchmarks_check_and_report(suite, time, tmp_path, capfd):
+    flags = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
+    flags += ["--device=cpu", "--tokens=8", "--repeats=2", "--iterations=1", "--intermediate=128"]
+    assert main(["bench", "--suite", suite, *flags, "--json", str(tmp_path / "report")]) == 0
+    assert json.loads((tmp_path / "report").read_text())["results"][0]["us"][time]["p50"] > 0
+    assert "tokens per rank" in capfd.readouterr().out
+    assert main(["bench", "--suite", suite, "--shim"]) == 2

@@ -1,0 +1,160 @@
+"""The MoE layer, against one process that holds all experts."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from gemms import E4M3, Case, weights_for
+from helpers import IN_PLACE, PAIR, assert_same_bits, join, tokens
+from processes import check_ranks
+
+import ll_ep
+from ll_ep import moe, reference
+
+INNER = 64
+
+
+def whole_model(seed, dtype, device):
+    torch.manual_seed(seed)
+    sizes = [(4, 2 * INNER, PAIR.hidden), (4, PAIR.hidden, INNER), (PAIR.hidden, PAIR.hidden)]
+    return [(torch.randn(size) / size[-1] ** 0.5).to(device, dtype) for size in sizes]
+
+
+def layer_for(buffer, up, down, matrix, **options):
+    own = slice(buffer.local_experts.start, buffer.local_experts.stop)
+    shared = torch.nn.Linear(PAIR.hidden, PAIR.hidden, bias=False)
+    shared.weight = torch.nn.Parameter(matrix)
+    return moe.MoE(buffer, moe.Experts(up[own], down[own]), shared=shared, **options)
+
+
+def dense(x, ids, weights, up, down, matrix):
+    gate, value = torch.einsum("th,enh->ten", x, up).chunk(2, 2)
+    answers = torch.einsum("ten,ehn->teh", F.silu(gate) * value, down)
+    chosen = answers[torch.arange(len(x))[:, None], ids]
+    return (chosen * (weights * (ids >= 0))[..., None]).sum(1) + x @ matrix.T
+
+
+def batch_of(count, rng, dtype, device):
+    x, ids, weights = tokens(PAIR, count, rng).to(device)
+    return torch.from_numpy(rng.standard_normal(x.shape)).to(device, dtype), ids, weights
+
+
+def assert_near(got, right, tolerance):
+    assert got.shape == right.shape
+    assert (got.double() - right).norm() <= tolerance * right.norm()
+
+
+def any_batches(group, device, seed):
+    rng, model = np.random.default_rng(seed + group.rank()), whole_model(seed, PAIR.dtype, device)
+    exact = [part.double() for part in model]
+    for in_place in ((), IN_PLACE):
+        with join(group, PAIR, device, in_place=in_place) as buffer, torch.inference_mode():
+            for counts in ((8, 3), (0, 0), (1, 21), (17, 0)):
+                x, ids, weights = batch = batch_of(counts[group.rank()], rng, PAIR.dtype, device)
+                out = layer_for(buffer, *model)(*batch)
+                assert_near(out, dense(x.double(), ids, weights, *exact), 2**-7)
+                assert_same_bits(layer_for(buffer, *model, overlap=True)(*batch), out)
+                assert_same_bits(layer_for(buffer, *model)(*batch, chunks=4), out)
+                quantized = layer_for(buffer, *model, quant="fp8")(*batch)
+                assert_near(quantized, out, 2**-4)
+                assert not len(x) or not torch.equal(quantized, out)
+
+
+def test_any_batches_in_chunks_and_overlapped(device, seed):
+    check_ranks(2, any_batches, device, seed)
+
+
+def gradients(group, device, seed, dtype, tolerance):
+    rng, rank = np.random.default_rng(seed), group.rank()
+    model = whole_model(seed, dtype, device)
+    with join(group, PAIR, device, dtype=dtype) as buffer:
+        for counts, ids_below in (((19, 5), 4), ((0, 6), 2)):  # then rank 1 gets no row
+            batches = [batch_of(count, rng, dtype, device) for count in counts]
+            batches = [(x, ids.where(ids < ids_below, -1), w) for x, ids, w in batches]
+            pulls = [batch_of(count, rng, dtype, device)[0] for count in counts]
+            exact = [part.double().requires_grad_() for part in model]
+            wide = [
+                (x.double().requires_grad_(), i, w.double().requires_grad_()) for x, i, w in batches
+            ]
+            for batch, pull in zip(wide, pulls, strict=True):
+                dense(*batch, *exact).backward(pull.double())
+
+            layer, (x, ids, weights) = layer_for(buffer, *model, overlap=True), batches[rank]
+            layer(x.requires_grad_(), ids, weights.requires_grad_()).backward(pulls[rank])
+            assert_near(x.grad, wide[rank][0].grad, tolerance)
+            assert_near(weights.grad, wide[rank][2].grad, tolerance)
+            for own, whole in zip(layer.experts.parameters(), exact[:2], strict=True):
+                assert_near(own.grad, whole.grad[2 * rank :][:2], tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-6)])
+def test_gradients_against_one_process(device, seed, dtype, tolerance):
+    check_ranks(2, gradients, device, seed, dtype, tolerance)
+
+
+def replayed(group, seed):
+    rng, model = np.random.default_rng(seed + group.rank()), whole_model(seed, PAIR.dtype, "cuda")
+    with join(group, PAIR, "cuda", in_place=IN_PLACE) as buffer, torch.no_grad():
+        for overlap in (False, True):
+            layer, graph = layer_for(buffer, *model, overlap=overlap), torch.cuda.CUDAGraph()
+            layer(*(statics := batch_of(13, rng, PAIR.dtype, "cuda")))
+            with torch.cuda.graph(graph):
+                captured = layer(*statics)
+            for turn in range(4):
+                for static, fresh in zip(
+                    statics, batch_of(13, rng, PAIR.dtype, "cuda"), strict=True
+                ):
+                    static.copy_(fresh)
+                eager = turn >> group.rank() & 1  # in every mix between the ranks
+                out = layer(*statics) if eager else (graph.replay(), captured)[1]
+                exact = [part.double() for part in (*statics[::2], *model)]
+                assert_near(out, dense(exact[0], statics[1], *exact[1:]), 2**-7)
+
+
+@pytest.mark.gpu
+def test_one_graph_holds_the_layer(seed):
+    check_ranks(2, replayed, seed)
+
+
+def disagreeing(group, seed):
+    rng, model = np.random.default_rng(seed), whole_model(seed, PAIR.dtype, "cpu")
+    with join(group, PAIR, "cpu") as buffer:
+        layer, batch = layer_for(buffer, *model), batch_of(9, rng, PAIR.dtype, "cpu")
+        for call, message in [
+            (lambda: layer(*batch, chunks=1), "chunks=1 is out of range"),
+            (lambda: layer(batch[0], batch[1][:8], batch[2]), "topk_idx has shape"),
+            (lambda: layer(batch[0].float(), *batch[1:]), "x has dtype"),
+            (lambda: layer_for(buffer, *model, quant="nvfp4"), "quant='nvfp4'"),
+            (lambda: moe.MoE(buffer, moe.Experts(*model[:2])), "holds 4 experts.*pass those of"),
+        ]:
+            with pytest.raises((ValueError, TypeError), match=message):
+                call()
+        with pytest.raises(ll_ep.Error, match="no gradient"):
+            layer_for(buffer, *model, quant="fp8")(*batch).sum().backward()
+        with torch.no_grad():
+            assert_same_bits(torch.compile(layer, backend="eager")(*batch), layer(*batch))
+        if group.rank() == 0:
+            layer(*(part[:8] for part in batch), chunks=1)
+        else:
+            with pytest.raises(ll_ep.Error, match=r"more chunks than .* rank 0"):
+                layer(*batch)
+
+
+def test_what_cannot_work_is_refused(seed):
+    check_ranks(2, disagreeing, seed)
+
+
+@pytest.mark.parametrize("form", [E4M3, 4])
+def test_quantized_experts_move_and_are_saved_with_their_module(device, seed, form):
+    torch.manual_seed(seed)
+    cases = (Case("up", form, width=128, depth=256), Case("down", form, width=256, depth=128))
+    (up, up_exact, _), (down, down_exact, _) = (weights_for(c, 2, PAIR.dtype, "cpu") for c in cases)
+    experts = moe.Experts(
+        *(weights_for(c, 2, PAIR.dtype, "cpu")[0] for c in cases), activation="relu"
+    )
+    experts.load_state_dict(moe.Experts(up, down).state_dict())
+    pair = reference.quantize(torch.randn(5, 256))
+    counts = torch.tensor([0, 5], dtype=torch.int32, device=device)
+    got = experts.to(device)(tuple(part.to(device) for part in pair), counts)
+    right = (reference.dequantize(*pair, torch.float64) @ up_exact[1].T).relu() @ down_exact[1].T
+    assert_near(got.cpu(), right, 2**-7)

@@ -1,0 +1,125 @@
+"""Tiny random models, sharded and whole."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from processes import ROOT, TORCHRUN, check_ranks, run
+
+import ll_ep
+from ll_ep._cli import main
+from ll_ep._cli.workload import load_trace
+
+transformers = pytest.importorskip("transformers")
+from ll_ep.compat.transformers import shard  # noqa: E402
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 3}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.2}
+SIZES |= {"num_experts_per_tok": 2, "eos_token_id": None, "pad_token_id": 0}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 5},
+    "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 24},
+    "deepseek_v3": {"n_routed_experts": 5, "moe_intermediate_size": 24, "v_head_dim": 8, **LATENT}
+    | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+    "gpt_oss": {"num_local_experts": 5, "head_dim": 16},
+}
+
+
+def tiny(family, seed):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES.get(family, {}))
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_()
+    return model.eval()
+
+
+@torch.no_grad()
+def sharded_and_whole(group, device, seed):
+    rank = group.rank()
+    for family in FAMILIES:
+        model = tiny(family, seed)
+        whole, experts = copy.deepcopy(model).to(device), model.model.layers[-1].mlp.experts
+        all_experts = weakref.ref(experts.down_proj)
+        torch.manual_seed(seed + rank)
+        ids = torch.randint(1, 64, (1 + rank, 3 + 8 * rank), device=device)
+        greedy = {"do_sample": False, "max_new_tokens": 5 - 3 * rank}
+        greedy |= {"output_logits": True, "return_dict_in_generate": True}
+        with shard(model, group, max_tokens=8, device=device) as shards:
+            gc.collect()
+            assert all_experts() is None and len(experts.down_proj) == 3 - rank
+            assert experts.down_proj.untyped_storage().nbytes() == experts.down_proj.nbytes
+            got, right = (each.generate(ids, **greedy) for each in (model, whole))
+            assert torch.equal(got.sequences, right.sequences), family
+            torch.testing.assert_close(got.logits, right.logits, rtol=0, atol=1e-3)
+            shards.finish()
+            model.set_experts_implementation("batched_mm")  # which must not reach the shards
+            if rank == 1:  # while the other has nothing of its own
+                torch.testing.assert_close(model(ids).logits, whole(ids).logits, rtol=0, atol=1e-3)
+
+
+def test_ranks_decode_their_own_prompts_and_finish_apart(device, seed):
+    check_ranks(2, sharded_and_whole, device, seed, timeout=200)
+
+
+def out_of_step(group, seed):
+    model, x = tiny("mixtral", seed), torch.ones(1, 1, 64)
+    shards = shard(model, group, max_tokens=8)
+    with pytest.raises(ll_ep.Error, match=r"different layers, \[0, 1\]"):
+        model.model.layers[group.rank()].mlp(x)
+    with pytest.raises(ValueError, match="is sharded"):
+        shard(model, group)
+    if group.rank() == 0:  # the other leaves without finishing
+        shards.buffer._link.status.limit_waits(1)
+        with pytest.raises(ll_ep.PeerTimeout):
+            shards.finish()
+
+
+def test_refusals(seed):
+    with pytest.raises(ValueError, match="LlamaForCausalLM, which has no experts"):
+        shard(tiny("llama", seed), None)
+    model = tiny("mixtral", seed)
+    model.model.layers[1].mlp.experts.to(torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="MixtralForCausalLM, whose MixtralExperts are quantized"):
+        shard(model, None)
+    check_ranks(2, out_of_step, seed)
+
+
+@pytest.fixture
+def saved(tmp_path, seed):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    (model := tiny("mixtral", seed)).save_pretrained(tmp_path)
+    return model, tmp_path
+
+
+def test_a_recorded_trace_is_the_models_routing_and_verifies(saved, capsys):
+    (model, folder), seen = saved, []
+    text, trace = folder / "text", folder / "trace"
+    text.write_text(" ".join(f"w{i}" for i in range(2, 40)))
+    flags = ["record", str(folder), f"--text={text}", "--dtype=fp32", "--device=cpu"]
+    assert main([*flags, f"--out={trace}", "--tokens=30", "--layer=2"]) == 0
+    model.model.layers[2].mlp.experts.register_forward_pre_hook(lambda _, args: seen.extend(args))
+    model(torch.arange(2, 32)[None])
+    tokens, experts = load_trace(trace, None)
+    torch.testing.assert_close([*tokens, experts], [*seen, 5], rtol=0, atol=1e-3)
+    assert main(["verify", f"--trace={trace}", "--max-tokens=8", "--transport=local"]) == 0
+    for wrong, message in [
+        ([f"--out={text}"], "the text itself"),
+        ([f"--out={trace}", "--layer=3"], "at most 2"),
+        ([f"--out={trace}", f"--text={trace}"], "UTF-8"),
+    ]:
+        assert main([*flags, *wrong]) == 2 and message in capsys.readouterr().err
+
+
+def test_the_example(saved):
+    command = [*TORCHRUN, "--nproc-per-node=2", ROOT / "examples/decode.py", saved[1]]
+    result = run(command, HF_HUB_OFFLINE="1")
+    assert result.stdout.count("same as the whole model: True") == 2, result.stderr
