@@ -184,7 +184,7 @@ def check(case, dtype, device, counts=(70, 0, 1, 17, 0)):
         parts = (exact[sources[own]], matrices[expert], bias[expert], gains[own].double())
         assert_close(case, out[own], *parts)
     if case.rows != "sorted":
-        last, rows = counts[0] - 1, torch.zeros_like(rows)
+        last, rows = counts[0] // 2, torch.zeros_like(rows)
         rows[0], placed[0].view(-1)[0] = 1, gains[last]
         for part in filter(torch.is_tensor, x):
             part.flatten(0, -2)[0] = part.flatten(0, -2)[last]

@@ -127,7 +127,7 @@ def test_bad_arguments(local, rng):
             call()
 
 
-@pytest.mark.parametrize(("suite", "time"), [("gemms", "int4 with zeros_down"), ("layer", "gemms")])
+@pytest.mark.parametrize(("suite", "time"), [("gemms", "int4_down"), ("layer", "gemms")])
 def test_the_benchmarks_check_and_report(suite, time, tmp_path, capfd):
     flags = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
     flags += ["--device=cpu", "--tokens=8", "--repeats=2", "--iterations=1", "--intermediate=128"]

@@ -42,46 +42,41 @@ def _ptx_for_pairs(shift: int, bits: int, fp16: bool) -> str:
 
 
 @triton.jit
-def _dequantize(
-    words: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    SHIFT: tl.constexpr,
-    BITS: tl.constexpr,
-    NVIDIA: tl.constexpr,
-) -> tl.tensor:
+def _field(words: tl.tensor, pairs: tl.tensor, SHIFT: tl.constexpr, C: tl.tuple) -> tl.tensor:
     """In the mantissa of a large enough power of two, a field counts in ones with no conversion."""
-    DTYPE: tl.constexpr = scales.dtype
-    if NVIDIA and DTYPE.fp_mantissa_width >= BITS:
-        offsets = -(zeros.to(tl.float32) + (1 << DTYPE.fp_mantissa_width)).to(DTYPE)
+    scales = pairs.to(tl.int16).to(C.dtype, bitcast=True)
+    zeros = (pairs >> 16).to(tl.int16).to(C.dtype, bitcast=True).to(tl.float32)
+    if C.nvidia and C.bits <= scales.dtype.fp_mantissa_width:
+        offsets = (-(1 << scales.dtype.fp_mantissa_width) - zeros).to(C.dtype)
         operands = (words, offsets[:, None], scales[:, None])
-        code: tl.constexpr = _ptx_for_pairs(SHIFT, BITS, DTYPE.is_fp16())
+        code: tl.constexpr = _ptx_for_pairs(SHIFT, C.bits, scales.dtype.is_fp16())
         return tl.inline_asm_elementwise(code, "=r,r,r,r", operands, scales.dtype, True, 2)
     else:
-        field = words.to(tl.int32) & (((1 << BITS) - 1) << SHIFT)
+        field = words.to(tl.int32) & ((0xFF if C.bits == 8 else 0xF) << SHIFT)
         raised = (field | ((150 - SHIFT) << 23)).to(tl.float32, bitcast=True)
-        offsets = zeros.to(tl.float32) + (1 << (23 - SHIFT))
-        return ((raised - offsets[:, None]) * scales.to(tl.float32)[:, None]).to(DTYPE)
+        offsets = zeros + (1 << (23 - SHIFT))
+        return ((raised - offsets[:, None]) * scales.to(tl.float32)[:, None]).to(C.dtype)
 
 
 @triton.jit
-def _group(
-    w: tl.tuple, expert: tl.tensor, outputs: tl.tensor, group: tl.tensor, BITS: tl.constexpr
-) -> tl.tuple:
-    if w.zeros is None:
-        zeros = tl.full(outputs.shape, 1 << (BITS - 1), tl.uint8)
-    else:
-        zeros = tl.load(_at(w.zeros, expert, outputs, group))
-    return tl.load(_at(w.scales, expert, outputs, group)), zeros
+def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
 
 
 @triton.jit
-def _load_run(
-    pointers: tl.tensor, mask: tl.tensor, ks: tl.tensor, D: tl.constexpr, STEP: tl.constexpr
+def _dequantize(
+    words: tl.tensor, w: tl.tuple, expert: tl.tensor, outputs: tl.tensor, k: tl.tensor, C: tl.tuple
 ) -> tl.tensor:
-    if D % STEP != 0:
-        mask &= ks < D
-    return tl.load(pointers, mask, other=0.0)
+    fields = ()
+    for i in tl.static_range(16 // C.bits):
+        if i == 0 or C.group % C.step != 0:
+            group = tl.minimum(k + i * words.shape[1], C.depth - 1) // C.group
+            pairs = tl.load(_at(w.scales, expert, outputs, group))
+        fields += (_field(words, pairs, (8 if C.bits == 8 else 4) * i, C),)
+    matrix = _side_by_side(fields[0], fields[1])
+    if C.bits == 4:
+        matrix = _side_by_side(matrix, _side_by_side(fields[2], fields[3]))
+    return matrix
 
 
 @triton.jit
@@ -92,136 +87,115 @@ def _sums(
     rows: tl.tensor,
     valid: tl.tensor,
     outputs: tl.tensor,
-    D: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
-    RUN: tl.constexpr,
-    DTYPE: tl.constexpr,
-    NVIDIA: tl.constexpr,
+    C: tl.tuple,
 ) -> tl.tensor:
     """`[outputs, rows]`. One chain of steps along D, whatever the batch, fixes every bit."""
-    FIELDS: tl.constexpr = 16 // BITS if BITS else 1
-    STEP: tl.constexpr = FIELDS * RUN
-    SCALED: tl.constexpr = x.scales is not None or (w.scales is not None and BITS == 0)
-    run = tl.arange(0, RUN)
-    x_at = _at(x.items, expert, rows[None, :], run[:, None])
-    w_at = _at(w.items, expert, outputs[:, None], run[None, :])
+    SCALED: tl.constexpr = x.scales is not None or (w.scales is not None and C.bits == 0)
+    channels = tl.arange(0, C.step)
+    items = tl.arange(0, C.step * C.bits // 16 if C.bits else C.step)
+    x_at = _at(x.items, expert, rows[None, :], channels[:, None])
+    w_at = _at(w.items, expert, outputs[:, None], items[None, :])
     sums = tl.zeros((outputs.shape[0], rows.shape[0]), tl.float32)
-    if BITS:
-        scales, zeros = _group(w, expert, outputs, 0, BITS)
-    for step in range((D + STEP - 1) // STEP):
-        # FP8 tensor cores accumulate with fewer bits, so each step starts afresh.
-        part = tl.zeros_like(sums) if SCALED else sums
-        if BITS or D % STEP == 0:
+    # Naming the stages here makes the compiler fetch the scales ahead too.
+    for k in tl.range(0, C.depth, C.step, num_stages=C.stages):
+        inside = k + channels < C.depth if C.depth % C.step else channels >= 0
+        inputs = tl.load(x_at, inside[:, None] & valid[None, :], other=0.0)
+        if C.bits:
             words = tl.load(w_at, eviction_policy="evict_first")
+            matrix = _dequantize(words, w, expert, outputs, k, C)
         else:
-            words = tl.load(w_at, step * STEP + run[None, :] < D, other=0.0)
-        for field in tl.static_range(FIELDS):
-            k = step * STEP + field * RUN
-            inputs = _load_run(x_at, valid[None, :], k + run[:, None], D, STEP).to(DTYPE)
-            x_at += RUN * x.items.column
-            if BITS:
-                # The compiler does not fetch anything this small ahead.
-                if GROUP % STEP != 0 or field == 0:
-                    ahead = tl.minimum(k + (RUN if GROUP % STEP else STEP), D - 1)
-                    next_scales, next_zeros = _group(w, expert, outputs, ahead // GROUP, BITS)
-                matrix = _dequantize(words, scales, zeros, field * BITS, BITS, NVIDIA)
-                if GROUP % STEP != 0 or field == FIELDS - 1:
-                    scales, zeros = next_scales, next_zeros
-            else:
-                matrix = words if words.dtype == DTYPE else words.to(tl.float32).to(DTYPE)
-            part = tl.dot(matrix, inputs, part, input_precision="ieee")
+            matrix = tl.load(w_at, inside[None, :], other=0.0, eviction_policy="evict_first")
+        x_at += C.step * x.items.column
         w_at += w.step
-        if SCALED:
-            block = step * STEP // 128
+        if matrix.dtype != inputs.dtype:
+            matrix, inputs = matrix.to(tl.float32).to(C.dtype), inputs.to(tl.float32).to(C.dtype)
+        if SCALED:  # FP8 tensor cores accumulate with fewer bits, so each step starts afresh
+            part = tl.dot(matrix, inputs, input_precision="ieee")
             if x.scales is not None:
-                part *= tl.load(_at(x.scales, expert, rows, block), valid, other=0.0)[None, :]
-            if w.scales is not None and BITS == 0:
-                part *= tl.load(_at(w.scales, expert, outputs // GROUP, block))[:, None]
+                part *= tl.load(_at(x.scales, expert, rows, k // 128), valid, other=0.0)[None, :]
+            if w.scales is not None and C.bits == 0:
+                part *= tl.load(_at(w.scales, expert, outputs // C.group, k // 128))[:, None]
             sums += part
         else:
-            sums = part
+            sums = tl.dot(matrix, inputs, sums, input_precision="ieee")
     return sums
 
 
 @triton.jit
-def _tile_of_runs(
-    runs: tl.tuple, tile: tl.tensor, EXPERTS: tl.constexpr, PACKED: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tuple:
-    """The expert, the first row and the end of that expert's rows; and how many tiles there are."""
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    counts = tl.maximum(tl.load(runs.counts + experts, experts < EXPERTS, other=0), 0)
-    tiles = tl.cdiv(counts, ROWS)
+def _multiply_tile(
+    operands: tl.tuple,
+    expert: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    valid: tl.tensor,
+    C: tl.tuple,
+) -> None:
+    x, w, result = operands
+    # A gated program takes its gates and their ups as one operand.
+    COLUMNS: tl.constexpr = C.outputs // 2 if C.gated else C.outputs
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    outputs = tl.program_id(0) * COLUMNS + tl.arange(0, C.outputs) % COLUMNS
+    if C.width % COLUMNS != 0:
+        outputs = tl.minimum(outputs, C.width - 1)
+    outputs += tl.arange(0, C.outputs) // COLUMNS * C.width
+
+    y = tl.zeros((targets.shape[0], COLUMNS), tl.float32)
+    if (expert >= 0) & (expert < C.experts):
+        sums = _sums(x, w, expert, sources, valid, outputs, C)
+        if w.bias is not None:
+            sums += tl.load(_at(w.bias, expert, outputs, 0)).to(tl.float32)[:, None]
+        if C.gated:
+            gate, up = sums.reshape(2, COLUMNS, targets.shape[0]).permute(2, 1, 0).split()
+            y = _activate(gate, C.activation) * up
+        else:
+            y = _activate(sums.T, C.activation)
+        if result.scales is not None:
+            y *= tl.load(_at(result.scales, expert, targets, 0), valid)[:, None]
+    out = _at(result.items, expert, targets[:, None], columns[None, :])
+    tl.store(out, y, valid[:, None] & (columns < C.width)[None, :])
+
+
+@triton.jit
+def _find_tile(runs: tl.tuple, tile: tl.tensor, C: tl.tuple) -> tl.tuple:
+    """Its expert, or the first that does not exist; its first row; and the end of that expert's."""
+    experts = tl.arange(0, triton.next_power_of_2(C.experts))
+    counts = tl.maximum(tl.load(runs.counts + experts, experts < C.experts, other=0), 0)
+    tiles = tl.cdiv(counts, C.rows)
     before = tl.cumsum(tiles) <= tile
     expert = tl.sum(before.to(tl.int32))
     begin = 0
     if runs.ends is not None:
-        begin = tl.load(runs.ends + expert - 1, expert > 0, other=0)
-    elif PACKED:
+        begin = tl.load(runs.ends + expert - 1, (expert > 0) & (expert < C.experts), other=0)
+    elif C.packed:
         begin = tl.sum(tl.where(before, counts, 0))
-    first = begin + (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
-    return expert, first, begin + tl.sum(tl.where(experts == expert, counts, 0)), tl.sum(tiles)
+    first = begin + (tile - tl.sum(tl.where(before, tiles, 0))) * C.rows
+    return expert, first, begin + tl.sum(tl.where(experts == expert, counts, 0))
 
 
 @triton.jit(do_not_specialize=["capacity"])
-def grouped_gemm(
-    x: tl.tuple,
-    w: tl.tuple,
-    result: tl.tuple,
-    runs: tl.tuple,
-    order: tl.tuple,
-    capacity: tl.tensor,
-    EXPERTS: tl.constexpr,
-    PACKED: tl.constexpr,
-    N: tl.constexpr,
-    D: tl.constexpr,
-    GROUP: tl.constexpr,
-    BITS: tl.constexpr,
-    GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    DTYPE: tl.constexpr,
-    NVIDIA: tl.constexpr,
-    ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    RUN: tl.constexpr,
-) -> None:
-    """A program takes some outputs, of every so-manyth tile of rows."""
-    # A gated program takes its gates and their ups as one operand.
-    COLUMNS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    place = tl.arange(0, OUTPUTS)
-    outputs = tl.program_id(0) * COLUMNS + place % COLUMNS
-    if N % COLUMNS != 0:
-        outputs = tl.minimum(outputs, N - 1)
-    outputs += place // COLUMNS * N
-
-    if order is None:
-        tiles = _tile_of_runs(runs, 0, EXPERTS, PACKED, ROWS)[3]
-    else:
-        tiles = tl.minimum(tl.load(order.length), order.room) // ROWS
+def gemm_on_runs(operands: tl.tuple, runs: tl.tuple, capacity: tl.tensor, C: tl.tuple) -> None:
+    """A program takes some outputs. The programs of the second axis take the tiles in turn."""
     tile = tl.program_id(1)
-    while tile < tiles:
-        if order is None:
-            expert, first, end, _ = _tile_of_runs(runs, tile, EXPERTS, PACKED, ROWS)
-            targets = first + tl.arange(0, ROWS)
-            sources, valid = targets, targets < tl.minimum(end, capacity)
+    expert, first, end = _find_tile(runs, tile, C)
+    while expert < C.experts:
+        end = tl.minimum(end, capacity)
+        if end - first <= C.rows // 2:
+            few = first + tl.arange(0, C.rows // 2)
+            _multiply_tile(operands, expert, few, few, few < end, C)
         else:
-            expert = tl.load(order.experts + tile * ROWS // order.block)
-            targets = tl.load(order.ids + tile * ROWS + tl.arange(0, ROWS))
-            sources, valid = targets // order.fan_out, (targets >= 0) & (targets < capacity)
-
-        y = tl.zeros((ROWS, COLUMNS), tl.float32)
-        if (expert >= 0) & (expert < EXPERTS):
-            sums = _sums(x, w, expert, sources, valid, outputs, D, GROUP, BITS, RUN, DTYPE, NVIDIA)
-            if w.bias is not None:
-                sums += tl.load(_at(w.bias, expert, outputs, 0)).to(tl.float32)[:, None]
-            if GATED:
-                gate, up = sums.reshape(2, COLUMNS, ROWS).permute(2, 1, 0).split()
-                y = _activate(gate, ACTIVATION) * up
-            else:
-                y = _activate(sums.T, ACTIVATION)
-            if result.scales is not None:
-                y *= tl.load(_at(result.scales, expert, targets, 0), valid)[:, None]
-        out = _at(result.items, expert, targets[:, None], columns[None, :])
-        tl.store(out, y, valid[:, None] & (columns < N)[None, :])
+            rows = first + tl.arange(0, C.rows)
+            _multiply_tile(operands, expert, rows, rows, rows < end, C)
         tile += tl.num_programs(1)
+        expert, first, end = _find_tile(runs, tile, C)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def gemm_on_sorted(operands: tl.tuple, order: tl.tuple, capacity: tl.tensor, C: tl.tuple) -> None:
+    first = tl.program_id(1) * C.rows
+    while first < tl.minimum(tl.load(order.length), order.room):
+        expert = tl.load(order.experts + first // order.block)
+        ids = tl.load(order.ids + first + tl.arange(0, C.rows))
+        _multiply_tile(
+            operands, expert, ids // order.fan_out, ids, (ids >= 0) & (ids < capacity), C
+        )
+        first += tl.num_programs(1) * C.rows

@@ -8,18 +8,13 @@ import torch
 import triton.language as tl
 
 from .._shape import ceil_div
-from ._kernel import grouped_gemm
+from ._kernel import gemm_on_runs, gemm_on_sorted
 from ._product import Product
 from ._rows import SortedRows
-from ._weights import BLOCK, FP8, IntegerWeights
+from ._weights import BLOCK, IntegerWeights, Weights
 
 _ROWS = 64  # of a tile
-_TYPES = {
-    torch.bfloat16: tl.bfloat16,
-    torch.float16: tl.float16,
-    torch.float32: tl.float32,
-    **dict(zip(FP8, (tl.float8e4nv, tl.float8e5, tl.float8e4b8, tl.float8e5b16), strict=True)),
-}
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 class Strided(NamedTuple):
@@ -40,7 +35,6 @@ class Matrices(NamedTuple):
     items: Strided
     step: int  # from the items of one step along D to the next
     scales: Strided | None
-    zeros: Strided | None
     bias: Strided | None
 
 
@@ -53,13 +47,29 @@ class Order(NamedTuple):
     fan_out: int
 
 
-class Tiling(NamedTuple):
-    """It depends on the weights and the device alone, as the order of the sums follows from it."""
+class Constants(NamedTuple):
+    """What a kernel is compiled for. None follows the batch, as the order of the sums must not."""
 
+    experts: int
+    width: int
+    depth: int
+    packed: bool
+    gated: bool
+    activation: str | None
+    dtype: Any  # of the result
+    bits: int  # of an integer weight, or 0
+    group: int  # the channels of integers, or the outputs of FP8, that share a scale
+    nvidia: bool
+    # A program's tile, and how many steps it fetches ahead.
+    rows: int
     outputs: int
-    run: int  # channels in one matrix instruction
-    warps: int
+    step: int
     stages: int
+
+
+@functools.cache
+def _constants(*values: Any) -> Constants:
+    return Constants(*map(tl.constexpr, values))
 
 
 def _strided(tensor: torch.Tensor | None) -> Any:
@@ -83,70 +93,53 @@ def _capacities(device: torch.device) -> tuple[int, bool]:
     return properties.multi_processor_count, shared >= 200_000
 
 
-def _tiling(p: Product, dtype: torch.dtype) -> Tiling:
+def _tiling(p: Product) -> tuple[int, int, int, int]:
+    """The outputs, channels and stages of a step, and the warps. Measured on an H100."""
     weights = p.weights
     if isinstance(weights, IntegerWeights):
-        tiling = Tiling(128, weights.values.shape[3], 4, 4)
-    elif dtype == torch.float32:
-        tiling = Tiling(64, 32, 4, 2)
-    elif weights.scales is not None:
-        tiling = Tiling(128, 128, 4, 4)
+        tiling = (128, weights.values.shape[3] * 16 // weights.bits, 4, 4)
+    elif p.out.dtype == torch.float32:
+        tiling = (64, 32, 2, 4)
     else:
-        tiling = Tiling(128, 64, 4, 4)
-    return tiling if _capacities(p.x.device)[1] else tiling._replace(outputs=64, stages=2)
+        tiling = (128, 128, 3, 4) if weights.scales is not None else (128, 64, 3, 8)
+    return tiling if _capacities(p.x.device)[1] else (64, tiling[1], 2, 4)
 
 
 def _nvidia(p: Product) -> bool:
     return p.x.is_cuda and not torch.version.hip
 
 
-def _matrices(p: Product, run: int) -> tuple[Matrices, int, int]:
-    """Also the outputs or channels that share a scale, and the bits of an integer or 0."""
-    w, bias = p.weights, _by_row(p.weights.bias)
+def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
+    """Also their `bits` and `group`."""
+    bias = _by_row(w.bias)
     if isinstance(w, IntegerWeights):
-        expert, step, row, column = w.values.stride()
-        scales, zeros = (None if t is None else _strided(t.mT) for t in (w.scales, w.zeros))
-        values = Strided(w.values, expert, row, column)
-        return Matrices(values, step, scales, zeros, bias), w.group, w.bits
+        expert, stride, row, column = w.values.stride()
+        items, pairs = Strided(w.values, expert, row, column), w.scales.view(torch.int32)[..., 0]
+        return Matrices(items, stride, _strided(pairs.mT), bias), w.bits, w.group
     by_block = w.scales is not None and w.scales.ndim == 3
-    values, scales = _strided(w.values), (_strided if by_block else _by_row)(w.scales)
-    return Matrices(values, run * values.column, scales, None, bias), BLOCK if by_block else 1, 0
+    items, scales = _strided(w.values), (_strided if by_block else _by_row)(w.scales)
+    return Matrices(items, step * items.column, scales, bias), 0, BLOCK if by_block else 1
 
 
 def multiply(p: Product) -> None:
     (experts, _, depth), (capacity, width) = p.weights.shape, p.out.shape[-2:]
-    dtype = p.x.dtype if p.x.dtype == p.weights.values.dtype else p.out.dtype
-    tiling, rows, order = _tiling(p, dtype), _ROWS, None
-    matrices, group, bits = _matrices(p, tiling.run)
+    outputs, step, stages, warps = _tiling(p)
+    matrices, bits, group = _matrices(p.weights, step)
+    x = Operand(_strided(p.x), _strided(p.scales))
+    operands = (x, matrices, Operand(_strided(p.out), _by_row(p.row_weights)))
+
+    groups: Any
+    kernel, groups, rows = gemm_on_runs, p.rows, _ROWS
     if isinstance(sort := p.rows, SortedRows):
-        ids, rows = sort.sorted_token_ids, math.gcd(sort.block_size, rows)
-        room = len(ids) - len(ids) % sort.block_size
-        parts = (sort.expert_ids, sort.num_tokens_post_pad, room, sort.block_size, p.fan_out)
-        order = Order(ids, *parts)
+        ids, block = sort.sorted_token_ids, sort.block_size
+        kernel, rows, room = gemm_on_sorted, math.gcd(block, _ROWS), len(ids) - len(ids) % block
+        groups = Order(ids, sort.expert_ids, sort.num_tokens_post_pad, room, block, p.fan_out)
+    constants = _constants(
+        *(experts, width, depth, p.x.ndim == 2, p.gated, p.activation),
+        *(_TYPES[p.out.dtype], bits, group, _nvidia(p), rows, outputs, step, stages),
+    )
     # Only the kernel knows the tiles. Most experts have one, and programs loop over any more.
-    across = ceil_div(width * (1 + p.gated), tiling.outputs)
+    across = ceil_div(width * (1 + p.gated), outputs)
     down = max(experts, ceil_div(2 * _capacities(p.x.device)[0], across))
     with torch.cuda.device_of(p.x):
-        grouped_gemm[across, down](
-            Operand(_strided(p.x), _strided(p.scales)),
-            matrices,
-            Operand(_strided(p.out), _by_row(p.row_weights)),
-            None if order else p.rows,
-            order,
-            capacity,
-            EXPERTS=experts,
-            PACKED=p.x.ndim == 2,
-            N=width,
-            D=depth,
-            GROUP=group,
-            BITS=bits,
-            GATED=p.gated,
-            ACTIVATION=p.activation,
-            DTYPE=_TYPES[dtype],
-            NVIDIA=_nvidia(p),
-            ROWS=rows,
-            OUTPUTS=tiling.outputs,
-            RUN=tiling.run,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
+        kernel[across, down](operands, groups, capacity, constants, num_warps=warps)

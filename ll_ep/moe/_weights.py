@@ -94,17 +94,18 @@ class Weights:
                 f"scales has {groups} groups for {depth} channels; "
                 "quantize in groups of a multiple of 16"
             )
+        zeros = torch.full_like(scales.mT, 2 ** (bits - 1))
         if qzeros is not None:
             size = (experts, ceil_div(width * bits, 8), groups)
             check_strided("qzeros", qzeros, size, (torch.uint8,), qweight, "[L, N*bits/8, groups]")
-            qzeros = _unpack(qzeros.mT, bits)[..., :width].contiguous()
+            zeros.copy_(_unpack(qzeros.mT, bits)[..., :width])
         run = math.gcd(depth // groups, BLOCK * bits // 16)
         steps = ceil_div(depth, run * 16 // bits)
         words = qweight.new_empty((experts, steps, width, run), dtype=torch.int16)
         for target, matrix in zip(words, qweight, strict=True):
             target.copy_(_to_words(_unpack(matrix, bits), bits, run))
-        sizes = (bits, depth, depth // groups)
-        return IntegerWeights(words, scales.mT.contiguous(), bias, qzeros, *sizes)
+        pairs = torch.stack([scales.mT.flatten(), zeros.flatten()], 1).view(*zeros.shape, 2)
+        return IntegerWeights(words, pairs, bias, bits, depth, depth // groups)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,13 +129,13 @@ class Weights:
 
 @dataclass(frozen=True, eq=False)
 class IntegerWeights(Weights):
-    """`values` are 16-bit words `[L, steps, N, run]`; `scales` and `zeros` are `[L, groups, N]`.
+    """`values` are 16-bit words `[L, steps, N, run]`; `scales` `[L, groups, N, 2]` hold zeros too.
 
     Field f of word i in step s is channel `(s * fields + f) * run + i`. So a field is a matrix of
     its own, which masking alone extracts, and one step of any outputs is contiguous.
     """
 
-    zeros: torch.Tensor | None = None
+    scales: torch.Tensor = None  # type: ignore[assignment]
     bits: int = 4
     depth: int = 0
     group: int = 0
@@ -149,8 +150,7 @@ class IntegerWeights(Weights):
     def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
         fields = [matrix >> shift & 2**self.bits - 1 for shift in range(0, 16, self.bits)]
         codes = torch.stack(fields, 2).transpose(0, 1).flatten(1)[:, : self.depth]
-        scales = self.scales[expert].T[..., None]  # type: ignore[index]
-        zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[expert].T[..., None]
+        scales, zeros = self.scales[expert].transpose(0, 1).chunk(2, -1)
         return ((codes.unflatten(1, (-1, self.group)) - zeros) * scales).flatten(1).float()
 
 

@@ -11,7 +11,7 @@ from ..._errors import Error
 from ..._formats import FP8
 from ..._results import Received
 from ..._shape import Shape, ceil_div
-from ...moe._weights import BLOCK, scaled
+from ...moe._weights import BLOCK, IntegerWeights, scaled
 from ..job import Job
 from ..setting import setting_of
 from ..workload import Tokens
@@ -21,7 +21,7 @@ _E5M2 = torch.float8_e5m2
 
 
 def _formats(size: tuple[int, ...], like: torch.Tensor) -> Iterator[tuple[str, moe.Weights]]:
-    """Random weights. Integers come in groups of 128, with and without zero points."""
+    """Random weights. Integers come in groups of 128, with zero points."""
     (experts, width, depth), device = size, like.device
     values = like.new_empty(size).normal_(std=depth**-0.5)
     yield str(like.dtype).removeprefix("torch."), moe.Weights(values)
@@ -37,13 +37,13 @@ def _formats(size: tuple[int, ...], like: torch.Tensor) -> Iterator[tuple[str, m
         for bits in (8, 4):
             qweight = codes((experts, width, depth * bits // 8))
             zeros = codes((experts, width * bits // 8, depth // BLOCK))
-            yield f"int{bits}", moe.Weights.wna16(qweight, scales, bits=bits)
-            yield f"int{bits} with zeros", moe.Weights.wna16(qweight, scales, zeros, bits=bits)
+            yield f"int{bits}", moe.Weights.wna16(qweight, scales, zeros, bits=bits)
 
 
 def _stored_bytes(weights: moe.Weights) -> float:
-    """Of one expert's values and scales."""
-    tensors = [tensor for tensor in (weights.values, weights.scales) if tensor is not None]
+    """Of one expert's values and scales. Zero points, which repacking widens, do not count."""
+    scales = weights.scales[..., 0] if isinstance(weights, IntegerWeights) else weights.scales
+    tensors = [tensor for tensor in (weights.values, scales) if tensor is not None]
     return sum(tensor.nbytes for tensor in tensors) / weights.shape[0]
 
 
