@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ._formats import FORMATS, Format, format_named
-from ._forms import ResultForm, TensorForm
-from ._layout import LAYOUTS, MAX_ALIGNMENT
-from ._shape import Shape
+from ._memory.formats import FORMATS, Format, format_named
+from ._memory.forms import ResultForm, TensorForm
+from ._memory.layout import LAYOUTS, MAX_ALIGNMENT
+from ._memory.shape import Shape
 
 _ALIGNMENT = 16
 _ROW_ALIGNMENTS = [2**i for i in range(MAX_ALIGNMENT.bit_length())]

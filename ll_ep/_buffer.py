@@ -10,18 +10,20 @@ from typing import Any, Literal, Self, overload
 import torch
 from torch.compiler import is_compiling
 
-from . import _arguments, _exchange, _expert_map, _groups, _traced
+from . import _arguments, _expert_map, _groups
 from ._arguments import check_tensor, check_weights
-from ._calls import Combine, Dispatch
-from ._connect import connect, connect_in_process
-from ._endpoint import Endpoint
+from ._compiled import traced
+from ._compiled.operators import Port
 from ._errors import Error
-from ._layout import COMBINE, DISPATCH
-from ._link import HURRIED_SECONDS, Link
-from ._operators import Port
+from ._memory.layout import COMBINE, DISPATCH
+from ._memory.shape import Shape, whole_number
+from ._protocol import exchange
+from ._protocol.calls import Combine, Dispatch
+from ._protocol.connect import connect, connect_in_process
+from ._protocol.endpoint import Endpoint
+from ._protocol.link import HURRIED_SECONDS, Link
 from ._results import Pending, Received, Stats
 from ._settings import Settings
-from ._shape import Shape, whole_number
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 _IDS = (torch.int64, torch.int32)
@@ -177,7 +179,7 @@ class Buffer:
         end = self._open()
         if is_compiling():
             options = (quant, global_scale, layout, alignment, out)
-            sent = _traced.dispatch(self._port, end, x, (topk_idx, topk_weights), *options)
+            sent = traced.dispatch(self._port, end, x, (topk_idx, topk_weights), *options)
             return sent if async_op else sent.wait()
         shape, device = end.shape, end.device
         format_, data, scales = _arguments.check_rows(x, quant, shape, device)
@@ -190,15 +192,15 @@ class Buffer:
         form = end.form(format_, layout, alignment)
         outputs = None if out is None else _arguments.check_outputs(out, form, device)
 
-        stream = _exchange.admit(end, DISPATCH, async_op)
+        stream = exchange.admit(end, DISPATCH, async_op)
         call = Dispatch(
             self._port.key, form, tokens, end.new_plan(), stream, global_scale is not None
         )
         if form.by_rank and out is None and layout in end.layout.in_place:
             call.rows_slot, call.resets = end.schedule.rows.take(), end.schedule.resets
         end.send_dispatch(call, data, scales, topk_idx, topk_weights, global_scale)
-        receive = functools.partial(_exchange.receive_dispatch, end, call, outputs)
-        return _exchange.defer(end, DISPATCH, stream, receive) if async_op else receive(stream)
+        receive = functools.partial(exchange.receive_dispatch, end, call, outputs)
+        return exchange.defer(end, DISPATCH, stream, receive) if async_op else receive(stream)
 
     def combine_input(self, recv: Received) -> torch.Tensor:
         """A tensor in the heap for the experts to write their answers to `recv` into.
@@ -214,7 +216,7 @@ class Buffer:
             )
         if is_compiling():  # the compiler decides where the experts write
             return recv.x.new_empty(call.form.answers.size, dtype=end.shape.dtype)
-        return _exchange.combine_input(end, call)
+        return exchange.combine_input(end, call)
 
     @overload
     def combine(
@@ -252,7 +254,7 @@ class Buffer:
         end, origin = self._open(), self._call_of(recv)
         if is_compiling():
             options = (reduce, quant, async_op)
-            sent = _traced.combine(self._port, y, origin, topk_weights, options, out)
+            sent = traced.combine(self._port, y, origin, topk_weights, options, out)
             return sent if async_op else sent.wait()
         shape, device, form = end.shape, end.device, origin.form
         check_tensor("y", y, form.answers.size, (shape.dtype,), device, "a row for each of recv.x")
@@ -262,7 +264,7 @@ class Buffer:
             size = (origin.tokens, shape.hidden)
             check_tensor("out", out, size, (shape.dtype,), device, "[tokens, hidden]")
 
-        stream = _exchange.admit(end, COMBINE, async_op)
+        stream = exchange.admit(end, COMBINE, async_op)
         if stream != origin.stream:
             end.runtime.keep([origin.plan])
         unchanged = quant is None and by_token == form.by_rank
@@ -270,8 +272,8 @@ class Buffer:
         call = Combine(origin, by_token, quant is not None, pulled, origin.in_place)
         end.send_combine(stream, call, _arguments.aligned(y))
         origin.spent = origin.in_place
-        receive = functools.partial(_exchange.receive_combine, end, call, topk_weights, out, stream)
-        return _exchange.defer(end, COMBINE, stream, receive) if async_op else receive(stream)
+        receive = functools.partial(exchange.receive_combine, end, call, topk_weights, out, stream)
+        return exchange.defer(end, COMBINE, stream, receive) if async_op else receive(stream)
 
     def set_expert_map(self, expert_map: torch.Tensor) -> None:
         """Replaces the expert map with one of the same shape, in stream order, also in graphs."""

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import torch
 
 from . import reference
-from ._calls import Dispatch
+from ._protocol.calls import Dispatch
 
 T = TypeVar("T")
 

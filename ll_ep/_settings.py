@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from . import _expert_map
-from ._layout import LAYOUTS, MAX_BLOCKS, Layout
-from ._regions import Block
-from ._shape import Shape, whole_number
+from ._memory.layout import LAYOUTS, MAX_BLOCKS, Layout
+from ._memory.regions import Block
+from ._memory.shape import Shape, whole_number
 from ._transports import TRANSPORTS
 from ._version import __version__
 

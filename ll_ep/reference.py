@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ._formats import FP8, format_named
-from ._shape import ceil_div
+from ._memory.formats import FP8, format_named
+from ._memory.shape import ceil_div
 
 __all__ = [
     "Rows",

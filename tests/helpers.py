@@ -4,7 +4,7 @@ import ll_ep
 from ll_ep import reference
 from ll_ep._cli.checks import Recipe, checked_round_trip, differences, distinct
 from ll_ep._cli.workload import Tokens
-from ll_ep._shape import Shape
+from ll_ep._memory.shape import Shape
 
 # Tests share this shape where they can, because each new one has to be compiled.
 SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)

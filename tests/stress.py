@@ -80,7 +80,7 @@ def guard_the_gaps(buffer):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    ll_ep._link.Program = lambda *parts: Program(*parts, csrc=Path(sys.argv[1]))
+    ll_ep._protocol.link.Program = lambda *parts: Program(*parts, csrc=Path(sys.argv[1]))
     options = {"device": "cpu", "unmapped": json.loads(sys.argv[2]), "timeout": 5}
     buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), in_place=IN_PLACE, **options))
     for buffer in buffers:

@@ -11,7 +11,7 @@ from helpers import PAIR, assert_round_trip, batches
 
 import ll_ep
 from ll_ep._cli import main
-from ll_ep._layout import Layout
+from ll_ep._memory.layout import Layout
 from ll_ep._runtimes import Program, cache, cpu
 
 SHAPE = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]

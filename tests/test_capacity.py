@@ -7,7 +7,7 @@ import torch
 from helpers import SMALL, assert_round_trip, batches, send_all, tokens, wait_all
 
 import ll_ep
-from ll_ep._shape import LIMITS, Shape
+from ll_ep._memory.shape import LIMITS, Shape
 
 DEEPSEEK = {"num_experts": 256, "hidden": 7168, "top_k": 8, "max_tokens": 128}
 

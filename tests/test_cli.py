@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import ll_ep
 from ll_ep._cli import main, soak
-from ll_ep._formats import PLAIN
+from ll_ep._memory.formats import PLAIN
 
 LL_EP = [sys.executable, "-m", "ll_ep"]
 SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
@@ -94,7 +94,7 @@ def test_verify_under_each_launcher(digest, device, launcher):
     ],
 )
 def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, message):
-    receive = getattr(ll_ep._endpoint.Endpoint, half)
+    receive = getattr(ll_ep._protocol.endpoint.Endpoint, half)
 
     def corrupting(end, *arguments):
         if end.rank == 2:
@@ -103,7 +103,7 @@ def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, 
             end.link.memory[area.offset + 10 : area.end : stride] ^= 4
         return receive(end, *arguments)
 
-    monkeypatch.setattr(ll_ep._endpoint.Endpoint, half, corrupting)
+    monkeypatch.setattr(ll_ep._protocol.endpoint.Endpoint, half, corrupting)
     for mode in ("known", "reference"):
         flags = ["--transport=local", "--ranks=4", f"--device={device}", f"--mode={mode}"]
         output = cli(*VERIFY, *flags, "--quant=none", status=1)

@@ -157,7 +157,7 @@ def test_results_have_deep_eps_sizes_strides_and_handle(ranks, device, rng, quan
 def test_the_hint_is_small_and_covers_the_top_k_of_real_models():
     assert 59e6 < deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) < 72e6
     for hidden, experts, top_k, _ in ll_ep._cli.workload.MODELS.values():
-        shape = ll_ep._shape.Shape(8, experts, hidden, top_k, 128)
+        shape = ll_ep._memory.shape.Shape(8, experts, hidden, top_k, 128)
         settings = deep_ep._sizes.HeapSettings(8, hint(shape), experts // 8, device="cpu")
         needs = settings.layout(shape, staged=True).needs
         assert all(need <= room for need, room in zip(needs, settings.room, strict=True))

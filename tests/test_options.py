@@ -28,7 +28,7 @@ from helpers import (
 import ll_ep
 from ll_ep import reference
 from ll_ep._cli.checks import Recipe, distinct
-from ll_ep._shape import Shape
+from ll_ep._memory.shape import Shape
 
 PLACEMENTS = [
     {"layout": "expert"},

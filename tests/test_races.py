@@ -20,7 +20,7 @@ from helpers import (
 from processes import check_ranks
 
 import ll_ep
-from ll_ep._layout import CALL
+from ll_ep._memory.layout import CALL
 
 
 def delayed_at_each_step(group, device, unmapped, seed):

@@ -22,7 +22,7 @@ from helpers import (
 
 import ll_ep
 from ll_ep._cli.checks import Recipe
-from ll_ep._shape import Shape
+from ll_ep._memory.shape import Shape
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SHAPES = {

@@ -43,7 +43,7 @@ struct Choice<false, A, B> {
 template <bool FIRST, class A, class B>
 using Choose = typename Choice<FIRST, A, B>::Type;
 
-// An array in a block of memory. _layout.py computes every one of them.
+// An array in a block of memory. _memory/layout.py computes every one of them.
 struct Region {
   u64 offset, stride0, stride1, stride2;
 };

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from .._layout import LAYOUTS, Layout
+from .._memory.layout import LAYOUTS, Layout
 from .._runtimes import Program, cache, cpu
 from . import options
 from .workload import Workload

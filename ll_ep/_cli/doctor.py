@@ -11,8 +11,8 @@ import torch
 from .. import _runtimes
 from .._buffer import Buffer
 from .._errors import Error
+from .._memory.shape import Shape
 from .._runtimes import cache, cpu
-from .._shape import Shape
 from .._transports import Site, gpus, nvshmem, openshmem
 from .._version import __version__
 from . import checks

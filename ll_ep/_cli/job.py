@@ -19,8 +19,8 @@ import torch.multiprocessing
 from .. import _groups
 from .._buffer import Buffer
 from .._errors import Error
+from .._memory.shape import Shape
 from .._settings import check_device
-from .._shape import Shape
 from .._transports import Site
 from .output import guarded
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from .._formats import FORMATS
-from .._layout import LAYOUTS
-from .._shape import DTYPES
+from .._memory.formats import FORMATS
+from .._memory.layout import LAYOUTS
+from .._memory.shape import DTYPES
 from .._transports import TRANSPORTS
 from .._version import __version__
 from .checks import Recipe

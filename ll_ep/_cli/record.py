@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .._errors import Error
+from .._memory.shape import DTYPES
 from .._settings import check_device
-from .._shape import DTYPES
 from . import options
 from .output import progress_bar
 from .workload import Tokens, save_trace

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._buffer import Buffer
-from .._shape import Shape
+from .._memory.shape import Shape
 from .._version import __version__
 from .job import Job
 

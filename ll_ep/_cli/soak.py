@@ -13,8 +13,8 @@ import torch
 
 from .. import reference
 from .._buffer import Buffer
+from .._memory.shape import Shape
 from .._results import Received
-from .._shape import Shape
 from . import checks
 from .job import Job
 from .output import progress_bar

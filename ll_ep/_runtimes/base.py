@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._layout import Layout
+from .._memory.layout import Layout
 
 _PACKAGE = Path(__file__).parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"

@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from .._errors import Error
-from .._shape import ceil_div
+from .._memory.shape import ceil_div
 from . import descriptors, gpus
 from .base import Heap, Transport
 

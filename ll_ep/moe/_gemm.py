@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from .._errors import Error
+from .._memory.shape import ceil_div
 from .._results import Received
-from .._shape import ceil_div
 from . import _plain
 from ._product import ACTIVATIONS, Product
 from ._rows import Rows, SortedRows, check_rows

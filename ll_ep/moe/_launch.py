@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from .._shape import ceil_div
+from .._memory.shape import ceil_div
 from ._kernel import gemm_on_runs, gemm_on_sorted
 from ._product import Product
 from ._rows import SortedRows

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .._buffer import Buffer
 from .._errors import Error
+from .._memory.shape import ceil_div, whole_number
 from .._results import Received
-from .._shape import ceil_div, whole_number
 from . import _notes
 from ._backward import Routed
 from ._experts import Experts

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._arguments import check_tensor
+from .._memory.shape import whole_number
 from .._results import Received
-from .._shape import whole_number
 
 _INT32 = (torch.int32,)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._arguments import check_tensor
-from .._shape import DTYPES, ceil_div, round_up
+from .._memory.shape import DTYPES, ceil_div, round_up
 
 BLOCK = 128  # channels that share an FP8 scale
 FLOATS = tuple(DTYPES.values())

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from ..._memory.shape import LIMITS
 from ..._settings import check_device
-from ..._shape import LIMITS
 from .. import job, options
 from ..checks import Recipe
 from ..job import Job

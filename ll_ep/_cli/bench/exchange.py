@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..._buffer import Buffer
 from ..._errors import Error
-from ..._shape import Shape
+from ..._memory.shape import Shape
 from ...compat import deep_ep
 from .. import checks
 from ..job import Job

@@ -8,9 +8,9 @@ import torch
 
 from ... import moe, reference
 from ..._errors import Error
-from ..._formats import FP8
+from ..._memory.formats import FP8
+from ..._memory.shape import Shape, ceil_div
 from ..._results import Received
-from ..._shape import Shape, ceil_div
 from ...moe._weights import BLOCK, IntegerWeights, scaled
 from ..job import Job
 from ..setting import setting_of

@@ -7,8 +7,8 @@ import torch
 
 from ... import moe
 from ..._errors import Error
-from ..._formats import FP8
-from ..._shape import Shape
+from ..._memory.formats import FP8
+from ..._memory.shape import Shape
 from ..job import Job
 from ..setting import setting_of
 from ..workload import Tokens

@@ -10,7 +10,7 @@ import torch
 
 from ... import reference
 from ..._errors import Error
-from ..._shape import Shape
+from ..._memory.shape import Shape
 from ..shim import FOLDER
 from ..workload import Tokens
 from .trips import Streams, on_each

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._formats import FORMATS
-from ..._layout import Layout
-from ..._shape import Shape
+from ..._memory.formats import FORMATS
+from ..._memory.layout import Layout
+from ..._memory.shape import Shape
 from ..checks import Recipe
 
 

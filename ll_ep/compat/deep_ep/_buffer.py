@@ -9,12 +9,12 @@ import torch
 
 from ... import _groups
 from ..._arguments import check_tensor
-from ..._connect import connect, connect_in_process
-from ..._endpoint import Endpoint
 from ..._errors import Error
-from ..._layout import COMBINE, DISPATCH
-from ..._link import Link
-from ..._shape import Shape, whole_number
+from ..._memory.layout import COMBINE, DISPATCH
+from ..._memory.shape import Shape, whole_number
+from ..._protocol.connect import connect, connect_in_process
+from ..._protocol.endpoint import Endpoint
+from ..._protocol.link import Link
 from . import _sizes
 from ._calls import Calls, call_of, format_for
 from ._events import EventHandle, EventOverlap

@@ -7,11 +7,11 @@ import torch
 
 from ... import _arguments
 from ..._arguments import check_tensor
-from ..._calls import Combine, Dispatch
-from ..._endpoint import Endpoint
-from ..._formats import FORMATS, Format
-from ..._forms import dense
-from ..._shape import round_up
+from ..._memory.formats import FORMATS, Format
+from ..._memory.forms import dense
+from ..._memory.shape import round_up
+from ..._protocol.calls import Combine, Dispatch
+from ..._protocol.endpoint import Endpoint
 from ._timeline import Half, on_stream
 
 Tensors = tuple[torch.Tensor | None, ...]

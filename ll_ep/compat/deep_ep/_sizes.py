@@ -6,10 +6,10 @@ multiple of one unit: about the bytes of one rank's tokens.
 
 from typing import Any
 
-from ..._layout import Layout, Room
-from ..._regions import Block
+from ..._memory.layout import Layout, Room
+from ..._memory.regions import Block
+from ..._memory.shape import LIMITS, Shape, ceil_div, round_up, whole_number
 from ..._settings import LinkSettings
-from ..._shape import LIMITS, Shape, ceil_div, round_up, whole_number
 
 _ANSWERS = 11  # units, which is DeepEP's largest top-k
 _NARROW = 2**16  # the hint also covers any top-k up to this many channels over the hidden size

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..._endpoint import Endpoint
 from ..._errors import Error
-from ..._layout import KINDS, SLOTS
-from ..._link import Link
+from ..._memory.layout import KINDS, SLOTS
+from ..._protocol.endpoint import Endpoint
+from ..._protocol.link import Link
 from ._events import EventHandle, EventOverlap
 
 Half = Callable[[int], None]  # launches on the given stream

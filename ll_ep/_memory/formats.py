@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._shape import Shape, ceil_div
+from .shape import Shape, ceil_div
 
 
 @dataclass(frozen=True, eq=False)

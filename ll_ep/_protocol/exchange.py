@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import torch
 
-from ._arguments import is_aligned
-from ._calls import Combine, Dispatch
-from ._endpoint import Endpoint
-from ._errors import Error
-from ._layout import COMBINE, KINDS
-from ._results import Pending, Received
+from .._arguments import is_aligned
+from .._errors import Error
+from .._memory.layout import COMBINE, KINDS
+from .._results import Pending, Received
+from .calls import Combine, Dispatch
+from .endpoint import Endpoint
 
 T = TypeVar("T")
 Outputs = tuple[torch.Tensor, torch.Tensor | None]

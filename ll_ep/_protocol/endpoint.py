@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from . import _grids
-from ._calls import Combine, Dispatch
-from ._forms import ResultForm, TensorForm, dense
-from ._grids import Sizing
-from ._layout import COMBINE, DISPATCH, KINDS, MAX_BLOCKS, Layout
-from ._link import Link
-from ._runtimes import Values
+from .._memory.forms import ResultForm, TensorForm, dense
+from .._memory.layout import COMBINE, DISPATCH, KINDS, MAX_BLOCKS, Layout
+from .._runtimes import Values
+from . import grids
+from .calls import Combine, Dispatch
+from .grids import Sizing
+from .link import Link
 
 # The parameter structs of csrc, after the Rank that each begins with.
 _RANK, _ROUTES = "QQQi4x", "QQQiHH"
@@ -59,9 +59,9 @@ class Endpoint:
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.events = [runtime.new_event() for _ in KINDS]
         self._grid = functools.cache(lambda work, tokens, share: work(layout, tokens).grid(share))
-        self._few_tokens = _grids.few_tokens(layout)
+        self._few_tokens = grids.few_tokens(layout)
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
-        self._put_work = _grids.copies if link.copies else _grids.one_block
+        self._put_work = grids.copies if link.copies else grids.one_block
         self._me = link.me
         self.note = 0  # a word that the next dispatch takes to every rank
         self._kernels = {
@@ -122,8 +122,8 @@ class Endpoint:
         self.schedule.sent[DISPATCH] += 1
         share = self._share(stream)
         if layout.staged:
-            self._launch("prepare_staging", _grids.each_peer, tokens, share, stream, routes)
-        self._launch("dispatch_send", _grids.dispatch_send, tokens, share, stream, values)
+            self._launch("prepare_staging", grids.each_peer, tokens, share, stream, routes)
+        self._launch("dispatch_send", grids.dispatch_send, tokens, share, stream, values)
         if layout.staged:
             stride = layout.wires[form.format].token_stride
             self._launch("dispatch_put", self._put_work, 0, share, stream, (stride,))
@@ -152,21 +152,21 @@ class Endpoint:
         )
         self.schedule.received[DISPATCH] += 1
         share = self._share(stream, sending=False)
-        self._launch("dispatch_receive", _grids.copied_rows, call.tokens, share, stream, values)
+        self._launch("dispatch_receive", grids.copied_rows, call.tokens, share, stream, values)
 
     def combine_input(self, form: ResultForm, slot: int) -> torch.Tensor:
         return self._view(form.answers, self.layout.heap["inputs"].offset_of(slot))
 
     def await_readers(self, stream: int) -> None:
-        self._launch("combine_await_readers", _grids.one_block, 0, self._share(stream), stream, ())
+        self._launch("combine_await_readers", grids.one_block, 0, self._share(stream), stream, ())
 
     def send_combine(self, stream: int, call: Combine, y: torch.Tensor, pitch: int = 0) -> None:
         """`pitch`, for DeepEP's interface only: the bytes from one row of `y` to the next."""
         dispatch, staged = call.dispatch, self.layout.staged
         sums = call.by_token and not dispatch.form.by_rank
-        work = _grids.encoded_rows if sums or call.fp8 else _grids.copied_rows
+        work = grids.encoded_rows if sums or call.fp8 else grids.copied_rows
         if call.pulled and not staged:
-            work = _grids.one_block if call.by_token else _grids.row_numbers
+            work = grids.one_block if call.by_token else grids.row_numbers
         values = (dispatch.plan.data_ptr(), y.data_ptr(), call.mode, pitch)
         self.schedule.sent[COMBINE] += 1
         if staged:
@@ -190,18 +190,18 @@ class Endpoint:
         self.schedule.received[COMBINE] += 1
         share = self._share(stream, sending=False)
         if call.fp8:
-            name, work = "combine_receive_fp8", _grids.sums
+            name, work = "combine_receive_fp8", grids.sums
         elif tokens <= self._few_tokens and share >= self.runtime.processors:
-            name, work = "combine_receive_few", _grids.spread_sums  # it needs the whole GPU
+            name, work = "combine_receive_few", grids.spread_sums  # it needs the whole GPU
         else:
-            name, work = "combine_receive", _grids.sums
+            name, work = "combine_receive", grids.sums
         self._launch(name, work, tokens, share, stream, values)
 
     def drain(self, stream: int) -> None:
         """Enqueues a wait for this rank's puts."""
         if self.layout.staged:
             self._launch(
-                "prepare_staging", _grids.one_block, 0, self._share(stream), stream, _NO_ROUTES
+                "prepare_staging", grids.one_block, 0, self._share(stream), stream, _NO_ROUTES
             )
 
     def delay(self, nanoseconds: torch.Tensor) -> None:

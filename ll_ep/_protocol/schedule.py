@@ -1,7 +1,7 @@
 """The host's record of a rank's calls. It refuses those that could only end in a timeout."""
 
-from ._errors import Error, name_ranks
-from ._layout import COMBINE, KINDS, SLOTS
+from .._errors import Error, name_ranks
+from .._memory.layout import COMBINE, KINDS, SLOTS
 
 
 class Slots:

@@ -3,9 +3,9 @@
 import zlib
 from typing import NamedTuple
 
-from ._formats import FORMATS, PLAIN, Format
-from ._regions import Block
-from ._shape import DTYPES, LIMITS, Shape, ceil_div, round_up
+from .formats import FORMATS, PLAIN, Format
+from .regions import Block
+from .shape import DTYPES, LIMITS, Shape, ceil_div, round_up
 
 KINDS = ("dispatch", "combine")
 DISPATCH, COMBINE = range(2)

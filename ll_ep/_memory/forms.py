@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ._formats import Format
-from ._layout import LAYOUTS, Layout
-from ._shape import ceil_div
+from .formats import Format
+from .layout import LAYOUTS, Layout
+from .shape import ceil_div
 
 _TILE = (32, 4, 4)  # rows modulo 32, then rows by 32, then 4 scales
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ._layout import Layout
-from ._shape import ceil_div
+from .._memory.layout import Layout
+from .._memory.shape import ceil_div
 
 _BLOCK_SIZES = (256, 512, 1024)
 _BLOCK_BYTES = 4096  # the least work that is worth another block

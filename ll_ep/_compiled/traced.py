@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from . import _arguments, _operators
-from ._calls import Dispatch
-from ._endpoint import Endpoint
-from ._errors import Error
-from ._forms import ResultForm
-from ._operators import Port
-from ._results import Pending, Received
+from .. import _arguments
+from .._errors import Error
+from .._memory.forms import ResultForm
+from .._protocol.calls import Dispatch
+from .._protocol.endpoint import Endpoint
+from .._results import Pending, Received
+from . import operators
+from .operators import Port
 
 
 def dispatch(
@@ -29,10 +30,10 @@ def dispatch(
     data, scales = x if isinstance(x, tuple) else (x, None)
     form = ResultForm(end.layout, end.device, len(end.experts), format_, layout, alignment)
     place, placement = (port.order, port.key), (format_.name, layout, alignment)
-    ticket = _operators.dispatch_send(*place, data, scales, *choices, global_scale, *placement)
+    ticket = operators.dispatch_send(*place, data, scales, *choices, global_scale, *placement)
 
     def receive() -> Received:
-        plan, *parts = _operators.dispatch_receive(*place, ticket, *placement)
+        plan, *parts = operators.dispatch_receive(*place, ticket, *placement)
         tensors = [part if has else None for part, has in zip(parts, form.parts, strict=True)]
         if out is not None:
             for i, given in enumerate(out if isinstance(out, tuple) else (out,)):
@@ -56,12 +57,12 @@ def combine(
         raise Error("recv is in place; combine it outside torch.compile, or dispatch inside too")
     form, place, plan = origin.form, (port.order, port.key), origin.plan
     placement = (form.format.name, form.layout, form.alignment)
-    ticket = _operators.combine_send(
+    ticket = operators.combine_send(
         *place, y, plan, topk_weights, origin.tokens, *placement, *options
     )
 
     def receive() -> torch.Tensor:
-        sums = _operators.combine_receive(*place, ticket, plan, origin.tokens)
+        sums = operators.combine_receive(*place, ticket, plan, origin.tokens)
         return sums if out is None else out.copy_(sums)
 
     return Pending(receive)

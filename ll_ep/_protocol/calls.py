@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ._forms import ResultForm
+from .._memory.forms import ResultForm
 
 
 @dataclass(slots=True)

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ._calls import Dispatch
-from ._endpoint import Endpoint
-from ._formats import format_named
-from ._forms import ResultForm
-from ._results import Pending, Received
-from ._version import __version__
+from .._memory.formats import format_named
+from .._memory.forms import ResultForm
+from .._protocol.calls import Dispatch
+from .._protocol.endpoint import Endpoint
+from .._results import Pending, Received
+from .._version import __version__
 
 if TYPE_CHECKING:
-    from ._buffer import Buffer
+    from .._buffer import Buffer
 
 _KEYS = itertools.count()
 _PORTS: "weakref.WeakValueDictionary[str, Port]" = weakref.WeakValueDictionary()

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 import torch
 
-from . import _runtimes
-from ._errors import Error
-from ._groups import Group
-from ._layout import Layout
-from ._regions import Block
-from ._runtimes import Program, Runtime
-from ._schedule import Schedule
-from ._settings import LinkSettings
-from ._status import Status
-from ._transports import Heap, Transport
+from .. import _runtimes
+from .._errors import Error
+from .._groups import Group
+from .._memory.layout import Layout
+from .._memory.regions import Block
+from .._runtimes import Program, Runtime
+from .._settings import LinkSettings
+from .._transports import Heap, Transport
+from .schedule import Schedule
+from .status import Status
 
 HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
 _PEER = struct.Struct("Qii")

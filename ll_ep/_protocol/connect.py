@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from . import _groups, _runtimes, _transports
-from ._errors import ConfigMismatch, name_ranks
-from ._groups import Group
-from ._link import Link, Programs
-from ._settings import LinkSettings
-from ._transports import Site, local
+from .. import _groups, _runtimes, _transports
+from .._errors import ConfigMismatch, name_ranks
+from .._groups import Group
+from .._settings import LinkSettings
+from .._transports import Site, local
+from .link import Link, Programs
 
 
 def _require_agreement(fields_by_rank: list[dict[str, Any]]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ._shape import round_up
+from .shape import round_up
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What lies where: shapes, formats, and the offsets of heaps and results."""
