@@ -160,7 +160,7 @@ DEVICE void await_inlets(const Rank& me, Kind kind, Inlets& inlets, Settled sett
     const u32 tag = arrived ? word >> 32 : ABSENT;
     if (peer == 0) inlets.epoch = epoch;
     inlets.tags[peer] = tag;
-    inlets.links[peer] = link;
+    inlets.links[peer] = {link.heap, link.pe, link.mapped};  // whole, it goes through AMD's scratch
     settled(peer, epoch, tag);
     return true;
   });

@@ -6,6 +6,10 @@ namespace ll_ep {
 template <Format FORMAT>
 constexpr bool HAS_FLOAT_SCALES = FORMAT == FP8 || FORMAT == FP8_POW2;
 
+// The standards of the other two prescribe their E4M3, whatever the chip has.
+template <Format FORMAT>
+constexpr bool HAS_FNUZ = FNUZ && FORMAT != MXFP8 && FORMAT != NVFP4;
+
 // What a group of channels is multiplied by, and the bits of the scale that undoes it.
 struct Scaling {
   float gain;
@@ -16,9 +20,10 @@ struct Scaling {
 template <Format FORMAT>
 DEVICE Scaling scaling_for(u32 amax, float global_scale) {
   if constexpr (FORMAT == NVFP4) {
-    const u32 scale = to_e4m3(divide(multiply(global_scale, float_of(amax)), FP4_MAX));
-    return {scale == 0 ? 0.0f : divide(global_scale, from_e4m3(scale)), scale};
+    const u32 scale = to_e4m3<false>(divide(multiply(global_scale, float_of(amax)), FP4_MAX));
+    return {scale == 0 ? 0.0f : divide(global_scale, from_e4m3<false>(scale)), scale};
   }
+  constexpr float FP8_MAX = fp8_max(HAS_FNUZ<FORMAT>);
   const float bounded = float_of(greater(amax, bits_of(FP8_MIN_AMAX)));
   const u32 scale = bits_of(with_gpu_nan(multiply(bounded, 1 / FP8_MAX)));
   if constexpr (FORMAT == FP8) return {divide(FP8_MAX, bounded), scale};

@@ -6,7 +6,7 @@ import torch
 
 from ._memory.formats import FORMATS, Format, format_named
 from ._memory.forms import ResultForm, TensorForm
-from ._memory.layout import LAYOUTS, MAX_ALIGNMENT
+from ._memory.layout import LAYOUTS, MAX_ALIGNMENT, Layout
 from ._memory.shape import Shape
 
 _ALIGNMENT = 16
@@ -78,14 +78,15 @@ def format_of(x: Any, quant: Any) -> Format:
 
 
 def check_rows(
-    x: Any, quant: Any, shape: Shape, device: torch.device
+    x: Any, quant: Any, layout: Layout, device: torch.device
 ) -> tuple[Format, torch.Tensor, torch.Tensor | None]:
     """The format in which `x` travels, its data, and its scales if it is quantized already."""
-    format_, scales = format_of(x, quant), None
+    format_, scales, shape = format_of(x, quant), None, layout.shape
     if isinstance(x, tuple) and len(x) == 2:
         x, scales = x
         size = (-1, format_.data_width(shape.hidden))
-        check_tensor("x[0]", x, size, format_.data_dtypes, device, f"{format_.name} data")
+        dtypes = format_.data_dtypes_with(layout.fp8)
+        check_tensor("x[0]", x, size, dtypes, device, f"{format_.name} data")
         size = (len(x), format_.scale_width(shape.hidden))
         check_tensor("x[1]", scales, size, format_.scale_dtypes, device, f"{format_.name} scales")
         scales = aligned(scales)

@@ -182,7 +182,7 @@ class Buffer:
             sent = traced.dispatch(self._port, end, x, (topk_idx, topk_weights), *options)
             return sent if async_op else sent.wait()
         shape, device = end.shape, end.device
-        format_, data, scales = _arguments.check_rows(x, quant, shape, device)
+        format_, data, scales = _arguments.check_rows(x, quant, end.layout, device)
         tokens = data.shape[0]
         check_tensor("topk_idx", topk_idx, (tokens, shape.top_k), _IDS, device, "[tokens, top_k]")
         check_weights(topk_weights, tokens, shape, device)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import _expert_map
+from ._devices import check_device, fp8_of, platform_of
 from ._memory.layout import LAYOUTS, MAX_BLOCKS, Layout
 from ._memory.regions import Block
 from ._memory.shape import Shape, whole_number
@@ -33,6 +34,7 @@ class LinkSettings(ABC):
     ) -> None:
         self.world_size, self.device = world_size, check_device(device)
         self.transport = _check_transport(transport, self.device)
+        self.fp8 = fp8_of(self.device)
         self.timeout = _check_timeout(timeout)
         if on_timeout not in ("raise", "mask"):
             raise ValueError(f'on_timeout={on_timeout!r} is not supported; pass "raise" or "mask"')
@@ -46,7 +48,8 @@ class LinkSettings(ABC):
         """What all ranks must agree on."""
         return {
             "version": __version__,
-            "device": self.device.type,
+            "device": platform_of(self.device),
+            "fp8": self.fp8,
             "transport": self.transport,
             "on_timeout": self.on_timeout,
             "unmapped": sorted(self.unmapped),
@@ -97,31 +100,14 @@ class Settings(LinkSettings):
 
     def layout(self, staged: bool) -> Layout:
         replicas = self.expert_map_size[1] if self.expert_map_size else 0
-        return Layout(self.shape, staged, self.masking, self.in_place, replicas)
+        return Layout(self.shape, staged, self.masking, self.in_place, replicas, fp8=self.fp8)
 
     def heap(self, staged: bool) -> Block:
         return self.layout(staged).heap
 
 
-def check_device(device: Any) -> torch.device:
-    try:
-        default = "cuda" if device is None and torch.cuda.is_available() else "cpu"
-        chosen = torch.device(default if device is None else device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f'device={device!r} is not a device; pass "cpu" or "cuda:N"') from error
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if chosen.type != "cuda" or (chosen.index or 0) >= count:
-        raise ValueError(
-            f'device={device!r} is not available, as PyTorch sees {count} GPUs; pass "cpu" or '
-            "one of them (`ll-ep doctor` says more)"
-        )
-    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
-
-
 def _check_transport(transport: str, device: torch.device) -> str:
-    names = ["auto", *(name for name, kind in TRANSPORTS.items() if device.type in kind.devices)]
+    names = ["auto", *TRANSPORTS[platform_of(device)]]
     if transport not in names:
         raise ValueError(f"transport={transport!r} does not exist on {device}; pass one of {names}")
     return transport

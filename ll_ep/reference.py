@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ._memory.formats import FP8, format_named
+from ._devices import E4M3, E4M3_FNUZ, fp8_of
+from ._memory.formats import format_named
 from ._memory.shape import ceil_div
 
 __all__ = [
@@ -35,8 +36,8 @@ def _in_groups(x: torch.Tensor, size: int) -> torch.Tensor:
     )
 
 
-def _to_e4m3(x: torch.Tensor) -> torch.Tensor:
-    return x.clamp(-448, 448).to(torch.float8_e4m3fn)
+def _to_e4m3(x: torch.Tensor, dtype: torch.dtype = E4M3) -> torch.Tensor:
+    return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
 
 
 def _from_exponent(exponent: torch.Tensor) -> torch.Tensor:
@@ -63,24 +64,34 @@ def _quantize_nvfp4(
 
 
 def quantize(
-    x: torch.Tensor, quant: str = "fp8", global_scale: torch.Tensor | None = None
+    x: torch.Tensor,
+    quant: str = "fp8",
+    global_scale: torch.Tensor | None = None,
+    *,
+    fp8: torch.dtype | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The data and the scales of each row of `x`: the pair that `dispatch` also accepts."""
+    """The data and the scales of each row of `x`: the pair that `dispatch` also accepts.
+
+    `fp8` is float8_e4m3fnuz for a gfx942, and float8_e4m3fn otherwise. None asks `x`'s device.
+    """
+    if fp8 not in (None, E4M3, E4M3_FNUZ):
+        raise ValueError(f"fp8={fp8!r} is not supported; pass {E4M3} or {E4M3_FNUZ}")
     format_, hidden = format_named(quant or ""), x.shape[-1]
     groups = _in_groups(x.float(), format_.group)
     amax = groups.abs().amax(-1, keepdim=True)
     if quant == "nvfp4":
         data, scales = _quantize_nvfp4(groups, amax, 1.0 if global_scale is None else global_scale)
     else:
-        amax = amax.clamp(min=1e-4)
-        scales = amax * torch.full_like(amax, 1 / 448)
+        dtype = format_.data_dtypes_with(fp8 or fp8_of(x.device))[0]
+        amax, most = amax.clamp(min=1e-4), torch.finfo(dtype).max
+        scales = amax * torch.full_like(amax, 1 / most)
         # A scalar numerator would make PyTorch multiply by a reciprocal, which rounds twice.
-        gain = torch.full_like(amax, 448) / amax
+        gain = torch.full_like(amax, most) / amax
         if quant != "fp8":
             exponent = (scales.nan_to_num(torch.inf, torch.inf).view(torch.int32) + 2**23 - 1) >> 23
             gain = _from_exponent((254 - exponent).clamp(min=0))
             scales = _from_exponent(exponent) if quant == "fp8_pow2" else exponent.to(torch.uint8)
-        data = _to_e4m3(groups * gain)
+        data = _to_e4m3(groups * gain, dtype)
     scales = scales.squeeze(-1)
     if quant == "fp8_ue8m0":
         scales = _in_groups(scales, 4).flatten(-2)
@@ -104,7 +115,7 @@ def dequantize(
         size = torch.where(size <= 4, size / 2, torch.where(size == 7, 6, size - 2))
         values, factors = (
             torch.where(codes >= 8, -size, size),
-            scales.view(FP8.data_dtypes[0]).float(),
+            scales.view(E4M3).float(),
         )
         factors = factors if global_scale is None else factors / global_scale.expand_as(factors)
     elif scales.dtype == torch.float32:
@@ -150,6 +161,7 @@ def combine(
     *,
     ranks: torch.Tensor | None = None,
     quant: str | None = None,
+    fp8: torch.dtype | None = None,
 ) -> torch.Tensor:
     """The weighted sum of `answers[t, k]`: what expert `topk_idx[t, k]` made of token `t`.
 
@@ -160,11 +172,13 @@ def combine(
         together = ranks[:, :, None] == ranks[:, None, :]
         sums = [combine(answers, topk_idx.where(together[:, k], -1), topk_weights) for k in choices]
         first = together.tril(-1).sum(2) == 0
-        return combine(torch.stack(sums, 1), topk_idx.where(first, -1), quant=quant)
+        return combine(torch.stack(sums, 1), topk_idx.where(first, -1), quant=quant, fp8=fp8)
     total = answers.new_zeros((answers.shape[0], answers.shape[2]), dtype=torch.float32)
     for k in choices:
         term = answers[:, k]
-        term = dequantize(*quantize(term, quant), torch.float32, quant) if quant else term.float()
+        if quant:
+            term = dequantize(*quantize(term, quant, fp8=fp8), torch.float32, quant)
+        term = term.float()
         if topk_weights is not None:
             term = topk_weights[:, k, None] * term
         total = torch.where(topk_idx[:, k, None] >= 0, total + term, total)
@@ -181,14 +195,15 @@ def round_trip(
     global_scale: torch.Tensor | None = None,
     ranks: torch.Tensor | None = None,
     combine_quant: str | None = None,
+    fp8: torch.dtype | None = None,
 ) -> torch.Tensor:
     """Dispatch, `expert(id, rows)` on the dequantized rows, and combine, for any tokens."""
     rows = x
     if quant is not None:
-        pair = quantize(x, quant, global_scale)
+        pair = quantize(x, quant, global_scale, fp8=fp8)
         rows = dequantize(*pair, x.dtype, quant, global_scale)[:, : x.shape[1]]
     answers = x.new_zeros((*topk_idx.shape, x.shape[1]))
     for chosen in topk_idx[topk_idx >= 0].unique().tolist():
         token, k = (topk_idx == chosen).nonzero(as_tuple=True)
         answers[token, k] = expert(chosen, rows[token])
-    return combine(answers, topk_idx, topk_weights, ranks=ranks, quant=combine_quant)
+    return combine(answers, topk_idx, topk_weights, ranks=ranks, quant=combine_quant, fp8=fp8)

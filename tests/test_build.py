@@ -7,10 +7,12 @@ import stat
 import subprocess
 
 import pytest
+import torch
 from helpers import PAIR, assert_round_trip, batches
 
 import ll_ep
 from ll_ep._cli import main
+from ll_ep._devices import arch_of
 from ll_ep._memory.layout import Layout
 from ll_ep._runtimes import Program, cache, cpu
 
@@ -40,11 +42,7 @@ def test_an_old_architecture_is_refused(capsys):
 def test_a_folder_built_ahead_of_time_serves_as_the_cache(
     local, device, rng, tmp_path, monkeypatch
 ):
-    arch = "cpu"
-    if device == "cuda":
-        from ll_ep._runtimes.cuda import arch_of
-
-        arch = arch_of(device)
+    arch = arch_of(torch.device(device)) if device == "cuda" else "cpu"
     assert main(["build", "--arch", arch, *SHAPE, "--out", str(tmp_path / "built")]) == 0
     monkeypatch.setenv("LL_EP_CACHE", str(shutil.move(tmp_path / "built", tmp_path / "moved")))
     monkeypatch.setattr(cache, "_publish", lambda *_: pytest.fail("compiled again"))

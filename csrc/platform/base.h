@@ -13,7 +13,8 @@ enum Dtype { BF16, FP16, FP32 };
 enum Format { PLAIN, FP8, FP8_POW2, FP8_UE8M0, MXFP8, NVFP4 };
 
 constexpr float FP4_MAX = 6.0f;
-constexpr float FP8_MAX = 448.0f;
+// FNUZ is gfx942's E4M3: its bias is one more, and the code of -0 is its only NaN.
+constexpr float fp8_max(bool fnuz) { return fnuz ? 240.0f : 448.0f; }
 constexpr float FP8_MIN_AMAX = 1e-4f;
 constexpr u32 MAGNITUDE = 0x7fffffff;  // of a float32; also the NaN that GPUs produce
 constexpr u32 INFINITE = 0x7f800000;

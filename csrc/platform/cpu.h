@@ -130,9 +130,6 @@ namespace ll_ep {
 
 using soft::from_e4m3;
 using soft::to_e4m3;
-
-DEVICE float with_gpu_nan(float value) {
-  return (bits_of(value) & MAGNITUDE) > INFINITE ? float_of(MAGNITUDE) : value;
-}
+using soft::with_gpu_nan;
 
 }  // namespace ll_ep

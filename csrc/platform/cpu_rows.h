@@ -51,7 +51,7 @@ struct RowQuantizer : WholeRow {
       }
       for (int c = begin; c < end; ++c) {
         const float value = multiply(read_element(row, c), scaling.gain);
-        codes[c] = FORMAT == NVFP4 ? soft::to_e2m1(value) : to_e4m3(value);
+        codes[c] = FORMAT == NVFP4 ? soft::to_e2m1(value) : to_e4m3<HAS_FNUZ<FORMAT>>(value);
       }
     }
     if constexpr (FORMAT == NVFP4) {
@@ -80,9 +80,9 @@ __attribute__((noinline)) const u8* sum_rows(const WaveArray<const u8*, TOP_K>& 
       if (!row) continue;
       const float* scales = (const float*)(row + wire(FP8).scales_at);
       for (int c = 0; c < count; ++c) {
-        const float value = FORMAT == FP8
-                                ? multiply(from_e4m3(row[begin + c]), scales[begin / CHANNELS])
-                                : read_element(row, begin + c);
+        const float value =
+            FORMAT == FP8 ? multiply(from_e4m3<FNUZ>(row[begin + c]), scales[begin / CHANNELS])
+                          : read_element(row, begin + c);
         sums[c] = add(sums[c], multiply(weights[k], value));
       }
     }

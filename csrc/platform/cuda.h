@@ -129,24 +129,30 @@ DEVICE u32 to_fp16x2(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+template <bool IS_FNUZ>
 DEVICE u32 to_e4m3x2(float low, float high) {
+  static_assert(!IS_FNUZ);
 #if __CUDA_ARCH__ >= 890
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 #else
-  return soft::to_e4m3(low) | soft::to_e4m3(high) << 8;
+  return soft::to_e4m3<false>(low) | soft::to_e4m3<false>(high) << 8;
 #endif
 }
 
-DEVICE u32 to_e4m3(float value) { return to_e4m3x2(value, 0); }
+template <bool IS_FNUZ>
+DEVICE u32 to_e4m3(float value) {
+  return to_e4m3x2<IS_FNUZ>(value, 0);
+}
+template <bool IS_FNUZ>
 DEVICE float from_e4m3(u32 code) {
 #if __CUDA_ARCH__ >= 890
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(code)));
   return from_fp16(halves);
 #else
-  return soft::from_e4m3(code);
+  return soft::from_e4m3<false>(code);
 #endif
 }
 DEVICE float with_gpu_nan(float value) { return value; }

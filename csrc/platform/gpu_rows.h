@@ -37,7 +37,7 @@ struct Packet {
   DEVICE void set_elements(const float* values) {
     UNROLLED
     for (int i = 0; i < ceil_div(BYTES, 4); ++i) {
-      if constexpr (DTYPE == FP32) word[i] = bits_of(values[i]);
+      if constexpr (DTYPE == FP32) word[i] = bits_of(with_gpu_nan(values[i]));
       if constexpr (DTYPE == FP16) word[i] = to_fp16x2(values[2 * i], values[2 * i + 1]);
       if constexpr (DTYPE == BF16) word[i] = to_bf16x2(values[2 * i], values[2 * i + 1]);
     }
@@ -128,7 +128,7 @@ struct RowQuantizer {
       if constexpr (FORMAT == NVFP4) {
         codes.word[i / 8] |= (soft::to_e2m1(low) | soft::to_e2m1(high) << 4) << i % 8 * 4;
       } else {
-        codes.word[i / 4] |= to_e4m3x2(low, high) << i % 4 * 8;
+        codes.word[i / 4] |= to_e4m3x2<HAS_FNUZ<FORMAT>>(low, high) << i % 4 * 8;
       }
     }
   }
@@ -164,7 +164,7 @@ struct Addend {
 
   DEVICE float element(int i) const {
     if constexpr (FORMAT == FP8) {
-      return multiply(from_e4m3(packet.word[i / 4] >> i % 4 * 8), scale);
+      return multiply(from_e4m3<FNUZ>(packet.word[i / 4] >> i % 4 * 8), scale);
     } else {
       return packet.element(i);
     }

@@ -17,10 +17,16 @@ DEVICE u32 narrow(u32 magnitude) {
   return magnitude < LEAST_NORMAL ? subnormal : normal;
 }
 
+DEVICE float with_gpu_nan(float value) {
+  return (bits_of(value) & MAGNITUDE) > INFINITE ? float_of(MAGNITUDE) : value;
+}
+
+template <bool IS_FNUZ>
 DEVICE u32 to_e4m3(float value) {
   const u32 bits = bits_of(value), magnitude = bits & MAGNITUDE;
-  const u32 code = narrow<3, 7>(lesser(magnitude, bits_of(FP8_MAX))) | (bits >> 24 & 0x80);
-  return magnitude > INFINITE ? 0x7f : code;
+  const u32 size = narrow<3, 7 + IS_FNUZ>(lesser(magnitude, bits_of(fp8_max(IS_FNUZ))));
+  const u32 code = IS_FNUZ && size == 0 ? 0 : size | (bits >> 24 & 0x80);
+  return magnitude > INFINITE ? 0x7f + IS_FNUZ : code;
 }
 
 // This format has no NaN. The scale carries one instead.
@@ -47,11 +53,13 @@ DEVICE float from_fp16(u32 code) {
   return float_of(((code & 0x7c00) == 0x7c00 ? shifted | INFINITE : finite) | (code >> 15) << 31);
 }
 
+template <bool IS_FNUZ>
 DEVICE float from_e4m3(u32 code) {
   const u32 magnitude = code & 0x7f;
-  const float finite =
-      magnitude < 8 ? multiply(magnitude, 0x1p-9f) : float_of((magnitude + (120 << 3)) << 20);
-  return float_of(magnitude == 0x7f ? MAGNITUDE : bits_of(finite) | (code & 0x80) << 24);
+  const float finite = magnitude < 8 ? multiply(magnitude, IS_FNUZ ? 0x1p-10f : 0x1p-9f)
+                                     : float_of((magnitude + ((120 - IS_FNUZ) << 3)) << 20);
+  const bool is_nan = IS_FNUZ ? u8(code) == 0x80 : magnitude == 0x7f;
+  return float_of(is_nan ? MAGNITUDE : bits_of(finite) | (code & 0x80) << 24);
 }
 
 }  // namespace ll_ep::soft

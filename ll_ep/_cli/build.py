@@ -1,10 +1,14 @@
 """Compile the kernels for a shape ahead of time. It needs no GPU."""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
+from .._devices import fp8_on
+from .._errors import Error
 from .._memory.layout import LAYOUTS, Layout
-from .._runtimes import Program, cache, cpu
+from .._runtimes import Program, amdgpu, cache, cpu
 from . import options
 from .workload import Workload
 
@@ -12,7 +16,7 @@ from .workload import Workload
 def add_options(command: ArgumentParser) -> None:
     options.add_shape(command)
     command.add_argument(
-        "--arch", required=True, nargs="+", action="extend", help="such as sm_90, or cpu"
+        "--arch", required=True, nargs="+", action="extend", help="such as sm_90, gfx942 or cpu"
     )
     command.add_argument("--ranks", type=options.positive, default=8, metavar="N")
     command.add_argument("--on-timeout", choices=["raise", "mask"], default="raise")
@@ -25,25 +29,38 @@ def add_options(command: ArgumentParser) -> None:
     )
 
 
-def run(args: Namespace) -> int:
+def _programs(args: Namespace, arch: str) -> Iterator[tuple[str, Program]]:
     shape, masking = Workload.from_args(args, args.ranks).shape, args.on_timeout == "mask"
-    mapped, staged = (
-        Layout(shape, staged, masking, frozenset(args.in_place), args.replicas)
-        for staged in (False, True)
-    )
-    programs = {"mapped peers": Program(mapped)}
-    if shape.world_size > 1:
-        programs["puts as copies"] = Program(staged)
-        programs["NVSHMEM puts"] = Program(staged, "nvshmem")
-        programs["OpenSHMEM puts"] = Program(staged, "openshmem")
-    for arch in args.arch:
-        for purpose, program in programs.items():
-            if arch != "cpu" and program.library != "openshmem":
-                from .._runtimes import nvrtc
+    features = (masking, frozenset(args.in_place), args.replicas)
+    yield "mapped peers", Program(Layout(shape, False, *features, fp8=fp8_on(arch)))
+    if shape.world_size == 1:
+        return
+    staged = Layout(shape, True, *features, fp8=fp8_on(arch))
+    yield "puts as copies", Program(staged)
+    library = "OpenSHMEM" if arch == "cpu" else "rocSHMEM" if arch in amdgpu.ARCHS else "NVSHMEM"
+    if library == "rocSHMEM":
+        try:
+            amdgpu.rocshmem_bitcode(arch)
+        except Error as error:
+            print(f"ll-ep: rocSHMEM puts are left out: {error}", file=sys.stderr)
+            return
+    yield f"{library} puts", Program(staged, library.lower())
 
-                print(f"{nvrtc.build(program, arch, args.out)}  {purpose}", flush=True)
-            elif arch == "cpu" and program.library != "nvshmem":
-                print(f"{cpu.build(program, args.out)}  {purpose}", flush=True)
+
+def _build(program: Program, arch: str, directory: Path | None) -> Path:
+    if arch == "cpu":
+        return cpu.build(program, directory)
+    if arch.startswith("gfx"):
+        return amdgpu.build(program, arch, directory)
+    from .._runtimes import nvrtc  # needs the cuda extra
+
+    return nvrtc.build(program, arch, directory)
+
+
+def run(args: Namespace) -> int:
+    for arch in args.arch:
+        for purpose, program in _programs(args, arch):
+            print(f"{_build(program, arch, args.out)}  {purpose}", flush=True)
     if args.out:
         print(f"to use them, set LL_EP_CACHE={args.out.absolute()}")
     else:

@@ -56,6 +56,7 @@ class Recipe:
             global_scale=self.scale_on(tokens.x.device),
             ranks=ranks if self.sums_locally else None,
             combine_quant=self.combine_quant,
+            fp8=buffer._endpoint.layout.fp8,
         )
 
 
@@ -128,10 +129,10 @@ class Arrivals:
             if (got := origins.tolist()) != sources or count != len(sources):
                 yield f"{where}: got {count} rows (rank, token) {got}, expected {sources}"
             elif count:
-                scale = recipe.scale_on(rows.x.device)
-                right = (
-                    reference.quantize(rows.x, recipe.quant, scale) if recipe.quant else [rows.x]
-                )
+                right: Sequence[torch.Tensor] = [rows.x]
+                if recipe.quant:
+                    scale, fp8 = recipe.scale_on(rows.x.device), self.buffer._endpoint.layout.fp8
+                    right = reference.quantize(rows.x, recipe.quant, scale, fp8=fp8)
                 for unit, part, expected in zip(("channel", "scale"), parts, right, strict=False):
                     if fault := _first_difference(part, expected):
                         (rank, token), column, values = sources[fault[0]], *fault[1:]

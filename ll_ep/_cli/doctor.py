@@ -10,13 +10,18 @@ import torch
 
 from .. import _runtimes
 from .._buffer import Buffer
+from .._devices import arch_of
 from .._errors import Error
 from .._memory.shape import Shape
-from .._runtimes import cache, cpu
-from .._transports import Site, gpus, nvshmem, openshmem
+from .._runtimes import amdgpu, cache, cpu
+from .._transports import Site, gpus, nvshmem, openshmem, rocshmem
 from .._version import __version__
 from . import checks
 from .workload import Workload
+
+_AMD = """
+The AMD back end is compiled, but has never run on hardware. With an MI300 or MI350, verify it:
+  ll-ep verify --ranks 8 --quant none fp8 mxfp8 --soak 10000"""
 
 
 def add_options(command: ArgumentParser) -> None:
@@ -45,11 +50,12 @@ def _openshmem() -> str:
     return f"installed; try `{openshmem.LAUNCH} ll-ep verify --transport openshmem`"
 
 
-def _gpus() -> str:
-    if not torch.version.cuda:
-        raise Error("this PyTorch was built without CUDA; install a CUDA 13 build")
+def _gpus(platform: str) -> str:
+    vendor, build = ("AMD", "ROCm") if platform == "hip" else ("NVIDIA", "CUDA 13")
+    if not getattr(torch.version, platform):
+        raise Error(f"this PyTorch is not built for {vendor}'s GPUs; they need a {build} build")
     if not torch.cuda.is_available():
-        raise Error("PyTorch sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        raise Error("PyTorch sees no GPU; check the driver and CUDA_VISIBLE_DEVICES")
     return ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
 
 
@@ -60,8 +66,8 @@ def _nvrtc() -> str:
     return f"NVRTC {nvrtc.version()}"
 
 
-def _ipc() -> str:
-    _gpus()
+def _ipc(platform: str) -> str:
+    _gpus(platform)
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     sites = [Site.here(device) for device in devices]
     for device in devices:
@@ -77,8 +83,15 @@ def _nvshmem() -> str:
     for library in ("cudart", "cccl"):
         nvrtc.headers(library)
     archive = nvrtc.nvshmem_archive()
-    _gpus()
+    _gpus("cuda")
     return f"installed in {archive.parent.parent}; try `ll-ep verify --transport nvshmem`"
+
+
+def _rocshmem() -> str:
+    rocshmem.bindings()
+    _gpus("hip")
+    bitcode = amdgpu.rocshmem_bitcode(arch_of(torch.device("cuda", 0)))
+    return f"installed in {bitcode.parent}; try `ll-ep verify --transport rocshmem`"
 
 
 def _network() -> str:
@@ -101,11 +114,16 @@ _PROBES: dict[str, Callable[[], str]] = {
     "cpu, local": lambda: _round_trip("cpu", "local"),
     "cpu, shm": lambda: _round_trip("cpu", "shm"),
     "cpu, openshmem": _openshmem,
-    "GPU": _gpus,
-    "GPU compiler": _nvrtc,
-    "cuda, local": lambda: _gpus() and _round_trip("cuda", "local"),
-    "cuda, ipc": _ipc,
+    "NVIDIA GPU": lambda: _gpus("cuda"),
+    "NVIDIA compiler": _nvrtc,
+    "cuda, local": lambda: _gpus("cuda") and _round_trip("cuda", "local"),
+    "cuda, ipc": lambda: _ipc("cuda"),
     "cuda, nvshmem": _nvshmem,
+    "AMD GPU": lambda: _gpus("hip"),
+    "AMD compiler": amdgpu.compiler,
+    "hip, local": lambda: _gpus("hip") and _round_trip("cuda", "local"),
+    "hip, ipc": lambda: _ipc("hip"),
+    "hip, rocshmem": _rocshmem,
     "network": _network,
     "MPI": _mpi,
 }
@@ -120,4 +138,5 @@ def run(args: Namespace) -> int:
             working.add(name)
         except (RuntimeError, ValueError, OSError) as error:
             print(f"no   {name:<15} {error}", flush=True)
-    return 0 if working & {"cpu, local", "cuda, local"} else 1
+    print(_AMD)
+    return 0 if working & {"cpu, local", "cuda, local", "hip, local"} else 1

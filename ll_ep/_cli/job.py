@@ -18,9 +18,9 @@ import torch.multiprocessing
 
 from .. import _groups
 from .._buffer import Buffer
+from .._devices import check_device
 from .._errors import Error
 from .._memory.shape import Shape
-from .._settings import check_device
 from .._transports import Site
 from .output import guarded
 

@@ -14,6 +14,7 @@ from .checks import Recipe
 from .workload import MODELS
 
 QUANTS = ["none", *filter(None, FORMATS)]
+_TRANSPORTS = dict.fromkeys(name for names in TRANSPORTS.values() for name in names)
 
 
 def parser(commands: Mapping[str, ModuleType]) -> argparse.ArgumentParser:
@@ -73,7 +74,7 @@ def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
         help=f"start N ranks (default: those of torchrun or mpirun, else {default_ranks})",
     )
     group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
-    group.add_argument("--transport", choices=["auto", *TRANSPORTS], default="auto")
+    group.add_argument("--transport", choices=["auto", *_TRANSPORTS], default="auto")
     group.add_argument(
         "--unmapped",
         type=_unmapped,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._devices import E4M3, E4M3_FNUZ
 from .shape import Shape, ceil_div
 
 
@@ -22,8 +23,9 @@ class Format:
         """Whether GEMMs read the scales in tiles rather than columns."""
         return bool(self.scale_dtypes) and self.scale_dtypes[0].itemsize == 1
 
-    def data_dtype(self, shape: Shape) -> torch.dtype:
-        return self.data_dtypes[0] if self.name else shape.dtype
+    def data_dtypes_with(self, fp8: torch.dtype) -> tuple[torch.dtype, ...]:
+        """On a device whose own E4M3 is `fp8`."""
+        return (fp8,) if fp8 in self.data_dtypes else self.data_dtypes
 
     def data_width(self, hidden: int) -> int:
         return ceil_div(hidden, 2) if self.name == "nvfp4" else hidden
@@ -33,22 +35,22 @@ class Format:
         return ceil_div(groups, 4) if self.name == "fp8_ue8m0" else groups
 
     def data_bytes(self, shape: Shape) -> int:
-        return self.data_width(shape.hidden) * self.data_dtype(shape).itemsize
+        return self.data_width(shape.hidden) * (1 if self.name else shape.dtype.itemsize)
 
     def scale_bytes(self, hidden: int) -> int:
         return self.scale_width(hidden) * self.scale_dtypes[0].itemsize if self.name else 0
 
 
-_E4M3 = (torch.float8_e4m3fn,)
+_E4M3, _EITHER = (E4M3,), (E4M3, E4M3_FNUZ)
 PLAIN = Format(0, None)
-FP8 = Format(1, "fp8", 128, _E4M3, (torch.float32,))
+FP8 = Format(1, "fp8", 128, _EITHER, (torch.float32,))
 FORMATS = {
     format_.name: format_
     for format_ in (
         PLAIN,
         FP8,
-        Format(2, "fp8_pow2", 128, _E4M3, (torch.float32,)),
-        Format(3, "fp8_ue8m0", 128, _E4M3, (torch.int32,)),
+        Format(2, "fp8_pow2", 128, _EITHER, (torch.float32,)),
+        Format(3, "fp8_ue8m0", 128, _EITHER, (torch.int32,)),
         Format(4, "mxfp8", 32, _E4M3, (torch.float8_e8m0fnu, torch.uint8)),
         Format(5, "nvfp4", 16, (torch.uint8, torch.float4_e2m1fn_x2), (*_E4M3, torch.uint8)),
     )

@@ -63,7 +63,8 @@ class ResultForm:
         self.rows = (experts, count) if layout == "expert" else (count,)
         self.answers = dense((*self.rows, shape.hidden), shape.dtype)
 
-        dtype, width = format_.data_dtype(shape), format_.data_width(shape.hidden)
+        dtype = format_.data_dtypes_with(heap.fp8)[0] if format_.name else shape.dtype
+        width = format_.data_width(shape.hidden)
         self.x = dense((*self.rows, width), dtype)
         if self.by_rank:
             self.x = TensorForm((count, width), (wire.scales_at // dtype.itemsize, 1), dtype)

@@ -3,6 +3,9 @@
 import zlib
 from typing import NamedTuple
 
+import torch
+
+from .._devices import E4M3
 from .formats import FORMATS, PLAIN, Format
 from .regions import Block
 from .shape import DTYPES, LIMITS, Shape, ceil_div, round_up
@@ -90,9 +93,10 @@ class Layout:
         in_place: frozenset[str] = frozenset(),  # the layouts with room in the heap
         replicas: int = 0,  # the width of the expert map
         room: Room | None = None,  # of a heap that several shapes share, for DeepEP's interface
+        fp8: torch.dtype = E4M3,  # the device's own
     ) -> None:
         self.shape, self.staged, self.masking = shape, staged, masking
-        self.in_place, self.replicas = in_place, replicas
+        self.in_place, self.replicas, self.fp8 = in_place, replicas, fp8
         self.local_experts = len(shape.experts_of(0))
         # The most rows that one rank's tokens can give the experts of one other.
         self.pair_rows = shape.max_tokens * min(shape.top_k, self.local_experts)
@@ -198,6 +202,7 @@ class Layout:
             "MASKING": int(self.masking),
             "IN_PLACE": int(bool(self.in_place)),
             "REPLICAS": self.replicas,
+            "FNUZ": int(self.fp8 != E4M3),
             "DEEP_EP": int(self.deep_ep),
             "SHAPE_DIGEST": zlib.crc32(repr(shape).encode()) >> 1,
         }

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import _groups, _runtimes, _transports
+from .._devices import platform_of
 from .._errors import ConfigMismatch, name_ranks
 from .._groups import Group
 from .._settings import LinkSettings
@@ -39,7 +40,7 @@ def connect(group: Group, settings: LinkSettings) -> Link:
     device, rank, ranks = settings.device, group.rank, range(group.size)
     _require_agreement(group.all_gather(settings.shared_fields()))
     sites = group.share(lambda: Site.here(device))
-    if device.type == "cuda":
+    if platform_of(device) == "cuda":
         group.attempt(_runtimes.require_cuda)
     transport = _transports.choose(settings.transport, group, device, sites)
     reaches = group.all_gather(transport.start())

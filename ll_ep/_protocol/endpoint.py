@@ -58,7 +58,9 @@ class Endpoint:
         self.new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.events = [runtime.new_event() for _ in KINDS]
-        self._grid = functools.cache(lambda work, tokens, share: work(layout, tokens).grid(share))
+        self._grid = functools.cache(
+            lambda work, tokens, share: work(layout, tokens).grid(share, runtime.wave)
+        )
         self._few_tokens = grids.few_tokens(layout)
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
         self._put_work = grids.copies if link.copies else grids.one_block

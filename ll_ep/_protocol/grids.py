@@ -16,10 +16,10 @@ class Work(NamedTuple):
     threads: int  # over the whole grid, for everything to be in flight at once
     least_threads: int = 0  # in a block
 
-    def grid(self, most_blocks: int) -> tuple[int, int]:
+    def grid(self, most_blocks: int, wave: int) -> tuple[int, int]:
         blocks = max(1, min(self.blocks, most_blocks))
         # A wave more than the work takes is left free to watch the peers.
-        wanted = max(self.threads // blocks + 32, self.least_threads)
+        wanted = max(self.threads // blocks + wave, self.least_threads)
         return blocks, next((size for size in _BLOCK_SIZES if size >= wanted), _BLOCK_SIZES[-1])
 
 

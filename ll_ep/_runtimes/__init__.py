@@ -2,22 +2,25 @@
 
 import torch
 
+from .._devices import platform_of
 from .base import Kernel, Program, Runtime, Values
 from .cpu import CpuRuntime
+from .hip import HipRuntime
 
 __all__ = ["Kernel", "Program", "Runtime", "Values", "load", "require_cuda"]
 
 
 def load(program: Program, device: torch.device) -> Runtime:
-    if device.type == "cpu":
-        return CpuRuntime(program, device)
+    platform = platform_of(device)
+    if platform != "cuda":
+        return (HipRuntime if platform == "hip" else CpuRuntime)(program, device)
     from .cuda import CudaRuntime  # needs the cuda extra
 
     return CudaRuntime(program, device)
 
 
 def require_cuda() -> None:
-    """Raises an error that says what to install, unless kernels can be compiled for a GPU."""
+    """Raises an error that says what to install, unless kernels can be compiled for CUDA."""
     from . import nvrtc
 
     nvrtc.version()

@@ -1,6 +1,9 @@
 """What all runtimes have in common: the program, and the way to run it."""
 
+import shlex
 import struct
+import subprocess
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .._errors import Error
 from .._memory.layout import Layout
 
 _PACKAGE = Path(__file__).parent.parent
@@ -49,10 +53,22 @@ class Program:
         return [file.read_text("utf-8") for file in files]
 
 
+def compile_with(compiler: list[str], program: Program, config: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.h").write_text(config)
+        binary, source = Path(folder, "kernels"), program.csrc / "kernels.cpp"
+        command = [*compiler, f"-I{folder}", f"-I{program.csrc}", str(source), "-o", str(binary)]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            raise Error(f"{shlex.join(command)} failed:\n{result.stderr}")
+        return binary.read_bytes()
+
+
 class Runtime(ABC):
     """A loaded program. The defaults suit a device that runs each launch before returning."""
 
     processors = 1  # blocks that make progress at once
+    wave = 32  # threads that run in step
     module = 0  # the driver's handle of the loaded code
 
     def __init__(self, device: torch.device) -> None:

@@ -7,15 +7,13 @@ import platform
 import shlex
 import shutil
 import struct
-import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
 
 from .._errors import Error
 from . import cache
-from .base import Kernel, Program, Runtime, Values
+from .base import Kernel, Program, Runtime, Values, compile_with
 
 # Symbols are hidden because the loader would merge the static data of two shapes' libraries.
 _FLAGS = (
@@ -47,15 +45,7 @@ def build(program: Program, directory: Path | None = None) -> Path:
     config = program.config("cpu", "cpu")
 
     def compile_() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.h").write_text(config)
-            binary = Path(folder, "kernels.so")
-            command = [*compiler(), *_FLAGS.split(), f"-I{folder}", f"-I{program.csrc}"]
-            command += [str(program.csrc / "kernels.cpp"), "-o", str(binary)]
-            result = subprocess.run(command, capture_output=True, text=True)
-            if result.returncode:
-                raise Error(f"{shlex.join(command)} failed:\n{result.stderr}")
-            return binary.read_bytes()
+        return compile_with([*compiler(), *_FLAGS.split()], program, config)
 
     inputs = [_processor(), os.environ.get("CXX", ""), _FLAGS, config, *program.sources()]
     return cache.fetch(inputs, ".cpu.so", compile_, directory)

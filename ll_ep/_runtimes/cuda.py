@@ -4,14 +4,16 @@ import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .._devices import arch_of
 from .._errors import Error
 from . import nvrtc
-from .base import Kernel, Program, Runtime, Values
+from .base import Kernel, Program, Values
+from .gpu import GpuRuntime
 
 from cuda.bindings import driver  # isort: skip (nvrtc explains a missing package)
 
@@ -32,10 +34,6 @@ def checked(outcome: tuple[Any, ...]) -> Any:
     return outcome[1] if len(outcome) > 1 else None
 
 
-def arch_of(device: torch.device) -> str:
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-
-
 def primary_context(device: torch.device) -> Any:
     torch.cuda.init()
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
@@ -50,16 +48,15 @@ def current(context: Any) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-class CudaRuntime(Runtime):
+class CudaRuntime(GpuRuntime):
     def __init__(self, program: Program, device: torch.device) -> None:
         super().__init__(device)
         cubin = nvrtc.build(program, arch_of(device)).read_bytes()
-        self.processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._context = primary_context(device)
         with current(self._context):
             self._module = checked(driver.cuModuleLoadData(cubin))
         self._events: list[ctypes.c_void_p] = []
-        self.module, self._index = int(self._module), device.index
+        self.module = int(self._module)
         self._has_early_start = torch.cuda.get_device_capability(device) >= (9, 0)
         self._attribute = driver.CUlaunchAttribute()
         ids = driver.CUlaunchAttributeID
@@ -98,9 +95,6 @@ class CudaRuntime(Runtime):
         if status:
             checked((driver.CUresult(status),))
 
-    def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._index)
-
     def capture(self, stream: int) -> int:
         if stream == 0 or not checked(driver.cuStreamIsCapturing(stream)):
             return 0
@@ -117,12 +111,6 @@ class CudaRuntime(Runtime):
 
     def follow(self, event: Any, stream: int) -> None:
         self._call(_libcuda().cuStreamWaitEvent, ctypes.c_void_p(stream), event, 0)
-
-    def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        stream = torch.cuda.current_stream(self.device)
-        for tensor in tensors:
-            if tensor is not None:
-                tensor.record_stream(stream)
 
     def unload(self) -> None:
         for event in self._events:

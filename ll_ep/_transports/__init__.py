@@ -2,28 +2,34 @@
 
 import torch
 
+from .._devices import platform_of
 from .._errors import Error, name_ranks
 from .._groups import Group
 from .base import Heap, Site, Transport
-from .ipc import Ipc
+from .cuda_ipc import CudaIpc
+from .hip_ipc import HipIpc
 from .local import Local
 from .nvshmem import Nvshmem
 from .openshmem import Openshmem
+from .rocshmem import Rocshmem
 from .shm import Shm
 
 __all__ = ["TRANSPORTS", "Heap", "Site", "Transport", "choose"]
 
-# In the order in which "auto" tries them.
-TRANSPORTS: dict[str, type[Transport]] = {
-    kind.name: kind for kind in (Local, Shm, Openshmem, Ipc, Nvshmem)
+# For each platform, in the order in which "auto" tries them.
+_KINDS: dict[str, list[type[Transport]]] = {
+    "cpu": [Local, Shm, Openshmem],
+    "cuda": [Local, CudaIpc, Nvshmem],
+    "hip": [Local, HipIpc, Rocshmem],
 }
+TRANSPORTS = {platform: {kind.name: kind for kind in kinds} for platform, kinds in _KINDS.items()}
 
 
 def choose(name: str, group: Group, device: torch.device, sites: list[Site]) -> Transport:
     """Collective: the first transport that `name` allows and that works on every rank."""
-    suited = [kind for kind in TRANSPORTS.values() if device.type in kind.devices]
+    suited = TRANSPORTS[platform_of(device)]
     reasons = []
-    for kind in suited if name == "auto" else [TRANSPORTS[name]]:
+    for kind in suited.values() if name == "auto" else [suited[name]]:
         transport = kind(group, device, sites)
         obstacles = group.share(transport.obstacle)
         first = next(filter(None, obstacles), None)

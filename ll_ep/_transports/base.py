@@ -50,7 +50,6 @@ class Heap:
 
 class Transport(ABC):
     name: ClassVar[str]
-    devices: ClassVar[tuple[str, ...]]
     puts: ClassVar[str] = "copy"  # the file in csrc/transport
 
     def __init__(self, group: Group, device: torch.device, sites: list[Site]) -> None:

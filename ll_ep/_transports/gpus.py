@@ -2,10 +2,15 @@
 
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
-from .base import Site, gpu_id
+from .._devices import platform_of
+from .._runtimes import hip_api
+from .base import Site, Transport, gpu_id
+
+_NETWORKS = ("sys/class/infiniband/*", "dev/cxi*", "dev/nvidia-caps-imex-channels/*")
 
 
 def _visible_index(site: Site) -> int | None:
@@ -23,15 +28,41 @@ def unreachable_peer(device: torch.device, rank: int, sites: list[Site]) -> str 
     return None
 
 
-def lacks_atomics(device: torch.device, site: Site) -> bool:
-    """True over PCIe. A GPU that is mapped but not visible is on another host's NVLink."""
-    from .._runtimes.cuda import checked, driver
-
+def _has_atomics(device: torch.device, site: Site) -> bool:
+    """False over PCIe. A GPU that is mapped but not visible is on another host's NVLink."""
     index = _visible_index(site)
     if index is None or index == device.index:
-        return False
+        return True
+    if platform_of(device) == "hip":
+        native = hip_api.CONSTANTS["hipDevP2PAttrNativeAtomicSupported"]
+        return bool(hip_api.get("hipDeviceGetP2PAttribute", native, device.index, index))
+    from .._runtimes.cuda import checked, driver
+
     native = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
-    return not checked(driver.cuDeviceGetP2PAttribute(native, device.index, index))
+    return bool(checked(driver.cuDeviceGetP2PAttribute(native, device.index, index)))
+
+
+def with_atomics(device: torch.device, sites: list[Site], mapped: list[bool]) -> list[bool]:
+    """Those of the mapped ranks that this one's atomics reach."""
+    return [known and _has_atomics(device, site) for known, site in zip(mapped, sites, strict=True)]
+
+
+def has_network() -> bool:
+    """Whether there is an RDMA device, or NVLink between hosts."""
+    return any(any(Path("/").glob(pattern)) for pattern in _NETWORKS)
+
+
+class Ipc(Transport):
+    """The GPUs of one host, which map each other's heaps. Each vendor allocates in its own way."""
+
+    name = "ipc"
+
+    def obstacle(self) -> str | None:
+        return self.distant_peer() or unreachable_peer(self.device, self.group.rank, self.sites)
+
+    def start(self) -> list[bool]:
+        everyone = [True] * self.group.size
+        return self.group.attempt(lambda: with_atomics(self.device, self.sites, everyone))
 
 
 class _Allocation:

@@ -21,7 +21,6 @@ def heaps(count: int, nbytes: int, device: torch.device) -> list[Heap]:
 
 class Local(Transport):
     name = "local"
-    devices = ("cpu", "cuda")
 
     def obstacle(self) -> str | None:
         if self.group.size > 1:

@@ -1,4 +1,4 @@
-"""GPUs on any number of hosts, through NVSHMEM.
+"""NVIDIA's GPUs on any number of hosts, through NVSHMEM.
 
 The library is never finalised, since that waits for every rank.
 """
@@ -13,10 +13,9 @@ from .._errors import Error
 from .._runtimes import Runtime, cache
 from . import gpus
 from .base import Heap, Transport
-from .symmetric import ALIGNMENT, SymmetricPool
+from .symmetric import ALIGNMENT, SymmetricPool, already_runs
 
 _POOL = SymmetricPool("NVSHMEM")
-_NETWORKS = ("sys/class/infiniband/*", "dev/cxi*", "dev/nvidia-caps-imex-channels/*")
 
 
 @functools.cache
@@ -33,10 +32,10 @@ def bindings() -> Any:
 
 
 def has_network() -> bool:
-    """Whether there is an RDMA device or NVLink between hosts, or the user vouches for one."""
+    """The user may vouch for one."""
     if chosen := os.environ.get("NVSHMEM_REMOTE_TRANSPORT"):
         return chosen.lower() != "none"
-    return any(any(Path("/").glob(pattern)) for pattern in _NETWORKS)
+    return gpus.has_network()
 
 
 def _is_running() -> bool:
@@ -57,7 +56,6 @@ def _unlink_if_mapped(path: Path) -> None:
 
 class Nvshmem(Transport):
     name = "nvshmem"
-    devices = ("cuda",)
     puts = "nvshmem"
 
     def obstacle(self) -> str | None:
@@ -110,21 +108,12 @@ class Nvshmem(Transport):
         return claim
 
     def start(self) -> list[bool]:
-        running = self.group.share(_is_running)
-        if any(running) and not all(running):
-            raise Error(
-                f"NVSHMEM already runs on rank {running.index(True)} but not on rank "
-                f"{running.index(False)}; pass the group that started it, or another transport"
-            )
         with self._in_context():
-            if not any(running):
+            if not already_runs("NVSHMEM", self.group, _is_running):
                 self._initialise()
             _hold_reference()
             self._pes = _POOL.join(self.group, bindings().my_pe(), bindings().n_pes())
-        return [
-            mapped and not gpus.lacks_atomics(self.device, site)
-            for mapped, site in zip(self.probe(), self.sites, strict=True)
-        ]
+        return gpus.with_atomics(self.device, self.sites, self.probe())
 
     def allocate(self, nbytes: int) -> Heap:
         from .._runtimes.cuda import checked, driver

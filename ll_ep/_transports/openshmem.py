@@ -62,7 +62,6 @@ def _started() -> ctypes.CDLL:
 
 class Openshmem(Transport):
     name = "openshmem"
-    devices = ("cpu",)
     puts = "openshmem"
 
     def obstacle(self) -> str | None:

@@ -12,7 +12,6 @@ from .base import Heap, Transport
 
 class Shm(Transport):
     name = "shm"
-    devices = ("cpu",)
 
     def obstacle(self) -> str | None:
         return self.distant_peer()

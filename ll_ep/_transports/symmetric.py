@@ -14,6 +14,17 @@ from .._groups import Group
 ALIGNMENT = 512
 
 
+def already_runs(library: str, group: Group, is_running: Callable[[], bool]) -> bool:
+    """Collective: whether the library runs on all ranks. It must not on only some."""
+    running = group.share(is_running)
+    if any(running) and not all(running):
+        raise Error(
+            f"{library} already runs on rank {running.index(True)} but not on rank "
+            f"{running.index(False)}; pass the group that started it, or another transport"
+        )
+    return all(running)
+
+
 @dataclass
 class SymmetricPool:
     """One library's heaps in this process."""

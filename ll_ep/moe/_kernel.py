@@ -67,7 +67,7 @@ def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 def _dequantize(
     words: tl.tensor, w: tl.tuple, expert: tl.tensor, outputs: tl.tensor, k: tl.tensor, C: tl.tuple
 ) -> tl.tensor:
-    fields = ()
+    fields: tl.tuple = ()
     for i in tl.static_range(16 // C.bits):
         if i == 0 or C.group % C.step != 0:
             group = tl.minimum(k + i * words.shape[1], C.depth - 1) // C.group

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from .._devices import platform_of
 from .._memory.shape import ceil_div
 from ._kernel import gemm_on_runs, gemm_on_sorted
 from ._product import Product
@@ -105,10 +106,6 @@ def _tiling(p: Product) -> tuple[int, int, int, int]:
     return tiling if _capacities(p.x.device)[1] else (64, tiling[1], 2, 4)
 
 
-def _nvidia(p: Product) -> bool:
-    return p.x.is_cuda and not torch.version.hip
-
-
 def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
     """Also their `bits` and `group`."""
     bias = _by_row(w.bias)
@@ -136,7 +133,16 @@ def multiply(p: Product) -> None:
         groups = Order(ids, sort.expert_ids, sort.num_tokens_post_pad, room, block, p.fan_out)
     constants = _constants(
         *(experts, width, depth, p.x.ndim == 2, p.gated, p.activation),
-        *(_TYPES[p.out.dtype], bits, group, _nvidia(p), rows, outputs, step, stages),
+        *(
+            _TYPES[p.out.dtype],
+            bits,
+            group,
+            platform_of(p.x.device) == "cuda",
+            rows,
+            outputs,
+            step,
+            stages,
+        ),
     )
     # Only the kernel knows the tiles. Most experts have one, and programs loop over any more.
     across = ceil_div(width * (1 + p.gated), outputs)

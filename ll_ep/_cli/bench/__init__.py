@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from ..._devices import check_device
 from ..._memory.shape import LIMITS
-from ..._settings import check_device
 from .. import job, options
 from ..checks import Recipe
 from ..job import Job

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ... import moe, reference
+from ..._devices import fp8_of
 from ..._errors import Error
-from ..._memory.formats import FP8
 from ..._memory.shape import Shape, ceil_div
 from ..._results import Received
 from ...moe._weights import BLOCK, IntegerWeights, scaled
@@ -27,7 +27,7 @@ def _formats(size: tuple[int, ...], like: torch.Tensor) -> Iterator[tuple[str, m
     yield str(like.dtype).removeprefix("torch."), moe.Weights(values)
     data, channels = values.normal_(std=30), torch.rand(size[:2], device=device) / depth
     blocks = channels[:, ::BLOCK, None].repeat(1, 1, ceil_div(depth, BLOCK))
-    yield "fp8", (by_block := moe.Weights(data.to(FP8.data_dtypes[0]), blocks))
+    yield "fp8", (by_block := moe.Weights(data.to(fp8_of(device)), blocks))
     yield "fp8 weights only", by_block
     yield "fp8 by channel", moe.Weights(by_block.values, channels)
     yield "fp8 e5m2", moe.Weights(data.to(_E5M2), blocks)

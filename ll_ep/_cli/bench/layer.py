@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ... import moe
+from ..._devices import fp8_of
 from ..._errors import Error
-from ..._memory.formats import FP8
 from ..._memory.shape import Shape
 from ..job import Job
 from ..setting import setting_of
@@ -45,7 +45,7 @@ def _baseline_steps(exchange: AllToAll, experts: moe.Experts, count: int) -> lis
             return [experts(rows.view(dtype), counts[:count])]
         data, scales = (part.contiguous() for part in rows.tensor_split([hidden], 1))
         return [
-            experts((data.view(FP8.data_dtypes[0]), scales.view(torch.float32)), counts[:count])
+            experts((data.view(fp8_of(rows.device)), scales.view(torch.float32)), counts[:count])
         ]
 
     return _chained(exchange.dispatch, answers, exchange.combine)

@@ -70,7 +70,8 @@ class Calls:
         device, size = self.end.device, (self.end.shape.world_size,)
         check_tensor(name, costs, size, (torch.int64,), device, "[num_ranks]")
         on_gpu = device.type == "cuda"
-        cycles_per_ns = torch.cuda.get_device_properties(device).clock_rate / 1e6 if on_gpu else 1
+        properties = torch.cuda.get_device_properties(device) if on_gpu else None
+        cycles_per_ns = getattr(properties, "clock_rate", 1e6) / 1e6
 
         def counting(stream: int) -> None:
             waited = self.end.link.region("waited_ns")

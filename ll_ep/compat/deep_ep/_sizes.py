@@ -66,7 +66,7 @@ class HeapSettings(LinkSettings):
                 f"top-{shape.top_k} do not fit num_rdma_bytes={self.nbytes}; make the buffer with "
                 f"at least {needed}"
             )
-        layout = Layout(shape, staged, self.masking, room=self.room)
+        layout = Layout(shape, staged, self.masking, room=self.room, fp8=self.fp8)
         if (staged or self.masking) and layout.needs.pair_answers > self.room.pair_answers:
             raise ValueError(
                 f"num_qps_per_rank={self.local_experts} is too few for num_experts="

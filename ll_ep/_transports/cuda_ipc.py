@@ -1,4 +1,4 @@
-"""The GPUs of one host, without NVSHMEM.
+"""NVIDIA's GPUs of one host, without NVSHMEM.
 
 Heaps come from the driver's virtual memory API. Unlike cudaIpc handles, its allocations last as
 long as any process maps them, so a survivor does not fault on a dead peer's heap.
@@ -11,23 +11,10 @@ from typing import Any
 from .._errors import Error
 from .._memory.shape import ceil_div
 from . import descriptors, gpus
-from .base import Heap, Transport
+from .base import Heap
 
 
-class Ipc(Transport):
-    name = "ipc"
-    devices = ("cuda",)
-
-    def obstacle(self) -> str | None:
-        return self.distant_peer() or gpus.unreachable_peer(
-            self.device, self.group.rank, self.sites
-        )
-
-    def start(self) -> list[bool]:
-        return self.group.attempt(
-            lambda: [not gpus.lacks_atomics(self.device, site) for site in self.sites]
-        )
-
+class CudaIpc(gpus.Ipc):
     def allocate(self, nbytes: int) -> Heap:
         from .._runtimes.cuda import checked, current, driver, primary_context
 

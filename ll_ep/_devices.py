@@ -1,0 +1,44 @@
+"""What kind of processor a torch device is. PyTorch for ROCm calls AMD's GPUs "cuda" too."""
+
+from typing import Any
+
+import torch
+
+E4M3, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+
+
+def platform_of(device: torch.device) -> str:
+    """The file in csrc/platform: "cpu", "cuda" or "hip"."""
+    return "hip" if device.type == "cuda" and torch.version.hip else device.type
+
+
+def arch_of(device: torch.device) -> str:
+    if platform_of(device) == "hip":
+        return torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def fp8_on(arch: str) -> torch.dtype:
+    return E4M3_FNUZ if arch == "gfx942" else E4M3
+
+
+def fp8_of(device: torch.device) -> torch.dtype:
+    """The E4M3 that the device's own instructions have."""
+    return fp8_on(arch_of(device)) if platform_of(device) == "hip" else E4M3
+
+
+def check_device(device: Any) -> torch.device:
+    try:
+        default = "cuda" if device is None and torch.cuda.is_available() else "cpu"
+        chosen = torch.device(default if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f'device={device!r} is not a device; pass "cpu" or "cuda:N"') from error
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if chosen.type != "cuda" or (chosen.index or 0) >= count:
+        raise ValueError(
+            f'device={device!r} is not available, as PyTorch sees {count} GPUs; pass "cpu" or '
+            "one of them (`ll-ep doctor` says more)"
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen

@@ -1,0 +1,63 @@
+"""Compiles the kernels for an AMD GPU. It needs a clang with lld, but no GPU and no ROCm."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from .._errors import Error
+from . import cache
+from .base import Program, compile_with
+
+ARCHS = ("gfx942", "gfx950")
+# The scalar cache ignores fences, so nothing that a peer writes may be loaded through it.
+# A call would keep its arguments in scratch memory.
+FLAGS = (
+    "-x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -std=c++17 -O3 "
+    "-fno-strict-aliasing -ffp-contract=off -mllvm -amdgpu-scalarize-global-loads=false "
+    "-mllvm -amdgpu-early-inline-all=true -mllvm -amdgpu-function-calls=false"
+)
+
+
+def _rocm() -> Path:
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+
+
+def compiler() -> str:
+    """ROCm's own comes first: only it is sure to read the bitcode of ROCm's libraries."""
+    names = [f"{_rocm()}/llvm/bin/clang++", "amdclang++", "clang++-22"]
+    if chosen := os.environ.get("HIP_CLANG_PATH"):
+        names = [f"{chosen}/clang++"]
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    raise Error(
+        f"the AMD kernels need one of {names}; install ROCm, or clang-22 and lld-22, or name the "
+        "folder of a clang++ in HIP_CLANG_PATH"
+    )
+
+
+def rocshmem_bitcode(arch: str) -> Path:
+    folder = Path(os.environ.get("ROCSHMEM_LIB_DIR") or _rocm() / "lib")
+    if not (bitcode := folder / f"librocshmem_device_{arch}.bc").is_file():
+        raise Error(
+            f"{bitcode} is missing; set ROCSHMEM_LIB_DIR to the lib folder of the rocSHMEM that "
+            "rocshmem4py was built with"
+        )
+    return bitcode
+
+
+def build(program: Program, arch: str, directory: Path | None = None) -> Path:
+    if arch not in ARCHS:
+        raise ValueError(f"arch={arch!r} is not supported; AMD's must be one of {list(ARCHS)}")
+    config, flags = program.config("hip", "gpu"), [*FLAGS.split(), f"--offload-arch={arch}"]
+    inputs = [*flags, config, *program.sources()]
+    if program.library == "rocshmem":
+        bitcode = rocshmem_bitcode(arch)
+        inputs.append(hashlib.sha256(bitcode.read_bytes()).hexdigest())
+        # Linking only what is called would hide the variables that rocSHMEM fills in.
+        flags += ["-Xclang", "-mlink-bitcode-file", "-Xclang", str(bitcode)]
+
+    def compile_() -> bytes:
+        return compile_with([compiler(), *flags], program, config)
+
+    return cache.fetch(inputs, f".{arch}.hsaco", compile_, directory)

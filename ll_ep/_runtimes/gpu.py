@@ -1,0 +1,23 @@
+"""What the GPU runtimes take from PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .base import Runtime
+
+
+class GpuRuntime(Runtime):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._index = device.index
+
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:
+        stream = torch.cuda.current_stream(self.device)
+        for tensor in tensors:
+            if tensor is not None:
+                tensor.record_stream(stream)
