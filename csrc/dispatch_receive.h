@@ -50,7 +50,9 @@ DEVICE float mean_weight(WaveArray<Route, TOP_K>& routes, int expert) {
   float sum = 0;
   ROLLED
   for (u32 rest = choices; rest; rest &= rest - 1) sum = add(sum, weights[lowest_bit(rest)]);
-  return choices & (choices - 1) ? divide(sum, count_bits(choices)) : sum;
+  if ((choices & (choices - 1)) == 0) return sum;
+  // Dividing floats is a call, around which registers would be spilled.
+  return multiply(sum, multiply((1u << 31) / count_bits(choices), 0x1p-31f));
 }
 
 // `firsts` holds each expert's first row if the result is packed.

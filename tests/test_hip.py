@@ -68,11 +68,13 @@ def test_the_kernels_lane_by_lane(arch, wave, shape, ways, seed):
 
 def with_a_wave_of_32_in_mind(group, folder, seed):
     csrc = shutil.copytree(CSRC, folder / "csrc")
-    text = (csrc / "platform/wave.h").read_text()
-    (csrc / "platform/wave.h").write_text(text.replace("(sum, WAVE - 1)", "(sum, 31)"))
+    text = (csrc / "platform/gpu_rows.h").read_text()
+    (csrc / "platform/gpu_rows.h").write_text(text.replace("lane() ^ step", "lane() % 32 ^ step"))
     ll_ep._protocol.link.Program = lambda *parts: Program(*parts, csrc=csrc)
     with pytest.raises(AssertionError, match="dispatch on rank"):
-        emulated(group, "gfx950", 64, DEEP, [Recipe()], seed)
+        emulated(
+            group, "gfx950", 64, dataclasses.replace(SMALL, hidden=1024), [Recipe("fp8")], seed
+        )
 
 
 def test_a_planted_fault_shows(tmp_path, seed):
