@@ -62,7 +62,7 @@ def as_recipe(how):
 
 def assert_round_trip(buffers, everyones, how=None):
     outputs, faults = checked_round_trip(buffers, everyones, as_recipe(how), distinct)
-    assert faults == [], how
+    assert faults == [], (how, faults[:3])
     return outputs
 
 

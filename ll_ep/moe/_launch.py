@@ -101,8 +101,8 @@ def _tiling(p: Product) -> tuple[int, int, int, int]:
         tiling = (128, weights.values.shape[3] * 16 // weights.bits, 4, 4)
     elif p.out.dtype == torch.float32:
         tiling = (64, 32, 2, 4)
-    else:
-        tiling = (128, 128, 3, 4) if weights.scales is not None else (128, 64, 3, 8)
+    else:  # only FP8 on both sides gains from the wider tile
+        tiling = (128 if p.scales is not None and weights.scales is not None else 64, 128, 3, 4)
     return tiling if _capacities(p.x.device)[1] else (64, tiling[1], 2, 4)
 
 

@@ -11,6 +11,7 @@ from .._arguments import check_tensor
 from .._memory.shape import DTYPES, ceil_div, round_up
 
 BLOCK = 128  # channels that share an FP8 scale
+_STEP = 64  # channels of integers that the kernel takes at a time
 FLOATS = tuple(DTYPES.values())
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
@@ -99,7 +100,7 @@ class Weights:
             size = (experts, ceil_div(width * bits, 8), groups)
             check_strided("qzeros", qzeros, size, (torch.uint8,), qweight, "[L, N*bits/8, groups]")
             zeros.copy_(_unpack(qzeros.mT, bits)[..., :width])
-        run = math.gcd(depth // groups, BLOCK * bits // 16)
+        run = math.gcd(depth // groups, _STEP * bits // 16)
         steps = ceil_div(depth, run * 16 // bits)
         words = qweight.new_empty((experts, steps, width, run), dtype=torch.int16)
         for target, matrix in zip(words, qweight, strict=True):
