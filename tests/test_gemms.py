@@ -93,6 +93,13 @@ def test_between_dispatch_and_combine(local, device, rng, layout, alignment):
             assert ((out.cpu().float() - right).abs() <= 2**-6 * size).all()
 
 
+def test_a_rank_without_experts(device):
+    x, counts = torch.ones(3, 8, device=device), torch.ones(0, dtype=torch.int32, device=device)
+    experts = moe.Experts(x.new_ones(0, 32, 8), x.new_ones(0, 8, 16))
+    with torch.no_grad():
+        assert torch.equal(experts(x, counts, out=x * 7), x * 7)
+
+
 def test_bad_arguments(local, rng):
     x, w, counts = torch.ones(2, 4, 256), torch.ones(2, 6, 256), torch.ones(2, dtype=torch.int32)
     fp8, codes, scales = w.to(gemms.E4M3), w.byte(), torch.ones(2, 6, 2).half()
@@ -128,10 +135,17 @@ def test_bad_arguments(local, rng):
 
 
 @pytest.mark.parametrize(("suite", "time"), [("gemms", "int4_down"), ("layer", "gemms")])
-def test_the_benchmarks_check_and_report(suite, time, tmp_path, capfd):
+def test_the_benchmarks_check_and_report(device, suite, time, tmp_path):
     flags = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
-    flags += ["--device=cpu", "--tokens=8", "--repeats=2", "--iterations=1", "--intermediate=128"]
-    assert main(["bench", "--suite", suite, *flags, "--json", str(tmp_path / "report")]) == 0
+    flags += [
+        f"--device={device}",
+        "--tokens=8",
+        "--repeats=2",
+        "--iterations=1",
+        "--intermediate=128",
+    ]
+    command = [sys.executable, "-m", "ll_ep", "bench", "--suite", suite, *flags]
+    result = run([*command, "--json", tmp_path / "report"])
+    assert "tokens per rank" in result.stdout, result.stderr
     assert json.loads((tmp_path / "report").read_text())["results"][0]["us"][time]["p50"] > 0
-    assert "tokens per rank" in capfd.readouterr().out
     assert main(["bench", "--suite", suite, "--shim"]) == 2

@@ -125,7 +125,8 @@ def disagreeing(group, seed):
             (lambda: layer(batch[0], batch[1][:8], batch[2]), "topk_idx has shape"),
             (lambda: layer(batch[0].float(), *batch[1:]), "x has dtype"),
             (lambda: layer_for(buffer, *model, quant="nvfp4"), "quant='nvfp4'"),
-            (lambda: moe.MoE(buffer, moe.Experts(*model[:2])), "holds 4 experts.*pass those of"),
+            (lambda: moe.MoE(buffer, moe.Experts(*model[:2]))(*batch), "holds 4 experts"),
+            (lambda: layer_for(buffer, *(m.half() for m in model))(*batch), "holds torch.float16"),
         ]:
             with pytest.raises((ValueError, TypeError), match=message):
                 call()

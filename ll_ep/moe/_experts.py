@@ -8,11 +8,13 @@ from torch import nn
 
 from ._gemm import Input, as_weights, check_activation, down_gemm, gate_up_gemm, up_gemm
 from ._rows import Rows
-from ._weights import Weights
+from ._weights import FLOATS, Weights
 
 
 class _Held(nn.Module):
     """Weights whose tensors move and are saved with a module. Unquantized ones are parameters."""
+
+    values: torch.Tensor
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
@@ -53,8 +55,22 @@ class Experts(nn.Module):
                 "pass [L, 2I, H] or [L, I, H], and [L, H, I]"
             )
         self.up, self.down, self.activation = _Held(up), _Held(down), activation
-        self._count = experts
+        self._size = (experts, hidden)
         self._first: Any = up_gemm if up.shape[1] == inner else gate_up_gemm
+
+    def _require_fit(self, own: range, x: torch.Tensor) -> None:
+        """For a layer, which must not find that out between its dispatch and its combine."""
+        if self._size != (len(own), x.shape[1]):
+            raise ValueError(
+                "experts holds {} experts of {} channels; ".format(*self._size)
+                + f"pass those of {own}, with {x.shape[1]}"
+            )
+        for tensor in (held.values for held in (self.up, self.down)):
+            if tensor.device != x.device or (tensor.dtype in FLOATS and tensor.dtype != x.dtype):
+                raise ValueError(
+                    f"experts holds {tensor.dtype} on {tensor.device}; "
+                    f"move the layer with .to('{x.device}', {x.dtype})"
+                )
 
     def forward(self, x: Input, rows: Rows, out: torch.Tensor | None = None) -> torch.Tensor:
         """The answers to `x`, unweighted. The arguments are those of the GEMMs."""

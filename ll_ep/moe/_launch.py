@@ -131,19 +131,9 @@ def multiply(p: Product) -> None:
         ids, block = sort.sorted_token_ids, sort.block_size
         kernel, rows, room = gemm_on_sorted, math.gcd(block, _ROWS), len(ids) - len(ids) % block
         groups = Order(ids, sort.expert_ids, sort.num_tokens_post_pad, room, block, p.fan_out)
-    constants = _constants(
-        *(experts, width, depth, p.x.ndim == 2, p.gated, p.activation),
-        *(
-            _TYPES[p.out.dtype],
-            bits,
-            group,
-            platform_of(p.x.device) == "cuda",
-            rows,
-            outputs,
-            step,
-            stages,
-        ),
-    )
+    problem = (experts, width, depth, p.x.ndim == 2, p.gated, p.activation)
+    numbers = (_TYPES[p.out.dtype], bits, group, platform_of(p.x.device) == "cuda")
+    constants = _constants(*problem, *numbers, rows, outputs, step, stages)
     # Only the kernel knows the tiles. Most experts have one, and programs loop over any more.
     across = ceil_div(width * (1 + p.gated), outputs)
     down = max(experts, ceil_div(2 * _capacities(p.x.device)[0], across))

@@ -43,18 +43,12 @@ class MoE(nn.Module):
             raise TypeError(f"buffer is a {type(buffer).__name__}; pass an ll_ep.Buffer")
         if not isinstance(experts, nn.Module):
             raise TypeError(f"experts is a {type(experts).__name__}; pass an ll_ep.moe.Experts")
-        if isinstance(experts, Experts) and experts._count != len(buffer.local_experts):
-            raise ValueError(
-                f"experts holds {experts._count} experts; pass those of {buffer.local_experts}"
-            )
         if quant not in _QUANTS:
             raise ValueError(f"quant={quant!r} is not for a layer; pass one of {list(_QUANTS)}")
         self.buffer, self.experts, self.shared = buffer, experts, shared
         self.quant, self.overlap, self._number = quant, overlap, 0
-        rooms, self._chunk_size = (
-            buffer._endpoint.layout.in_place,
-            buffer._endpoint.shape.max_tokens,
-        )
+        self._chunk_size = buffer._endpoint.shape.max_tokens
+        rooms = buffer._endpoint.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place = self._layout in rooms
 
@@ -94,6 +88,8 @@ class MoE(nn.Module):
         size, meaning = (len(x), end.shape.top_k), "[tokens, top_k]"
         check_strided("topk_idx", ids, size, (torch.int64, torch.int32), end, meaning)
         check_strided("topk_weights", weights, size, FLOATS[::-1], end, meaning)
+        if isinstance(self.experts, Experts):
+            self.experts._require_fit(end.experts, x)
         return x.contiguous(), ids.contiguous(), weights.float().contiguous()
 
     def _route(
@@ -109,7 +105,8 @@ class MoE(nn.Module):
             chunk = [tensor[(done - 1) * size : done * size] for tensor in (*batch, out)]
             note = _notes.Note(self._number, done < needed, deaf)
             recv = self._round_trip(chunk, note, beside if done == 1 else None)
-            if not ((not deaf and _notes.read(self.buffer, recv)) or note).more:
+            agreed = note if deaf else _notes.read(self.buffer, recv)
+            if not (agreed and agreed.more):
                 break
         return out, done
 
@@ -117,9 +114,8 @@ class MoE(nn.Module):
         self, chunk: Sequence[Tensor], note: _notes.Note, beside: Callable[[], None] | None
     ) -> Received:
         """Every send goes ahead of the work that does not depend on it."""
-        parts = (
-            list(zip(*(t.tensor_split(2) for t in chunk), strict=True)) if self.overlap else [chunk]
-        )
+        halves = (tensor.tensor_split(2 if self.overlap else 1) for tensor in chunk)
+        parts = list(zip(*halves, strict=True))
         note.attach(self.buffer)
         options = {"quant": self.quant, "layout": self._layout}
         sent = [self.buffer.dispatch(*part[:3], **options, async_op=True) for part in parts]

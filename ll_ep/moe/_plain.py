@@ -48,13 +48,14 @@ def _answers(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> to
 
 def multiply(p: Product) -> None:
     places = _places(p)
-    for expert, (matrix_of, (source, target)) in enumerate(
-        zip(p.weights._matrices(), places, strict=False)
-    ):
+    # Indexing the values would make autograd fill a whole tensor of zeros for each expert.
+    for expert, values in enumerate(p.weights.values.unbind()):
+        source, target = next(places)
         x = p.x[source].float() if p.scales is None else scaled(p.x[source], p.scales[source])
         if not len(x):
             continue
-        matrix, bias = matrix_of(), None if p.weights.bias is None else p.weights.bias[expert]
+        matrix = p.weights._dequantized(expert, values)
+        bias = None if p.weights.bias is None else p.weights.bias[expert]
         # A BLAS orders its sums by the shape of the problem, so that must not follow the batch.
         tiles = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % _TILE)).split(_TILE)
         with torch.autocast(x.device.type, enabled=False):

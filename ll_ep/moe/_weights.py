@@ -1,7 +1,6 @@
 """The matrices of a rank's experts, in each form that the GEMMs read."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,13 +112,8 @@ class Weights:
         """`(L, N, D)`."""
         return tuple(self.values.shape)
 
-    def _matrices(self) -> Iterator[Any]:
-        """For each expert, a function that gives its float32 matrix."""
-        # Indexing would make autograd fill a whole tensor of zeros for each expert.
-        for expert, matrix in enumerate(self.values.unbind()):
-            yield lambda expert=expert, matrix=matrix: self._dequantized(expert, matrix)
-
     def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
+        """One expert's float32 matrix, given its `values`."""
         if self.scales is None:
             return matrix.float()
         scales = self.scales[expert]

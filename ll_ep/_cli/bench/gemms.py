@@ -60,7 +60,7 @@ def _require_right(name: str, got: Any, x: Any, weights: moe.Weights, recv: Rece
     expert = int(recv.counts.argmax())
     own = recv.expert_ids == expert
     rows = x[0].float() if x[1] is None else scaled(*x)
-    right = rows[own] @ [*weights._matrices()][expert]().T
+    right = rows[own] @ weights._dequantized(expert, weights.values[expert]).T
     if got.shape[1] != right.shape[1]:
         right = torch.nn.functional.silu(right.chunk(2, 1)[0]) * right.chunk(2, 1)[1]
     if not (got[own] - right).norm() <= 0.01 * right.norm():
