@@ -10,10 +10,12 @@ TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
 WORKERS := -n auto --maxprocesses 12 --dist worksteal
 
-.PHONY: verify test test-gpu bench lint
+.PHONY: verify install test test-gpu bench lint
 
 verify: $(READY)
 	$(BIN)/ll-ep verify
+
+install: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q $(WORKERS)
@@ -32,5 +34,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q '$(TORCH)' -e '.[$(EXTRAS)]'
+	$(BIN)/pip install -q --no-compile '$(TORCH)' -e '.[$(EXTRAS)]'
 	touch $@

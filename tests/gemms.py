@@ -151,7 +151,7 @@ def assert_close(case, got, x, matrix, bias, row_weights):
     assert (excess <= 0).all(), f"{case}: off by {excess.max()} more than allowed"
 
 
-def check(case, dtype, device, counts=(70, 0, 1, 17, 0)):
+def check(case, dtype, device, counts=(70, 0, 1, 17, 0), alone=True):
     """Also that unused rows are left alone, and that a row's bits are the same without the rest."""
     experts, capacity = len(counts), max(counts) + 2
     weights, matrices, bias = weights_for(case, experts, dtype, device)
@@ -183,10 +183,10 @@ def check(case, dtype, device, counts=(70, 0, 1, 17, 0)):
         own = owners == expert
         parts = (exact[sources[own]], matrices[expert], bias[expert], gains[own].double())
         assert_close(case, out[own], *parts)
-    if case.rows != "sorted":
+    if alone and case.rows != "sorted":
         last, rows = counts[0] // 2, torch.zeros_like(rows)
         rows[0], placed[0].view(-1)[0] = 1, gains[last]
         for part in filter(torch.is_tensor, x):
             part.flatten(0, -2)[0] = part.flatten(0, -2)[last]
-        alone = call(case, x, weights, rows, placed[0], out=torch.empty_like(placed[1]))
-        assert_same_bits(alone.flatten(0, -2)[0], out[last])
+        single = call(case, x, weights, rows, placed[0], out=torch.empty_like(placed[1]))
+        assert_same_bits(single.flatten(0, -2)[0], out[last])

@@ -441,7 +441,7 @@ from mpi4py import MPI
 assert deep_ep.Buffer is t.deep_ep.Buffer
 buffer = t.join(None, t.PAIR, "cpu", comm=MPI.COMM_WORLD)
 t.assert_exact(t.trips_for([buffer], t.PAIR, numpy.random.default_rng()))
-print("exact on", buffer.group_size)
+sys.stdout.write(f"exact on {{buffer.group_size}}")
 """
     result = run([*MPIRUN, "-n", 2, sys.executable, "-c", script])
     assert result.stdout.count("exact on 2") == 2, result.stderr

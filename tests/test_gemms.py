@@ -36,8 +36,9 @@ def test_other_dtypes(device, dtype):
 def interpreted(seed):
     torch.manual_seed(seed)
     moe._gemm._plain = None
+    # The interpreter has no bfloat16 arithmetic, and leaves the order of its sums to NumPy.
     for case in CASES:
-        gemms.check(case, torch.float16, "cpu")  # the interpreter has no bfloat16 arithmetic
+        gemms.check(case, torch.float16, "cpu", alone=False)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")

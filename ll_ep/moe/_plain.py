@@ -40,10 +40,9 @@ def _answers(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> to
     y = x @ matrix.T
     if bias is not None:
         y = y + bias
-    if p.gated:
-        gate, up = y.chunk(2, 1)
-        return ACTIVATIONS[p.activation](gate) * up
-    return ACTIVATIONS[p.activation](y)
+    gate, up = y.chunk(2, 1) if p.gated else (y, 1)
+    # In float32, a CPU's vector loop and its scalar tail differ in the last bit.
+    return ACTIVATIONS[p.activation](gate if gate.is_cuda else gate.double()).float() * up
 
 
 def multiply(p: Product) -> None:
