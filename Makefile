@@ -1,4 +1,6 @@
 # Every target sets up what it needs in .venv.
+# Only what is imported gets compiled, and it must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

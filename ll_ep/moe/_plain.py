@@ -1,7 +1,7 @@
 """The grouped GEMM in plain PyTorch, for the CPU and for autograd. It reads counts on the host."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from ._product import ACTIVATIONS, Product
 from ._rows import Runs, SortedRows
 from ._weights import scaled
 
-_TILE = 8  # rows
+_TILE = 16  # rows
 
 
 def _sorted_rows(rows: SortedRows, entries: int, experts: int) -> Iterator[torch.Tensor]:
@@ -36,8 +36,15 @@ def _places(p: Product) -> Iterator[tuple[Any, Any]]:
         yield place, place
 
 
+def _tiles(x: torch.Tensor) -> Sequence[torch.Tensor]:
+    """A CPU's BLAS orders its sums by the problem's size, so that must not follow the batch."""
+    if x.is_cuda:
+        return [x]
+    return torch.nn.functional.pad(x, (0, 0, 0, -len(x) % _TILE)).split(_TILE)
+
+
 def _answers(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> torch.Tensor:
-    y = x @ matrix.T
+    y = (matrix @ x.T.contiguous()).T  # as the lanes of a vector, all rows are treated alike
     if bias is not None:
         y = y + bias
     gate, up = y.chunk(2, 1) if p.gated else (y, 1)
@@ -55,10 +62,8 @@ def multiply(p: Product) -> None:
             continue
         matrix = p.weights._dequantized(expert, values)
         bias = None if p.weights.bias is None else p.weights.bias[expert]
-        # A BLAS orders its sums by the shape of the problem, so that must not follow the batch.
-        tiles = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % _TILE)).split(_TILE)
         with torch.autocast(x.device.type, enabled=False):
-            parts = [_answers(p, tile, matrix, bias) for tile in ([x] if x.is_cuda else tiles)]
+            parts = [_answers(p, tile, matrix, bias) for tile in _tiles(x)]
         y = torch.cat(parts)[: len(x)]
         if p.row_weights is not None:
             y = y * p.row_weights[target][:, None]
