@@ -1,6 +1,6 @@
 """Decodes a prompt on each rank, with the model's experts spread over all of them.
 
-torchrun --standalone --nproc-per-node 2 examples/decode.py [MODEL]
+torchrun --nproc-per-node 2 examples/decode.py [MODEL]
 """
 
 import os
