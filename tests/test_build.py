@@ -23,9 +23,8 @@ needs_cuda_extra = pytest.mark.skipif(
 
 
 @needs_cuda_extra
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_cuda_kernels_compile_and_link(tmp_path, arch):
-    """An example in the docs builds for sm_90."""
     assert main(["build", "--arch", arch, "--model=deepseek-v3", "--out", str(tmp_path)]) == 0
     cubins = [path.read_bytes() for path in tmp_path.glob(f"*.{arch}.cubin")]
     assert len(cubins) == 3
