@@ -65,6 +65,10 @@ def add_shape(command: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", choices=DTYPES, help="default: the trace's, or bf16")
 
 
+def add_device(command: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
+    command.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+
+
 def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
     group = command.add_argument_group("ranks")
     group.add_argument(
@@ -73,7 +77,7 @@ def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
         metavar="N",
         help=f"start N ranks (default: those of torchrun or mpirun, else {default_ranks})",
     )
-    group.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    add_device(group)
     group.add_argument("--transport", choices=["auto", *_TRANSPORTS], default="auto")
     group.add_argument(
         "--unmapped",

@@ -33,7 +33,7 @@ def add_options(command: ArgumentParser) -> None:
         "--tokens", type=options.positive, default=1024, metavar="N", help="at most (default: 1024)"
     )
     command.add_argument("--dtype", choices=DTYPES, default="bf16")
-    command.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    options.add_device(command)
 
 
 def _read_text(path: Path) -> str:

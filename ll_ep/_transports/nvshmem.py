@@ -32,7 +32,7 @@ def bindings() -> Any:
 
 
 def has_network() -> bool:
-    """The user may vouch for one."""
+    """Whether this host has a network that NVSHMEM can use, or the user vouches for one."""
     if chosen := os.environ.get("NVSHMEM_REMOTE_TRANSPORT"):
         return chosen.lower() != "none"
     return gpus.has_network()

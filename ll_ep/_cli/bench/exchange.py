@@ -53,7 +53,6 @@ class Measurement:
         concurrent = self.args.method == "concurrent"
         self.streams: Streams = [torch.cuda.Stream() for _ in batches] if concurrent else []
         self.divisor = shape.world_size if self.args.method == "phased" else 1
-        self.has_own_gpu = job.has_own_gpu()
 
     def _clock(self, streams: Streams = ()) -> GraphClock | HostClock:
         return GraphClock(*self.counts, streams) if self.on_gpu else HostClock(*self.counts)
@@ -148,7 +147,7 @@ class Measurement:
                 buffer.destroy()
 
     def _deep_ep(self) -> dict[str, float]:
-        if not self.has_own_gpu:
+        if not self.job.has_own_gpu():
             raise peers.Unsuitable("it needs --method processes and a GPU for each rank")
         interface = importlib.import_module("deep_ep").Buffer
         return self._time_deep_ep([peers.DeepEP.join(interface, dist.group.WORLD, self.shape)])
