@@ -1,9 +1,11 @@
 """Runs a function as every rank of a job of real processes."""
 
 import faulthandler
+import importlib.util
 import multiprocessing
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,6 +24,9 @@ MPIRUN = ["mpirun", *MPI_FLAGS, "--mca", "pml", "ob1", "--mca", "btl", "self,vad
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 OSHRUN = ["oshrun", *MPIRUN[1:], "--mca", "memory", "^patcher"]
+needs_mpi = pytest.mark.skipif(
+    not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")), reason="no MPI"
+)
 DIED = "died"
 TRANSPORTS = [
     ("cpu", "shm"),

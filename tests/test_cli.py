@@ -1,15 +1,13 @@
 """The ll-ep command."""
 
-import importlib.util
 import json
 import re
-import shutil
 import sys
 
 import pytest
 import torch
 from helpers import SMALL, tokens
-from processes import MPIRUN, TORCHRUN, run
+from processes import MPIRUN, TORCHRUN, needs_mpi, run
 from safetensors.torch import save_file
 
 import ll_ep
@@ -20,9 +18,6 @@ LL_EP = [sys.executable, "-m", "ll_ep"]
 SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
 VERIFY = ["verify", *SHAPE, "--tokens=70"]
 BENCH = ["bench", *SHAPE, "--tokens", "1,8", "--iterations=2", "--repeats=3"]
-needs_mpi = pytest.mark.skipif(
-    not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")), reason="no MPI"
-)
 
 
 @pytest.fixture

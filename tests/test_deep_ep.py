@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import PAIR, SMALL, assert_same_bits, batches, expected, tokens, without
-from processes import MPIRUN, TRANSPORTS, check_ranks, run
+from processes import MPIRUN, TRANSPORTS, check_ranks, needs_mpi, run
 
 import ll_ep
 from ll_ep import reference
@@ -429,10 +429,13 @@ def test_a_hook_runs_on_the_stream_of_its_send_under_the_names_that_profilers_ex
     assert ["combine" in name for name in names] == [False, False, True, True]
 
 
-def test_the_shim_is_found_only_on_its_path_and_works_under_mpi(capsys):
+def test_the_shim_is_found_only_on_its_path():
     script = "import ll_ep.compat.deep_ep; import deep_ep"
     assert "No module named 'deep_ep'" in run([sys.executable, "-c", script]).stderr
-    pytest.importorskip("mpi4py")
+
+
+@needs_mpi
+def test_the_shim_works_under_mpi(capsys):
     assert main(["shim"]) == 0
     script = f"""
 import sys; sys.path.insert(0, {capsys.readouterr().out.strip()!r})

@@ -2,13 +2,12 @@
 
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import amd
 import pytest
-from processes import ROOT, run
+from processes import ROOT, needs_mpi, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # What the flags of the other tests say: a small machine, and loopback only.
@@ -37,11 +36,10 @@ def test_python_examples(code, device, monkeypatch):
 
 
 @amd.needs_tools
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="no MPI")
+@needs_mpi
 @pytest.mark.parametrize("commands", examples("sh"))
 def test_shell_examples(commands, tmp_path):
-    for package in ("mpi4py", "nvshmem"):
-        pytest.importorskip(package)
+    pytest.importorskip("nvshmem")
     variables = {f"OMPI_MCA_{name}": value for name, value in MPI.items()}
     variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     result = run(["bash", "-ec", f"cd {tmp_path}\n{commands}"], timeout=280, **variables)

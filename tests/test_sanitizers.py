@@ -1,11 +1,13 @@
 """The CPU kernels under AddressSanitizer and ThreadSanitizer. tools/sanitize-gpu covers the GPU."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
 from stress import SUCCESS, stress
 
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 FAULTS = {
     "address": (
         "platform/cpu_rows.h",

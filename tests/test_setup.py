@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import PAIR, assert_round_trip, batches, join
-from processes import MPIRUN, OSHRUN, check_ranks, run
+from processes import MPIRUN, OSHRUN, check_ranks, needs_mpi, run
 
 import ll_ep
 from ll_ep import _transports
@@ -90,6 +90,17 @@ def test_no_privilege_is_needed(seed):
         check_ranks(2, as_nobody, folder, seed)
 
 
+def without_memfd_create(group, seed):
+    del os.memfd_create
+    with join(group, PAIR, "cpu") as buffer:
+        assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the other tests already lack it")
+def test_a_python_that_was_built_for_an_old_c_library(seed):
+    check_ranks(2, without_memfd_create, seed)
+
+
 def beside_torch(group, seed):
     import torch.distributed._symmetric_memory as symmetric
 
@@ -118,6 +129,7 @@ VERIFY += ["--max-tokens=8", "--tokens=70", "--device=cpu"]
 LOOPBACK_TCP = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
 
 
+@needs_mpi
 @needs_openshmem
 @pytest.mark.parametrize(
     ("fabric", "flags", "puts"),
@@ -143,12 +155,14 @@ MPI.COMM_WORLD.barrier()
 """
 
 
+@needs_mpi
 @needs_openshmem
 def test_an_exception_on_one_rank_ends_an_openshmem_job():
     result = run([*OSHRUN, "-n", "2", sys.executable, "-c", FAILING], **LOOPBACK_TCP)
     assert result.returncode != 0 and "KeyError: 'on one rank'" in result.stderr
 
 
+@needs_mpi
 @needs_openshmem
 def test_openshmem_says_how_to_start_it():
     result = run([*MPIRUN, "-n", "1", *VERIFY, "--transport=openshmem"])

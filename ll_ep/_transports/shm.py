@@ -1,6 +1,7 @@
 """CPU processes on one host, through anonymous shared memory."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 
@@ -8,6 +9,16 @@ import torch
 
 from . import descriptors
 from .base import Heap, Transport
+
+_CLOSE_ON_EXEC = 1
+
+
+def _anonymous_file() -> int:
+    """Asks the C library: a Python that was built for an old one, as conda's is, lacks the call."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ll_ep", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Shm(Transport):
@@ -20,7 +31,7 @@ class Shm(Transport):
         memories: dict[int, torch.Tensor] = {}
 
         def create() -> int:
-            descriptor = os.memfd_create("ll_ep")
+            descriptor = _anonymous_file()
             cleanup.callback(os.close, descriptor)
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, nbytes)
