@@ -13,44 +13,42 @@ struct CombineReceive {
   CombineMode mode;
 };
 
-enum Standing : u8 {
-  ANSWERED,
-  SILENT,  // its answers are missing
-  ROGUE,   // it may have written over anybody's answers
+enum PeerState : u8 {
+  DELIVERED,
+  MISSING,    // its answers are missing
+  UNTRUSTED,  // it may have written over anybody's answers
 };
 
 // A lost peer can still write the combines that it had slots for. Until those slots come round
 // again it writes only where its own answers belong.
-DEVICE Standing standing_of(const Rank& me, int peer, u32 epoch, u32 tag, u32 own_tag) {
+DEVICE PeerState state_of(const Rank& me, int peer, u32 epoch, u32 tag, u32 own_tag) {
   if (tag != ABSENT) {
     const u32 difference = (tag ^ own_tag) & 0x3ffffff;
-    if (!difference) return ANSWERED;
+    if (!difference) return DELIVERED;
     const Field field = difference & 0xffffff ? RECV : difference >> 25 ? COMBINE_QUANT : REDUCE;
     if (block() == 0) report_mismatch(me, field, peer);
-    return ROGUE;
+    return UNTRUSTED;
   }
   const u64 lost = load_flag(at<u64>(me.heap, heap::LOST, peer));
-  return !MASKING && lost != 0 && epoch - u32(lost) >= 2 ? ROGUE : SILENT;
+  return !MASKING && lost != 0 && epoch - u32(lost) >= 2 ? UNTRUSTED : MISSING;
 }
 
 // In shared memory.
-struct Answers {
-  Inlets inlets;
-  Standing standings[WORLD];
+struct ExpertOutputs {
+  RecvState recv;
+  PeerState states[WORLD];
 
   DEVICE bool is_pulled(int peer) const {
-    return standings[peer] == ANSWERED && input_in(inlets.tags[peer]) &&
-           is_mapped(inlets.links[peer]);
+    return states[peer] == DELIVERED && input_in(recv.tags[peer]) && is_mapped(recv.peers[peer]);
   }
 
   DEVICE const u8* row(const CombineReceive& p, Address address, int token) const {
     const int peer = rank_in(address), place = place_in(address);
     if (!is_pulled(peer))
-      return returns_of(p.me.heap, peer, inlets.epoch) + place * p.mode.stride();
+      return combine_inbox_of(p.me.heap, peer, recv.epoch) + place * p.mode.stride();
     const u64 row = p.mode.by_rank ? p.me.index * MAX_TOKENS + token
-                                   : input_rows_of(p.me.heap, peer, inlets.epoch)[place];
-    return at(inlets.links[peer].heap, heap::INPUTS, input_in(inlets.tags[peer]) - 1) +
-           row * ROW_BYTES;
+                                   : input_rows_of(p.me.heap, peer, recv.epoch)[place];
+    return at(recv.peers[peer].heap, heap::INPUTS, input_in(recv.tags[peer]) - 1) + row * ROW_BYTES;
   }
 };
 
@@ -85,17 +83,18 @@ struct Terms {
   }
 
   // A term that cannot be had gets a NaN weight, so that the sum cannot pass for right.
-  DEVICE auto locate(const CombineReceive& p, const Answers& answers, int token, bool spoilt) {
+  DEVICE auto locate(const CombineReceive& p, const ExpertOutputs& outputs, int token,
+                     bool poisoned) {
     if (p.mode.listing == BY_TOKEN) drop_repeats();
     WaveArray<const u8*, TOP_K> rows;
     addresses.each([&](int k, Address address) {
-      const bool silent = address >= 0 && answers.standings[rank_in(address)] == SILENT;
-      if (spoilt || address == MISROUTED || (silent && !MASKING)) {
-        rows.mine[k / WAVE] = at(p.me.heap, heap::RETURNS, answers.inlets.epoch % 2);
+      const bool silent = address >= 0 && outputs.states[rank_in(address)] == MISSING;
+      if (poisoned || address == MISROUTED || (silent && !MASKING)) {
+        rows.mine[k / WAVE] = at(p.me.heap, heap::COMBINE_INBOX, outputs.recv.epoch % 2);
         weights.mine[k / WAVE] = float_of(MAGNITUDE);
       } else {
         rows.mine[k / WAVE] =
-            address == UNROUTED || silent ? nullptr : answers.row(p, address, token);
+            address == UNROUTED || silent ? nullptr : outputs.row(p, address, token);
       }
     });
     return rows;
@@ -107,11 +106,11 @@ constexpr int SUM_BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
 
 // `terms` holds those of the wave's first piece.
 template <Format FORMAT, class Mover>
-DEVICE void sum_answers(const CombineReceive& p, const Answers& answers, Terms& terms,
-                        bool spoilt) {
+DEVICE void sum_outputs(const CombineReceive& p, const ExpertOutputs& outputs, Terms& terms,
+                        bool poisoned) {
   for (PieceCursor<Mover::PIECES> cursor; cursor.row < p.tokens;) {
     const int token = cursor.row, piece = cursor.piece;
-    const auto rows = terms.locate(p, answers, token, spoilt);
+    const auto rows = terms.locate(p, outputs, token, poisoned);
     const auto weights = terms.weights;
     cursor.advance();
     if (cursor.row < p.tokens) terms.load(p, cursor.row);
@@ -134,14 +133,14 @@ struct Lease {
   }
 
   // Asked by the whole block once it has read.
-  DEVICE bool was_broken(const Rank& me, const Answers& answers) const {
+  DEVICE bool was_broken(const Rank& me, const ExpertOutputs& outputs) const {
     bool broken = false;
     sync_block();
     each_watched_peer([&](int peer) {
       if (now_ns() < ends_ns[peer]) return;
       acquire_fence();
-      if (!answers.is_pulled(peer) || !is_evicted(me, peer)) return;
-      if (!is_lost(me, peer)) give_up_on(me, COMBINE, peer, answers.inlets.epoch);
+      if (!outputs.is_pulled(peer) || !is_evicted(me, peer)) return;
+      if (!is_lost(me, peer)) give_up_on(me, COMBINE, peer, outputs.recv.epoch);
       broken = true;
     });
     return sync_block_or(broken);
@@ -151,30 +150,30 @@ struct Lease {
 // A lane sums WIDTH bytes. Fewer spread a small batch over more waves, and leave registers for more
 // answers.
 template <Format FORMAT, int WIDTH>
-DEVICE void receive_answers(const CombineReceive& p) {
+DEVICE void combine_receive(const CombineReceive& p) {
   using Mover = RowCopy<ROW_BYTES, 1, true, TOP_K <= 8 ? WIDTH : lesser(WIDTH, 8)>;
-  SHARED Answers answers;
-  await_earlier_kernels();
+  SHARED ExpertOutputs outputs;
+  wait_for_earlier_kernels();
 
   constexpr bool MAY_PULL = IN_PLACE && FORMAT == PLAIN;
   SHARED Lease lease;
   Terms terms = {};
   if (const PieceCursor<Mover::PIECES> first; first.row < p.tokens) terms.load(p, first.row);
-  const u32 serial = *at<u32>(p.plan, plan::SERIAL), badly_sent = *at<u32>(p.plan, plan::SPOILT);
+  const u32 serial = *at<u32>(p.plan, plan::SERIAL), badly_sent = *at<u32>(p.plan, plan::POISONED);
   if (MAY_PULL) lease.take(p.me);
-  bool spoilt = false;
-  await_inlets(p.me, COMBINE, answers.inlets, [&](int peer, u32 epoch, u32 tag) {
-    answers.standings[peer] = standing_of(p.me, peer, epoch, tag, p.mode.tag(serial));
-    spoilt |= badly_sent || answers.standings[peer] == ROGUE;
+  bool poisoned = false;
+  wait_for_arrivals(p.me, COMBINE, outputs.recv, [&](int peer, u32 epoch, u32 tag) {
+    outputs.states[peer] = state_of(p.me, peer, epoch, tag, p.mode.tag(serial));
+    poisoned |= badly_sent || outputs.states[peer] == UNTRUSTED;
   });
-  spoilt = sync_block_or(spoilt);
+  poisoned = sync_block_or(poisoned);
 
   // A second pass takes back what the first one stored.
   ROLLED
   do {
-    sum_answers<FORMAT, Mover>(p, answers, terms, spoilt);
-  } while (MAY_PULL && !spoilt && (spoilt = lease.was_broken(p.me, answers)));
-  acknowledge(p.me, COMBINE, answers.inlets);
+    sum_outputs<FORMAT, Mover>(p, outputs, terms, poisoned);
+  } while (MAY_PULL && !poisoned && (poisoned = lease.was_broken(p.me, outputs)));
+  return_credit(p.me, COMBINE, outputs.recv);
 }
 
 }  // namespace ll_ep

@@ -9,7 +9,7 @@ struct CombineMode {
   u8 fp8;
   u8 input;  // 0, or 1 + the slot of the combine input that y is
 
-  DEVICE u64 stride() const { return fp8 ? wire(FP8).stride : wire(PLAIN).stride; }
+  DEVICE u64 stride() const { return fp8 ? row_layout(FP8).stride : row_layout(PLAIN).stride; }
 
   // Ranks must agree on all but the input.
   DEVICE u32 tag(u32 serial) const {
@@ -30,17 +30,17 @@ struct CombineSend {
 };
 
 // The answers of one writer begin here, each mode.stride() after the last.
-DEVICE u8* returns_of(u8* token_heap, int writer, u32 epoch) {
-  return at(token_heap, heap::RETURNS, epoch % 2, returns_part(writer));
+DEVICE u8* combine_inbox_of(u8* token_heap, int writer, u32 epoch) {
+  return at(token_heap, heap::COMBINE_INBOX, epoch % 2, inbox_part(writer));
 }
 
 DEVICE u32* input_rows_of(u8* token_heap, int writer, u32 epoch) {
-  return at<u32>(token_heap, heap::INPUT_ROWS, epoch % 2, returns_part(writer));
+  return at<u32>(token_heap, heap::INPUT_ROWS, epoch % 2, inbox_part(writer));
 }
 
 // A block's view of where the answers go, in shared memory.
-struct Returns {
-  Outlets outlets;
+struct OutputTargets {
+  SendState send;
   u8* rows[WORLD];  // null if the peer gets no rows
   u32* row_numbers[WORLD];
 
@@ -51,14 +51,14 @@ struct Returns {
       serial = *at<u32>(p.plan, plan::SERIAL);
       first_places[peer / LEAST_THREADS] = *at<u32>(p.plan, plan::FIRST_PLACES, peer);
     });
-    open_outlets(me, COMBINE, outlets, [&](int peer, u32 epoch) {
+    wait_for_credit(me, COMBINE, send, [&](int peer, u32 epoch) {
       const u32 first = first_places[peer / LEAST_THREADS];
-      u8* peer_heap = outlets.heaps[peer];
+      u8* peer_heap = send.heaps[peer];
       rows[peer] =
-          STAGED && outlets.staged[peer] ? staging(me, heap::STAGED_RETURNS, peer) : nullptr;
+          HAS_PUT_PEERS && send.staged[peer] ? staging(me, heap::STAGED_OUTPUTS, peer) : nullptr;
       if (!peer_heap) return;
       if (!p.mode.input)
-        rows[peer] = returns_of(peer_heap, me.index, epoch) + first * p.mode.stride();
+        rows[peer] = combine_inbox_of(peer_heap, me.index, epoch) + first * p.mode.stride();
       row_numbers[peer] = input_rows_of(peer_heap, me.index, epoch) + first;
       if (block() == 0) set_tag(peer_heap, me, COMBINE, epoch, p.mode.tag(serial));
     });
@@ -75,7 +75,7 @@ DEVICE PlannedRow planned_row(const CombineSend& p, u32 listed) {
 
 // One piece of one answer: a row of y, or if SUMMING the weighted sum of a token's rows.
 template <Format FORMAT, bool SUMMING>
-struct ReturningPiece {
+struct OutputPiece {
   using Mover = Choose<FORMAT == FP8, RowQuantizer<FP8>, RowCopy<ROW_BYTES, SUMMING ? 2 : 8>>;
   static constexpr u32 PIECES = Mover::PIECES;
   Mover mover;
@@ -107,51 +107,51 @@ struct ReturningPiece {
 
 // Returns how many blocks had rows. The others stay silent, which spares the peers their atomics.
 template <Format FORMAT, bool SUMMING>
-DEVICE int carry_answers(const CombineSend& p, const Returns& returns, u32 answers) {
-  using Piece = ReturningPiece<FORMAT, SUMMING>;
+DEVICE int send_outputs(const CombineSend& p, const OutputTargets& targets, u32 outputs) {
+  using Piece = OutputPiece<FORMAT, SUMMING>;
   Piece piece;
   PieceCursor<Piece::PIECES> cursor;
   piece.look_up(p, cursor.row);
-  if (cursor.row < answers) piece.load(p, cursor.piece);
+  if (cursor.row < outputs) piece.load(p, cursor.piece);
   sync_block();  // the outlets are open
-  while (cursor.row < answers) {
+  while (cursor.row < outputs) {
     const Address answer = piece.planned.answer;
     const int current = cursor.piece;
     cursor.advance();
     piece.look_up(p, cursor.row);
     piece.mover.encode(1);
-    if (u8* rows = returns.rows[rank_in(answer)]) {
-      u8* row = rows + u64(place_in(answer)) * wire(FORMAT).stride;
-      piece.mover.store(row, row + wire(FORMAT).scales_at, current);
+    if (u8* rows = targets.rows[rank_in(answer)]) {
+      u8* row = rows + u64(place_in(answer)) * row_layout(FORMAT).stride;
+      piece.mover.store(row, row + row_layout(FORMAT).scales_at, current);
     }
-    if (cursor.row < answers) piece.load(p, cursor.piece);
+    if (cursor.row < outputs) piece.load(p, cursor.piece);
   }
-  return lesser<u64>(blocks(), greater<u64>(u64(answers) * Piece::PIECES, 1));
+  return lesser<u64>(blocks(), greater<u64>(u64(outputs) * Piece::PIECES, 1));
 }
 
 // Tells the mapped peers which rows of the input to read. By rank they know already.
-DEVICE void point_to_answers(const CombineSend& p, const Returns& returns, u32 answers) {
+DEVICE void send_row_numbers(const CombineSend& p, const OutputTargets& targets, u32 outputs) {
   u32 listed = block() * threads() + thread();
   PlannedRow planned = planned_row(p, listed);
   sync_block();  // the outlets are open
-  for (; listed < answers; listed += grid_threads(), planned = planned_row(p, listed)) {
+  for (; listed < outputs; listed += grid_threads(), planned = planned_row(p, listed)) {
     const int peer = rank_in(planned.answer);
-    if (returns.outlets.heaps[peer])
-      returns.row_numbers[peer][place_in(planned.answer)] = planned.row;
+    if (targets.send.heaps[peer]) targets.row_numbers[peer][place_in(planned.answer)] = planned.row;
   }
 }
 
 template <Format FORMAT, bool SUMMING>
-DEVICE void send_answers(const CombineSend& p) {
-  SHARED Returns returns;
-  await_earlier_kernels();
+DEVICE void combine_send(const CombineSend& p) {
+  SHARED OutputTargets targets;
+  wait_for_earlier_kernels();
 
-  const u32 answers = *at<u32>(p.plan, plan::STARTS, p.mode.listing, WORLD);
-  returns.open(p);
+  const u32 outputs = *at<u32>(p.plan, plan::STARTS, p.mode.listing, WORLD);
+  targets.open(p);
   const bool pulled = IN_PLACE && FORMAT == PLAIN && !SUMMING && p.mode.input;
-  if (pulled && !p.mode.by_rank) point_to_answers(p, returns, answers);
-  const int carriers = !pulled || STAGED ? carry_answers<FORMAT, SUMMING>(p, returns, answers) : 0;
-  announce(p.me, COMBINE, returns.outlets, pulled ? blocks() : carriers);
+  if (pulled && !p.mode.by_rank) send_row_numbers(p, targets, outputs);
+  const int copy_blocks =
+      !pulled || HAS_PUT_PEERS ? send_outputs<FORMAT, SUMMING>(p, targets, outputs) : 0;
+  signal_arrival(p.me, COMBINE, targets.send, pulled ? blocks() : copy_blocks);
 }
 
 }  // namespace ll_ep

@@ -15,15 +15,15 @@ DEVICE bool has_other_shape(u8* manifest) {
 }
 
 // In shared memory.
-struct Delivery {
-  Inlets inlets;
+struct Manifests {
+  RecvState recv;
   u32 starts[2][WORLD + 1];  // of each source in the list of all entries, and of all tokens
 
   // Includes a barrier.
   DEVICE void await(const Rank& me) {
-    await_inlets(me, DISPATCH, inlets, [&](int peer, u32 epoch, u32 tag) {
+    wait_for_arrivals(me, DISPATCH, recv, [&](int peer, u32 epoch, u32 tag) {
       if (tag != ABSENT && has_other_shape(at(me.heap, heap::MANIFESTS, epoch % 2, peer))) {
-        inlets.tags[peer] = sizes_tag(0, 0);  // its entries would lead anywhere
+        recv.tags[peer] = sizes_tag(0, 0);  // its entries would lead anywhere
       }
     });
     WORLD > WAVE ? sync_block() : sync_wave();
@@ -36,22 +36,21 @@ struct Delivery {
     sync_block();
   }
 
-  DEVICE u32 size(int source, int listing) const { return size_in(inlets.tags[source], listing); }
+  DEVICE u32 size(int source, int listing) const { return size_in(recv.tags[source], listing); }
 
   DEVICE u8* manifest_of(const Rank& me, int source) const {
-    return at(me.heap, heap::MANIFESTS, inlets.epoch % 2, source);
+    return at(me.heap, heap::MANIFESTS, recv.epoch % 2, source);
   }
 
-  DEVICE BoundTokens bound(const Rank& me, int source, int token) const {
+  DEVICE TokenBitmap bound(const Rank& me, int source, int token) const {
     if (size(source, BY_TOKEN) == 0) return {};
-    return *at<BoundTokens>(manifest_of(me, source), manifest::BOUND, token / 32);
+    return *at<TokenBitmap>(manifest_of(me, source), manifest::BOUND, token / 32);
   }
 
   // Rows from an unmapped peer are packed; the others lie at their token's index.
   DEVICE const u8* inbox_row(const Rank& me, int source, int token, u64 stride) const {
-    const u32 index =
-        is_mapped(inlets.links[source]) ? token : bound(me, source, token).index(token);
-    return at(me.heap, heap::INBOX, inlets.epoch % 2, source) + index * stride;
+    const u32 index = is_mapped(recv.peers[source]) ? token : bound(me, source, token).index(token);
+    return at(me.heap, heap::DISPATCH_INBOX, recv.epoch % 2, source) + index * stride;
   }
 
   DEVICE u32 first_entry(const Rank& me, int source, int expert) const {

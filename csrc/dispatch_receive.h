@@ -17,22 +17,22 @@ struct DispatchReceive {
   u32 rows;  // of each expert, or of all if they are packed
   u32 alignment;
   Signature signature;
-  int await_readers;
+  int wait_for_readers;
 };
 
 // Scales lie as GEMMs read them: 32-bit ones in columns, 8-bit ones in tiles of 128 rows by 4.
 template <Format FORMAT>
 DEVICE u64 scale_word_index(u64 plane, u64 rows, u64 row, u32 word) {
-  constexpr u64 WORDS = wire(FORMAT).scale_words();
+  constexpr u64 WORDS = row_layout(FORMAT).scale_words();
   if constexpr (FORMAT != MXFP8 && FORMAT != NVFP4) return (plane * WORDS + word) * rows + row;
   const u64 tile = plane * ceil_div(rows, 128) + row / 128;
   return (tile * WORDS + word) * 128 + row % 32 * 4 + row % 128 / 32;
 }
 
 // Enters a token in the plan's list of tokens, and returns its place there.
-DEVICE u32 record_token(const DispatchReceive& p, const Delivery& delivery, int source, int token,
-                        BoundTokens bound) {
-  const u32 index = bound.index(token), listed = delivery.starts[BY_TOKEN][source] + index;
+DEVICE u32 record_token(const DispatchReceive& p, const Manifests& manifests, int source, int token,
+                        TokenBitmap bound) {
+  const u32 index = bound.index(token), listed = manifests.starts[BY_TOKEN][source] + index;
   *at<PlannedRow>(p.plan, plan::TOKENS, listed) = {u32(source * MAX_TOKENS + token),
                                                    address_of(source, index)};
   return listed;
@@ -57,36 +57,36 @@ DEVICE float mean_weight(WaveArray<Route, TOP_K>& routes, int expert) {
 
 // `firsts` holds each expert's first row if the result is packed.
 template <Format FORMAT>
-DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
+DEVICE void unpack_by_expert(const DispatchReceive& p, const Manifests& manifests,
                              const u32* firsts) {
-  constexpr Wire WIRE = wire(FORMAT);
+  constexpr RowLayout ROW = row_layout(FORMAT);
   ScaledCopy<FORMAT, 8> mover;
   const Rank& me = p.me;
-  each_piece<mover.PIECES>(delivery.starts[BY_ENTRY][WORLD], [&](u32 listed, int piece) {
-    const int source = delivery.source_of(listed);
-    const u32 index = listed - delivery.starts[BY_ENTRY][source];
-    const u32 entry = *at<u32>(delivery.manifest_of(me, source), manifest::ENTRIES, index);
+  each_piece<mover.PIECES>(manifests.starts[BY_ENTRY][WORLD], [&](u32 listed, int piece) {
+    const int source = manifests.source_of(listed);
+    const u32 index = listed - manifests.starts[BY_ENTRY][source];
+    const u32 entry = *at<u32>(manifests.manifest_of(me, source), manifest::ENTRIES, index);
     const int expert = expert_in(entry), token = token_in(entry);
-    const u8* from = delivery.inbox_row(me, source, token, WIRE.token_stride);
-    mover.load(from, from + WIRE.scales_at, piece);
+    const u8* from = manifests.inbox_row(me, source, token, ROW.token_stride);
+    mover.load(from, from + ROW.scales_at, piece);
     WaveArray<Route, TOP_K> routes = {};
-    BoundTokens bound = {};
+    TokenBitmap bound = {};
     if (piece == 0) {
-      routes.each([&](int k, Route& route) { route = ((const Route*)(from + WIRE.routes_at))[k]; });
-      bound = delivery.bound(me, source, token);
+      routes.each([&](int k, Route& route) { route = ((const Route*)(from + ROW.routes_at))[k]; });
+      bound = manifests.bound(me, source, token);
     }
 
-    const u32 first_entry = delivery.first_entry(me, source, expert);
-    const u32 place = delivery.rows_before(me, source, expert) + index - first_entry;
+    const u32 first_entry = manifests.first_entry(me, source, expert);
+    const u32 place = manifests.rows_before(me, source, expert) + index - first_entry;
     const u32 plane = firsts ? 0 : expert, row = firsts ? firsts[expert] + place : place;
     const u32 result_row = plane * p.rows + row;
-    mover.data.store(p.x + u64(result_row) * WIRE.data_bytes, nullptr, piece);
+    mover.data.store(p.x + u64(result_row) * ROW.data_bytes, nullptr, piece);
     mover.each_word(piece, [&](int word, u32 bits) {
       p.scales[scale_word_index<FORMAT>(plane, p.rows, row, word)] = bits;
     });
     if (piece != 0) return;
     // For a combine that sums here first, each row enters itself among its token's terms.
-    const u32 listed_token = record_token(p, delivery, source, token, bound);
+    const u32 listed_token = record_token(p, manifests, source, token, bound);
     routes.each([&](int k, Route route) {
       if (route.target >= 0 && route.target != expert) return;
       *at<Route>(p.plan, plan::TERMS, listed_token, k) = {route.target < 0 ? -1 : int(result_row),
@@ -103,24 +103,24 @@ DEVICE void unpack_by_expert(const DispatchReceive& p, const Delivery& delivery,
 
 // Copies the rows that their senders could not store in place.
 template <Format FORMAT>
-DEVICE void unpack_by_rank(const DispatchReceive& p, const Delivery& delivery) {
-  constexpr Wire WIRE = wire(FORMAT);
+DEVICE void unpack_by_rank(const DispatchReceive& p, const Manifests& manifests) {
+  constexpr RowLayout ROW = row_layout(FORMAT);
   ScaledCopy<FORMAT, 4> mover;
   each_piece<mover.PIECES>(CAPACITY, [&](u64 row, int piece) {
     const int source = row / MAX_TOKENS, token = row % MAX_TOKENS;
-    if (p.signature.slot && is_mapped(delivery.inlets.links[source])) return;
-    if (!delivery.bound(p.me, source, token).has(token)) return;
-    const u8* from = delivery.inbox_row(p.me, source, token, WIRE.token_stride);
-    mover.load(from, from + WIRE.scales_at, piece);
-    mover.store(p.x + row * WIRE.scales_at, (u8*)(p.scales + row * WIRE.scale_words()), piece);
+    if (p.signature.slot && is_mapped(manifests.recv.peers[source])) return;
+    if (!manifests.bound(p.me, source, token).has(token)) return;
+    const u8* from = manifests.inbox_row(p.me, source, token, ROW.token_stride);
+    mover.load(from, from + ROW.scales_at, piece);
+    mover.store(p.x + row * ROW.scales_at, (u8*)(p.scales + row * ROW.scale_words()), piece);
   });
 }
 
 // Every block works out for itself where each expert begins. Includes barriers.
-DEVICE void pack_experts(const DispatchReceive& p, const Delivery& delivery, u32* firsts) {
+DEVICE void pack_experts(const DispatchReceive& p, const Manifests& manifests, u32* firsts) {
   const int experts = experts_on(p.me.index);
   for (int expert = wave(); expert < experts; expert += waves()) {
-    const u32 rows = delivery.rows_before(p.me, WORLD, expert);
+    const u32 rows = manifests.rows_before(p.me, WORLD, expert);
     if (lane() == 0) firsts[expert + 1] = (rows + p.alignment - 1) & -p.alignment;
   }
   sync_block();
@@ -133,27 +133,27 @@ DEVICE void pack_experts(const DispatchReceive& p, const Delivery& delivery, u32
 }
 
 // DeepEP's handle says where each source's rows begin, and how many there are.
-DEVICE void record_ranges(const DispatchReceive& p, const Delivery& delivery, int expert) {
+DEVICE void record_ranges(const DispatchReceive& p, const Manifests& manifests, int expert) {
   u32 earlier = 0;
   for (int first = 0; first < WORLD; first += WAVE) {
     const int source = first + lane();
-    const u32 rows = source < WORLD ? delivery.rows_for(p.me, source, expert) : 0;
+    const u32 rows = source < WORLD ? manifests.rows_for(p.me, source, expert) : 0;
     const u64 begin = earlier + sum_up_to_lane<WORLD>(rows) - rows;
     if (source < WORLD) *at<u64>(p.plan, plan::RANGES, expert, source) = begin << 32 | rows;
     if (WORLD > WAVE) earlier += wave_sum(rows);
   }
 }
 
-DEVICE void count_rows(const DispatchReceive& p, const Delivery& delivery, const u32* firsts) {
+DEVICE void count_rows(const DispatchReceive& p, const Manifests& manifests, const u32* firsts) {
   for (int expert = spare_thread() / WAVE; expert < experts_on(p.me.index);
        expert += grid_threads() / WAVE) {
-    const u32 rows = delivery.rows_before(p.me, WORLD, expert);
+    const u32 rows = manifests.rows_before(p.me, WORLD, expert);
     if (lane() == 0) {
       *at<u32>(p.plan, plan::COUNTS, expert) = rows;
       add_to_flag(at<u64>(p.me.heap, heap::EXPERT_TOKENS, expert), u64(rows));
       if (firsts) *at<u32>(p.plan, plan::OFFSETS, expert) = firsts[expert + 1];
     }
-    if (DEEP_EP) record_ranges(p, delivery, expert);
+    if (DEEP_EP) record_ranges(p, manifests, expert);
     if (!firsts) continue;
     ROLLED
     for (u32 row = firsts[expert] + lane(); row < firsts[expert + 1]; row += WAVE) {
@@ -164,30 +164,30 @@ DEVICE void count_rows(const DispatchReceive& p, const Delivery& delivery, const
 
 // Fills in the ids and the weights of a result by rank.
 template <Format FORMAT>
-DEVICE void unpack_routes(const DispatchReceive& p, const Delivery& delivery) {
-  constexpr Wire WIRE = wire(FORMAT);
+DEVICE void unpack_routes(const DispatchReceive& p, const Manifests& manifests) {
+  constexpr RowLayout ROW = row_layout(FORMAT);
   ROLLED
   for (u32 choice = wave() * blocks() * WAVE + block() * WAVE + lane(); choice < CAPACITY * TOP_K;
        choice += grid_threads()) {
     const int source = choice / TOP_K / MAX_TOKENS, token = choice / TOP_K % MAX_TOKENS;
-    const BoundTokens bound = delivery.bound(p.me, source, token);
+    const TokenBitmap bound = manifests.bound(p.me, source, token);
     // Loaded before it is known to be wanted, so that both loads are in flight together.
-    const u8* row = delivery.inbox_row(p.me, source, token, WIRE.token_stride);
-    const Route route = ((const Route*)(row + WIRE.routes_at))[choice % TOP_K];
+    const u8* row = manifests.inbox_row(p.me, source, token, ROW.token_stride);
+    const Route route = ((const Route*)(row + ROW.routes_at))[choice % TOP_K];
     const bool here = bound.has(token) & (u32(route.target) < experts_on(p.me.index));
     p.ids[choice] = here ? route.target : -1;
     p.weights[choice] = here ? route.weight : 0;
-    if (choice % TOP_K == 0 && bound.has(token)) record_token(p, delivery, source, token, bound);
+    if (choice % TOP_K == 0 && bound.has(token)) record_token(p, manifests, source, token, bound);
   }
 }
 
 // Rows that were sent another way make no sense here, so then nothing is answered and all is NaN.
-DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
-  u32 spoilt = 0;
+DEVICE void record_call(const DispatchReceive& p, const Manifests& manifests) {
+  u32 poisoned = 0;
   for (int peer = lane(); peer < WORLD; peer += WAVE) {
-    u8* manifest = delivery.manifest_of(p.me, peer);
+    u8* manifest = manifests.manifest_of(p.me, peer);
     u32* note = at<u32>(p.plan, plan::NOTES, peer);
-    if (delivery.inlets.tags[peer] == ABSENT) {
+    if (manifests.recv.tags[peer] == ABSENT) {
       *note = 0;
       continue;
     }
@@ -198,38 +198,39 @@ DEVICE void record_call(const DispatchReceive& p, const Delivery& delivery) {
     *note = noted;
     if (!other_shape && !difference) continue;
     report_mismatch(p.me, other_shape ? SHAPE : difference & 0xff ? DISPATCH_QUANT : LAYOUT, peer);
-    spoilt = 1;
+    poisoned = 1;
   }
-  spoilt = wave_or(spoilt);
+  poisoned = wave_or(poisoned);
   for (int peer = lane(); peer <= WORLD; peer += WAVE) {
     for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
-      *at<u32>(p.plan, plan::STARTS, listing, peer) = spoilt ? 0 : delivery.starts[listing][peer];
+      *at<u32>(p.plan, plan::STARTS, listing, peer) =
+          poisoned ? 0 : manifests.starts[listing][peer];
     }
   }
   if (lane() != 0) return;
-  *at<u32>(p.plan, plan::SPOILT) = spoilt;
+  *at<u32>(p.plan, plan::POISONED) = poisoned;
   // The other serial warns any peer that has not seen the mismatch for itself.
-  *at<u32>(p.plan, plan::SERIAL) = spoilt ? ~delivery.inlets.epoch : delivery.inlets.epoch;
+  *at<u32>(p.plan, plan::SERIAL) = poisoned ? ~manifests.recv.epoch : manifests.recv.epoch;
 }
 
 DEVICE void dispatch_receive(const DispatchReceive& p) {
-  SHARED Delivery delivery;
+  SHARED Manifests manifests;
   SHARED u32 packed_firsts[LOCAL_EXPERTS + 1];
-  await_earlier_kernels();
+  wait_for_earlier_kernels();
 
-  delivery.await(p.me);
+  manifests.await(p.me);
   const u32* firsts = p.layout == PACKED_LAYOUT ? packed_firsts : nullptr;
-  if (firsts) pack_experts(p, delivery, packed_firsts);
+  if (firsts) pack_experts(p, manifests, packed_firsts);
   with_format(p.signature.format, [&](auto tag) {
     constexpr Format FORMAT = decltype(tag)::VALUE;
-    if (p.layout != RANK_LAYOUT) return unpack_by_expert<FORMAT>(p, delivery, firsts);
-    if (STAGED || !p.signature.slot) unpack_by_rank<FORMAT>(p, delivery);
-    unpack_routes<FORMAT>(p, delivery);
+    if (p.layout != RANK_LAYOUT) return unpack_by_expert<FORMAT>(p, manifests, firsts);
+    if (HAS_PUT_PEERS || !p.signature.slot) unpack_by_rank<FORMAT>(p, manifests);
+    unpack_routes<FORMAT>(p, manifests);
   });
-  count_rows(p, delivery, firsts);
-  if (block() == blocks() / 2 && wave() == waves() / 2) record_call(p, delivery);
-  if (IN_PLACE && p.await_readers && block() == blocks() / 3) await_readers(p.me);
-  acknowledge(p.me, DISPATCH, delivery.inlets);
+  count_rows(p, manifests, firsts);
+  if (block() == blocks() / 2 && wave() == waves() / 2) record_call(p, manifests);
+  if (IN_PLACE && p.wait_for_readers && block() == blocks() / 3) wait_for_readers(p.me);
+  return_credit(p.me, DISPATCH, manifests.recv);
 }
 
 }  // namespace ll_ep

@@ -60,22 +60,22 @@ DEVICE void record_choices(const DispatchSend& p) {
   alert_host(p.me);
 }
 
-DEVICE void send_manifest(const DispatchSend& p, int peer, const Outlets& outlets, Sorter& sorter) {
+DEVICE void send_manifest(const DispatchSend& p, int peer, const SendState& send, Sorter& sorter) {
   const auto locate = [&]() -> u8* {
-    if (STAGED && outlets.staged[peer]) return staging(p.me, heap::STAGED_MANIFESTS, peer);
-    if (!outlets.heaps[peer]) return nullptr;
-    return at(outlets.heaps[peer], heap::MANIFESTS, outlets.epoch % 2, p.me.index);
+    if (HAS_PUT_PEERS && send.staged[peer]) return staging(p.me, heap::STAGED_MANIFESTS, peer);
+    if (!send.heaps[peer]) return nullptr;
+    return at(send.heaps[peer], heap::MANIFESTS, send.epoch % 2, p.me.index);
   };
   const u32 tag = sorter.write_manifest(p.routes, peer, p.signature.bits(), p.note, p.plan, locate);
   if (thread() != threads() / 4) return;
-  if (STAGED) *at<u32>(p.me.heap, heap::STAGED_TAGS, peer) = tag;
-  if (outlets.heaps[peer]) set_tag(outlets.heaps[peer], p.me, DISPATCH, outlets.epoch, tag);
+  if (HAS_PUT_PEERS) *at<u32>(p.me.heap, heap::STAGED_TAGS, peer) = tag;
+  if (send.heaps[peer]) set_tag(send.heaps[peer], p.me, DISPATCH, send.epoch, tag);
 }
 
 // One piece of one token, on its way through a wave.
 template <Format FORMAT, bool QUANTIZING>
-struct OutgoingPiece {
-  static constexpr Wire WIRE = wire(FORMAT);
+struct TokenPiece {
+  static constexpr RowLayout ROW = row_layout(FORMAT);
   using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, 2>>;
   static constexpr u32 PIECES = Mover::PIECES;
   Mover mover;
@@ -87,7 +87,7 @@ struct OutgoingPiece {
     if constexpr (QUANTIZING) {
       mover.load(p.x + token * ROW_BYTES, item % PIECES);
     } else {
-      mover.load(p.x + token * WIRE.data_bytes, p.scales + token * WIRE.scale_bytes, item % PIECES);
+      mover.load(p.x + token * ROW.data_bytes, p.scales + token * ROW.scale_bytes, item % PIECES);
     }
     ids.each([&](int k, i64& id) {
       id = p.routes.given_id(token * TOP_K + k);
@@ -109,26 +109,26 @@ struct OutgoingPiece {
     experts.each([&](int k, u32 expert) {
       const u32 local = expert - first_expert(peer);
       const bool there = local < experts_on(peer);
-      ((Route*)(row + WIRE.routes_at))[k] =
+      ((Route*)(row + ROW.routes_at))[k] =
           there ? Route{int(local), weights.mine[k / WAVE]} : Route{-1, 0};
     });
   }
 
   // An unmapped peer's rows are packed, to travel in one message.
   static DEVICE u8* staged_row(const Rank& me, int peer, int token) {
-    const u32 index = at<BoundTokens>(me.heap, heap::STAGED_BOUND, peer, token / 32)->index(token);
-    return staging(me, heap::STAGED_TOKENS, peer) + u64(index) * WIRE.token_stride;
+    const u32 index = at<TokenBitmap>(me.heap, heap::STAGED_BOUND, peer, token / 32)->index(token);
+    return staging(me, heap::STAGED_TOKENS, peer) + u64(index) * ROW.token_stride;
   }
 
-  DEVICE void store(const DispatchSend& p, const Outlets& outlets, u32 item) {
+  DEVICE void store(const DispatchSend& p, const SendState& send, u32 item) {
     const int token = item / PIECES, piece = item % PIECES;
     const u64 inbox =
-        offset_in(heap::INBOX, outlets.epoch % 2, p.me.index) + u64(token) * WIRE.token_stride;
-    u64 data = inbox, scales = inbox + WIRE.scales_at;
+        offset_in(heap::DISPATCH_INBOX, send.epoch % 2, p.me.index) + u64(token) * ROW.token_stride;
+    u64 data = inbox, scales = inbox + ROW.scales_at;
     if (IN_PLACE && p.in_place.data) {
       const u64 row = p.me.index * MAX_TOKENS + token;
-      data = p.in_place.data + row * WIRE.scales_at;
-      scales = p.in_place.scales + row * 4 * WIRE.scale_words();
+      data = p.in_place.data + row * ROW.scales_at;
+      scales = p.in_place.scales + row * 4 * ROW.scale_words();
     }
     mover.encode(FORMAT == NVFP4 && p.global_scale ? *p.global_scale : 1.0f);
     WaveArray<u32, TOP_K> experts;
@@ -137,12 +137,12 @@ struct OutgoingPiece {
       ROLLED
       for (u32 ranks = destinations(experts, first); ranks; ranks &= ranks - 1) {
         const int peer = first + lowest_bit(ranks);
-        if (u8* peer_heap = outlets.heaps[peer]) {
+        if (u8* peer_heap = send.heaps[peer]) {
           mover.store(peer_heap + data, peer_heap + scales, piece);
           if (piece == 0) store_routes(peer_heap + inbox, experts, peer);
-        } else if (STAGED && outlets.staged[peer]) {
+        } else if (HAS_PUT_PEERS && send.staged[peer]) {
           u8* row = staged_row(p.me, peer, token);
-          mover.store(row, row + WIRE.scales_at, piece);
+          mover.store(row, row + ROW.scales_at, piece);
           if (piece == 0) store_routes(row, experts, peer);
         }
       }
@@ -151,50 +151,51 @@ struct OutgoingPiece {
 };
 
 template <class Piece>
-DEVICE void carry_tokens(const DispatchSend& p, const Outlets& outlets, int first_carrier) {
-  const u32 carriers = blocks() - first_carrier, items = p.routes.tokens * Piece::PIECES;
-  u32 item = wave() * carriers + block() - first_carrier;
+DEVICE void send_tokens(const DispatchSend& p, const SendState& send, int first_copy_block) {
+  const u32 copy_blocks = blocks() - first_copy_block, items = p.routes.tokens * Piece::PIECES;
+  u32 item = wave() * copy_blocks + block() - first_copy_block;
   Piece piece;
   if (item < items) piece.load(p, item);
   sync_block();  // the outlets are open
   while (item < items) {
-    piece.store(p, outlets, item);
-    item += waves() * carriers;
+    piece.store(p, send, item);
+    item += waves() * copy_blocks;
     if (item < items) piece.load(p, item);
   }
 }
 
 DEVICE void dispatch_send(const DispatchSend& p) {
-  SHARED Outlets outlets;
+  SHARED SendState send;
   SHARED Sorter sorter;
   // Clerks sort or record, and carriers move rows. In a small grid every block does both.
-  constexpr int CLERKS = WORLD + 1;
-  const int enough_carriers = lesser(ceil_div(p.routes.tokens * ROW_BYTES, 4096), 3 * CLERKS);
-  const int first_carrier = blocks() >= CLERKS + enough_carriers ? CLERKS : 0;
+  constexpr int ROUTING_BLOCKS = WORLD + 1;
+  const int enough_copy_blocks =
+      lesser(ceil_div(p.routes.tokens * ROW_BYTES, 4096), 3 * ROUTING_BLOCKS);
+  const int first_copy_block = blocks() >= ROUTING_BLOCKS + enough_copy_blocks ? ROUTING_BLOCKS : 0;
   if (block() < WORLD) sorter.clear();
-  await_earlier_kernels();
+  wait_for_earlier_kernels();
 
-  if (block() < CLERKS && thread() < p.routes.choices())
+  if (block() < ROUTING_BLOCKS && thread() < p.routes.choices())
     prefetch(p.routes.ids + thread() * p.routes.id_bytes);
-  open_outlets(p.me, DISPATCH, outlets, [](int, u32) {});
-  for (int job = block(); job < CLERKS; job += blocks()) {
+  wait_for_credit(p.me, DISPATCH, send, [](int, u32) {});
+  for (int job = block(); job < ROUTING_BLOCKS; job += blocks()) {
     if (job == WORLD) {
       record_choices(p);
     } else {
       if (job != block()) sync_block(), sorter.clear();
-      send_manifest(p, job, outlets, sorter);
+      send_manifest(p, job, send, sorter);
     }
   }
-  if (block() >= first_carrier) {
+  if (block() >= first_copy_block) {
     with_format(p.signature.format, [&](auto tag) {
       constexpr Format FORMAT = decltype(tag)::VALUE;
       if constexpr (FORMAT != PLAIN) {
-        if (!p.scales) return carry_tokens<OutgoingPiece<FORMAT, true>>(p, outlets, first_carrier);
+        if (!p.scales) return send_tokens<TokenPiece<FORMAT, true>>(p, send, first_copy_block);
       }
-      carry_tokens<OutgoingPiece<FORMAT, false>>(p, outlets, first_carrier);
+      send_tokens<TokenPiece<FORMAT, false>>(p, send, first_copy_block);
     });
   }
-  announce(p.me, DISPATCH, outlets, blocks());
+  signal_arrival(p.me, DISPATCH, send, blocks());
 }
 
 }  // namespace ll_ep

@@ -29,17 +29,17 @@
 // The forms of combine are kernels of their own: in one, they would spill each other's registers.
 KERNEL(dispatch_send, DispatchSend, dispatch_send)
 KERNEL(dispatch_receive, DispatchReceive, dispatch_receive)
-KERNEL(combine_send, CombineSend, send_answers<ll_ep::PLAIN, false>)
-KERNEL(combine_send_fp8, CombineSend, send_answers<ll_ep::FP8, false>)
-KERNEL(combine_send_sums, CombineSend, send_answers<ll_ep::PLAIN, true>)
-KERNEL(combine_send_sums_fp8, CombineSend, send_answers<ll_ep::FP8, true>)
-KERNEL(combine_receive, CombineReceive, receive_answers<ll_ep::PLAIN, 16>)
-KERNEL(combine_receive_few, CombineReceive, receive_answers<ll_ep::PLAIN, 8>)
-KERNEL(combine_receive_fp8, CombineReceive, receive_answers<ll_ep::FP8, 16>)
-KERNEL(combine_await_readers, Rank, only_await_readers)
+KERNEL(combine_send, CombineSend, combine_send<ll_ep::PLAIN, false>)
+KERNEL(combine_send_fp8, CombineSend, combine_send<ll_ep::FP8, false>)
+KERNEL(combine_send_sums, CombineSend, combine_send<ll_ep::PLAIN, true>)
+KERNEL(combine_send_sums_fp8, CombineSend, combine_send<ll_ep::FP8, true>)
+KERNEL(combine_receive, CombineReceive, combine_receive<ll_ep::PLAIN, 16>)
+KERNEL(combine_receive_few, CombineReceive, combine_receive<ll_ep::PLAIN, 8>)
+KERNEL(combine_receive_fp8, CombineReceive, combine_receive<ll_ep::FP8, 16>)
+KERNEL(combine_await_readers, Rank, only_wait_for_readers)
 KERNEL(delay, Delay, delay)
 
-#if LL_EP_STAGED
+#if LL_EP_HAS_PUT_PEERS
 KERNEL(prepare_staging, Prepare, prepare_staging)
 KERNEL(dispatch_put, DispatchPut, dispatch_put)
 KERNEL(combine_put, CombineSend, combine_put)

@@ -14,7 +14,7 @@ DEVICE int expert_in(u32 entry) { return entry >> 16; }
 DEVICE int token_in(u32 entry) { return entry & 0xffff; }
 
 // Which of 32 tokens are bound for a destination, and how many earlier ones are.
-struct alignas(8) BoundTokens {
+struct alignas(8) TokenBitmap {
   u32 bits, earlier;
 
   DEVICE bool has(u32 token) const { return bits >> token % 32 & 1; }
@@ -61,9 +61,9 @@ struct Sorter {
     return count;
   }
 
-  DEVICE BoundTokens bound_word(int word) const { return {bound[word], bound_starts[word]}; }
+  DEVICE TokenBitmap bound_word(int word) const { return {bound[word], bound_starts[word]}; }
 
-  DEVICE void write_bound_tokens(BoundTokens* out) const {
+  DEVICE void write_bound_tokens(TokenBitmap* out) const {
     ROLLED
     for (int word = threads() - 1 - thread(); word < WORDS; word += threads())
       out[word] = bound_word(word);
@@ -129,7 +129,7 @@ struct Sorter {
       entries = starts[size];
     }
     if (u8* out = locate()) {
-      write_bound_tokens(at<BoundTokens>(out, manifest::BOUND));
+      write_bound_tokens(at<TokenBitmap>(out, manifest::BOUND));
       if (thread() == threads() / 2) {
         *at<u32>(out, manifest::FIRST_PLACE) = first_place;
         *at<u32>(out, manifest::SIGNATURE, OF_CALL) = signature;

@@ -20,7 +20,7 @@ struct Rank {
   int index;
 };
 
-DEVICE bool is_mapped(const Peer& peer) { return !STAGED || peer.mapped; }
+DEVICE bool is_mapped(const Peer& peer) { return !HAS_PUT_PEERS || peer.mapped; }
 
 // Experts lie in consecutive runs, and the first ranks hold one more than the rest.
 constexpr int SHORT_RUN = EXPERTS / WORLD, LONG_RUNS = EXPERTS % WORLD;
@@ -42,7 +42,7 @@ DEVICE int rank_in(Address address) { return address >> 20; }
 DEVICE int place_in(Address address) { return address & 0xfffff; }
 
 // With masking, each writer has return rows of its own.
-DEVICE int returns_part(int writer) { return MASKING ? writer : 0; }
+DEVICE int inbox_part(int writer) { return MASKING ? writer : 0; }
 
 // A rank stages nothing for itself.
 DEVICE u8* staging(const Rank& me, Region region, int peer) {

@@ -10,8 +10,8 @@ DEVICE bool is_evicted(const Rank& me, int peer) {
   return load_flag(at<u64>(me.heap, heap::EVICTED_BY, peer)) != 0;
 }
 
-DEVICE void evict(const Rank& me, const Peer& link) {
-  u64* flag = at<u64>(link.heap, heap::EVICTED_BY, me.index);
+DEVICE void evict(const Rank& me, const Peer& remote) {
+  u64* flag = at<u64>(remote.heap, heap::EVICTED_BY, me.index);
   if (load_flag(flag)) return;
   store_flag(flag, 1ull);
   full_fence();
@@ -20,23 +20,23 @@ DEVICE void evict(const Rank& me, const Peer& link) {
 
 // Waits until the mapped peers have received every combine that this rank has. A lost peer may
 // still be about to read, so it is told first that what it finds cannot be trusted.
-DEVICE void await_readers(const Rank& me) {
+DEVICE void wait_for_readers(const Rank& me) {
   wait_for_peers(me, [&](int peer, bool expired) {
-    const Peer link = me.peers[peer];
-    const Receipts receipts(me, COMBINE, peer);
+    const Peer remote = me.peers[peer];
+    const Credits credits(me, COMBINE, peer);
     const u32 combines = epoch_of(me, COMBINE, RECEIVE);
     const bool lost = is_lost(me, peer);
-    if (!is_mapped(link) || (!lost && receipts.cover(link, COMBINE, combines))) return true;
+    if (!is_mapped(remote) || (!lost && credits.cover(remote, COMBINE, combines))) return true;
     if (!lost && !expired) return false;
     if (!lost) give_up_on(me, COMBINE, peer, combines);
-    evict(me, link);
+    evict(me, remote);
     return true;
   });
 }
 
-DEVICE void only_await_readers(const Rank& me) {
-  await_earlier_kernels();
-  if (block() == 0) await_readers(me);
+DEVICE void only_wait_for_readers(const Rank& me) {
+  wait_for_earlier_kernels();
+  if (block() == 0) wait_for_readers(me);
 }
 
 }  // namespace ll_ep

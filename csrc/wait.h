@@ -56,7 +56,7 @@ DEVICE void give_up_on(const Rank& me, Kind kind, int peer, u32 combines) {
 }
 
 // What one thread knows of a peer that keeps it waiting. Times count from the start of the wait.
-struct Vigil {
+struct PeerWait {
   bool waiting, expired;
   u64 beat, heard_ns;
 
@@ -71,7 +71,7 @@ struct Vigil {
 };
 
 template <class Poll>
-DEVICE void keep_polling(const Rank& me, Vigil (&vigils)[WATCHED], int waiting, Poll poll) {
+DEVICE void keep_polling(const Rank& me, PeerWait (&waits)[WATCHED], int waiting, Poll poll) {
   const u64 start_ns = now_ns();
   for (u64 chores_ns = 0, beat_ns = 0; waiting > 0;) {
     const u64 waited_ns = greater(now_ns(), start_ns) - start_ns;
@@ -86,12 +86,12 @@ DEVICE void keep_polling(const Rank& me, Vigil (&vigils)[WATCHED], int waiting, 
         notify_all(me, heap::HEARTBEATS, start_ns + waited_ns);
       }
       for (int i = 0; i < WATCHED; ++i) {
-        if (vigils[i].waiting) vigils[i].review(me, watched_peer(i), waited_ns, timeout_ns);
+        if (waits[i].waiting) waits[i].review(me, watched_peer(i), waited_ns, timeout_ns);
       }
     }
     for (int i = 0; i < WATCHED; ++i) {
-      if (!vigils[i].waiting || !poll(watched_peer(i), vigils[i].expired)) continue;
-      vigils[i].waiting = false, --waiting;
+      if (!waits[i].waiting || !poll(watched_peer(i), waits[i].expired)) continue;
+      waits[i].waiting = false, --waiting;
       if (block() == 0) add_to_flag(at<u64>(me.heap, heap::WAITED_NS, watched_peer(i)), waited_ns);
     }
   }
@@ -100,13 +100,13 @@ DEVICE void keep_polling(const Rank& me, Vigil (&vigils)[WATCHED], int waiting, 
 // Calls poll(peer, expired) until it has returned true for each peer that this thread watches.
 template <class Poll>
 DEVICE void wait_for_peers(const Rank& me, Poll poll) {
-  Vigil vigils[WATCHED] = {};
+  PeerWait waits[WATCHED] = {};
   int waiting = 0;
   for (int i = 0; i < WATCHED; ++i) {
-    vigils[i].waiting = watched_peer(i) < WORLD && !poll(watched_peer(i), false);
-    waiting += vigils[i].waiting;
+    waits[i].waiting = watched_peer(i) < WORLD && !poll(watched_peer(i), false);
+    waiting += waits[i].waiting;
   }
-  if (__builtin_expect(waiting > 0, 0)) keep_polling(me, vigils, waiting, poll);
+  if (__builtin_expect(waiting > 0, 0)) keep_polling(me, waits, waiting, poll);
 }
 
 }  // namespace ll_ep

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ._memory.formats import FORMATS, Format, format_named
-from ._memory.forms import ResultForm, TensorForm
-from ._memory.layout import LAYOUTS, MAX_ALIGNMENT, Layout
-from ._memory.shape import Shape
+from ._abi.formats import FORMATS, Format, format_named
+from ._abi.layout import LAYOUTS, MAX_ALIGNMENT, HeapLayout
+from ._abi.outputs import OutputSpec, TensorSpec
+from ._abi.shape import Shape
 
 _ALIGNMENT = 16
 _ROW_ALIGNMENTS = [2**i for i in range(MAX_ALIGNMENT.bit_length())]
@@ -78,7 +78,7 @@ def format_of(x: Any, quant: Any) -> Format:
 
 
 def check_rows(
-    x: Any, quant: Any, layout: Layout, device: torch.device
+    x: Any, quant: Any, layout: HeapLayout, device: torch.device
 ) -> tuple[Format, torch.Tensor, torch.Tensor | None]:
     """The format in which `x` travels, its data, and its scales if it is quantized already."""
     format_, scales, shape = format_of(x, quant), None, layout.shape
@@ -118,39 +118,39 @@ def check_layout(layout: Any, alignment: Any) -> None:
         raise ValueError(f'alignment={alignment} is for layout="packed"; leave it out')
 
 
-def _check_output(name: str, tensor: Any, form: TensorForm, device: torch.device) -> None:
-    check_tensor(name, tensor, form.size, (form.dtype,), device, "a result's", form.strides)
+def _check_output(name: str, tensor: Any, spec: TensorSpec, device: torch.device) -> None:
+    check_tensor(name, tensor, spec.size, (spec.dtype,), device, "a result's", spec.strides)
     require_aligned(name, tensor)
     room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
-    if room < form.size[0] * form.strides[0]:
+    if room < spec.size[0] * spec.strides[0]:
         raise ValueError(f"{name} lacks the padding of its last row; slice it from a wider tensor")
 
 
 def check_outputs(
-    out: Any, form: ResultForm, device: torch.device
+    out: Any, spec: OutputSpec, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The caller's tensors for the data and the scales of a result."""
-    if form.scales is None:
-        _check_output("out", out, form.x, device)
+    if spec.scales is None:
+        _check_output("out", out, spec.x, device)
         return out, None
     if not isinstance(out, tuple) or len(out) != 2:
         raise TypeError(f"out is a {type(out).__name__}; with quantized rows pass (data, scales)")
-    _check_output("out[0]", out[0], form.x, device)
-    _check_output("out[1]", out[1], form.scales, device)
+    _check_output("out[0]", out[0], spec.x, device)
+    _check_output("out[1]", out[1], spec.scales, device)
     return out
 
 
 def check_combine_options(
-    reduce: Any, quant: Any, form: ResultForm, weights: torch.Tensor | None
+    reduce: Any, quant: Any, spec: OutputSpec, weights: torch.Tensor | None
 ) -> bool:
     """Returns whether each rank answers a token with one sum."""
     if reduce not in ("exact", "local"):
         raise ValueError(f'reduce={reduce!r} is not supported; pass "exact" or "local"')
     if quant not in (None, "fp8"):
         raise ValueError(f'quant={quant!r} is not supported in combine; pass None or "fp8"')
-    by_token = reduce == "local" or form.by_rank
+    by_token = reduce == "local" or spec.by_rank
     if by_token and weights is not None:
-        option = 'layout="rank"' if form.by_rank else 'reduce="local"'
+        option = 'layout="rank"' if spec.by_rank else 'reduce="local"'
         raise ValueError(
             f"topk_weights cannot be given to combine with {option}, which applies them on the "
             "experts' ranks; give them to dispatch"

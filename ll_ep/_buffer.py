@@ -11,17 +11,17 @@ import torch
 from torch.compiler import is_compiling
 
 from . import _arguments, _expert_map, _groups
+from ._abi.layout import COMBINE, DISPATCH
+from ._abi.shape import Shape, whole_number
 from ._arguments import check_tensor, check_weights
 from ._compiled import traced
 from ._compiled.operators import Port
+from ._core import exchange
+from ._core.comm import HURRIED_SECONDS, Comm
+from ._core.connect import connect, connect_in_process
+from ._core.handle import Combine, Handle
+from ._core.kernels import Kernels
 from ._errors import Error
-from ._memory.layout import COMBINE, DISPATCH
-from ._memory.shape import Shape, whole_number
-from ._protocol import exchange
-from ._protocol.calls import Combine, Dispatch
-from ._protocol.connect import connect, connect_in_process
-from ._protocol.endpoint import Endpoint
-from ._protocol.link import HURRIED_SECONDS, Link
 from ._results import Pending, Received, Stats
 from ._settings import Settings
 
@@ -92,9 +92,9 @@ class Buffer:
         """All ranks in this process. Send on each with `async_op=True`, then wait on each."""
         settings = Settings.of(world_size, **arguments)
         buffers = []
-        for link in connect_in_process(settings):
+        for comm in connect_in_process(settings):
             buffers.append(cls.__new__(cls))
-            buffers[-1]._adopt(link, settings, _groups.wrap(None))
+            buffers[-1]._adopt(comm, settings, _groups.wrap(None))
         return buffers
 
     @staticmethod
@@ -104,44 +104,44 @@ class Buffer:
         settings = Settings.of(world_size, **arguments)
         return settings.heap((staging or bool(settings.unmapped)) and world_size > 1).nbytes
 
-    def _adopt(self, link: Link, settings: Settings, group: _groups.Group) -> None:
+    def _adopt(self, comm: Comm, settings: Settings, group: _groups.Group) -> None:
         """Returns once every rank has compiled, so that nobody's wait covers a compiler."""
-        self._link, self._group, self._map_size = link, group, settings.expert_map_size
-        self._finalizer = weakref.finalize(self, link.abandon)
-        parts = (link, settings.layout(link.staged), settings.max_sms, settings.expert_table)
+        self._comm, self._group, self._map_size = comm, group, settings.expert_map_size
+        self._finalizer = weakref.finalize(self, comm.abandon)
+        parts = (comm, settings.layout(comm.has_put_peers), settings.max_sms, settings.expert_table)
         try:
-            self._endpoint = group.attempt(lambda: Endpoint(*parts))
+            self._kernels = group.attempt(lambda: Kernels(*parts))
         except BaseException:
             self.close()
             raise
-        self._port = Port(self, self._endpoint)
+        self._port = Port(self, self._kernels)
 
     @property
     def rank(self) -> int:
-        return self._endpoint.rank
+        return self._kernels.rank
 
     @property
     def world_size(self) -> int:
-        return self._endpoint.shape.world_size
+        return self._kernels.shape.world_size
 
     @property
     def local_experts(self) -> range:
         """The global ids of this rank's experts."""
-        return self._endpoint.experts
+        return self._kernels.experts
 
     @property
     def device(self) -> torch.device:
-        return self._endpoint.device
+        return self._kernels.device
 
     @property
     def transport(self) -> str:
         """The transport in use, which is never "auto"."""
-        return self._link.transport
+        return self._comm.transport
 
     @property
     def nbytes(self) -> int:
         """The size of this rank's heap."""
-        return self._endpoint.layout.heap.nbytes
+        return self._kernels.layout.heap.nbytes
 
     @overload
     def dispatch(self, *args: Any, async_op: Literal[True], **kwargs: Any) -> Pending[Received]: ...
@@ -189,15 +189,15 @@ class Buffer:
         if global_scale is not None:
             _arguments.check_global_scale(global_scale, format_, device)
         _arguments.check_layout(layout, alignment)
-        form = end.form(format_, layout, alignment)
-        outputs = None if out is None else _arguments.check_outputs(out, form, device)
+        spec = end.spec(format_, layout, alignment)
+        outputs = None if out is None else _arguments.check_outputs(out, spec, device)
 
         stream = exchange.admit(end, DISPATCH, async_op)
-        call = Dispatch(
-            self._port.key, form, tokens, end.new_plan(), stream, global_scale is not None
+        call = Handle(
+            self._port.key, spec, tokens, end.new_plan(), stream, global_scale is not None
         )
-        if form.by_rank and out is None and layout in end.layout.in_place:
-            call.rows_slot, call.resets = end.schedule.rows.take(), end.schedule.resets
+        if spec.by_rank and out is None and layout in end.layout.in_place:
+            call.rows_slot, call.resets = end.order.rows.take(), end.order.resets
         end.send_dispatch(call, data, scales, topk_idx, topk_weights, global_scale)
         receive = functools.partial(exchange.receive_dispatch, end, call, outputs)
         return exchange.defer(end, DISPATCH, stream, receive) if async_op else receive(stream)
@@ -209,13 +209,13 @@ class Buffer:
         `recv` must then be combined exactly once, and that hands the tensor back.
         """
         end, call = self._open(), self._call_of(recv)
-        if call.form.layout not in end.layout.in_place:
+        if call.spec.layout not in end.layout.in_place:
             raise Error(
-                f"this buffer has no room for a combine input of layout={call.form.layout!r}; "
-                f"make it with in_place={call.form.layout!r}"
+                f"this buffer has no room for a combine input of layout={call.spec.layout!r}; "
+                f"make it with in_place={call.spec.layout!r}"
             )
         if is_compiling():  # the compiler decides where the experts write
-            return recv.x.new_empty(call.form.answers.size, dtype=end.shape.dtype)
+            return recv.x.new_empty(call.spec.answers.size, dtype=end.shape.dtype)
         return exchange.combine_input(end, call)
 
     @overload
@@ -256,10 +256,10 @@ class Buffer:
             options = (reduce, quant, async_op)
             sent = traced.combine(self._port, y, origin, topk_weights, options, out)
             return sent if async_op else sent.wait()
-        shape, device, form = end.shape, end.device, origin.form
-        check_tensor("y", y, form.answers.size, (shape.dtype,), device, "a row for each of recv.x")
+        shape, device, spec = end.shape, end.device, origin.spec
+        check_tensor("y", y, spec.answers.size, (shape.dtype,), device, "a row for each of recv.x")
         check_weights(topk_weights, origin.tokens, shape, device)
-        by_token = _arguments.check_combine_options(reduce, quant, form, topk_weights)
+        by_token = _arguments.check_combine_options(reduce, quant, spec, topk_weights)
         if out is not None:
             size = (origin.tokens, shape.hidden)
             check_tensor("out", out, size, (shape.dtype,), device, "[tokens, hidden]")
@@ -267,7 +267,7 @@ class Buffer:
         stream = exchange.admit(end, COMBINE, async_op)
         if stream != origin.stream:
             end.runtime.keep([origin.plan])
-        unchanged = quant is None and by_token == form.by_rank
+        unchanged = quant is None and by_token == spec.by_rank
         pulled = unchanged and origin.input is not None and origin.input.data_ptr() == y.data_ptr()
         call = Combine(origin, by_token, quant is not None, pulled, origin.in_place)
         end.send_combine(stream, call, _arguments.aligned(y))
@@ -286,7 +286,7 @@ class Buffer:
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
         end = self._open()
-        end.link.synchronize()
+        end.comm.synchronize()
         end.status.raise_reported()
 
     def mask(self, rank: int) -> None:
@@ -295,29 +295,29 @@ class Buffer:
         rank = whole_number("rank", rank, 0, self.world_size - 1)
         if rank == self.rank:
             raise ValueError(f"rank={rank} is this buffer's own; call mask({rank}) on the others")
-        end.link.region("lost")[rank].fill_(1)
-        end.schedule.masked.add(rank)
+        end.comm.region("lost")[rank].fill_(1)
+        end.order.masked.add(rank)
 
     def masked_ranks(self) -> list[int]:
         """Waits for enqueued work and returns the ranks that timed out or were masked."""
         end = self._masking("masked_ranks")
-        end.link.synchronize()
-        ranks = [rank for rank, lost in enumerate(end.link.region("lost").tolist()) if lost]
-        end.schedule.masked.update(ranks)
+        end.comm.synchronize()
+        ranks = [rank for rank, lost in enumerate(end.comm.region("lost").tolist()) if lost]
+        end.order.masked.update(ranks)
         return ranks
 
     def reset(self) -> None:
         """Collective: forgets outstanding calls, errors, masks and statistics."""
         end = self._open()
         end.drain(end.runtime.stream())
-        end.link.reset(self._group)
+        end.comm.reset(self._group)
 
     def stats(self) -> Stats:
         """Waits for enqueued work and returns the totals that the kernels keep."""
         end = self._open()
-        end.link.synchronize()
-        tokens = dict(zip(end.experts, end.link.region("expert_tokens").tolist(), strict=False))
-        return Stats(tokens, [waited / 1e9 for waited in end.link.region("waited_ns").tolist()])
+        end.comm.synchronize()
+        tokens = dict(zip(end.experts, end.comm.region("expert_tokens").tolist(), strict=False))
+        return Stats(tokens, [waited / 1e9 for waited in end.comm.region("waited_ns").tolist()])
 
     def close(self) -> None:
         """Waits for enqueued work and frees the heap. It is not collective, and is idempotent."""
@@ -336,25 +336,25 @@ class Buffer:
 
     def _close(self, patience: float) -> None:
         if self._finalizer.detach():
-            self._link.close(patience)
+            self._comm.close(patience)
 
-    def _open(self) -> Endpoint:
-        self._link.require_open()
-        return self._endpoint
+    def _open(self) -> Kernels:
+        self._comm.require_open()
+        return self._kernels
 
-    def _masking(self, method: str) -> Endpoint:
+    def _masking(self, method: str) -> Kernels:
         if not self._open().layout.masking:
             raise Error(f'{method}() needs a buffer that was made with on_timeout="mask"')
-        return self._endpoint
+        return self._kernels
 
-    def _call_of(self, recv: Any) -> Dispatch:
+    def _call_of(self, recv: Any) -> Handle:
         if not isinstance(recv, Received):
             fix = "its wait()" if isinstance(recv, Pending) else "dispatch"
             raise TypeError(f"recv is a {type(recv).__name__}; pass what {fix} returns")
         call = recv._call
         if call.owner != self._port.key:
             raise ValueError("recv is from another buffer; combine it on the one that returned it")
-        if call.in_place and (call.spent or call.resets != self._endpoint.schedule.resets):
+        if call.in_place and (call.spent or call.resets != self._kernels.order.resets):
             raise ValueError(
                 "recv was in place, and a combine or reset released it; dispatch again"
             )

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import torch
 
 from . import reference
-from ._protocol.calls import Dispatch
+from ._core.handle import Handle
 
 T = TypeVar("T")
 
@@ -24,15 +24,15 @@ class Received:
         topk_weights: By rank, float32 `[C, K]`: their weights, and 0 for other choices.
     """
 
-    def __init__(self, call: Dispatch, tensors: Sequence[torch.Tensor | None]) -> None:
-        self._call, self._form = call, call.form
+    def __init__(self, call: Handle, tensors: Sequence[torch.Tensor | None]) -> None:
+        self._call, self._spec = call, call.spec
         x, self.scales, ids, self.topk_weights = tensors
         self.x: torch.Tensor = x  # type: ignore[assignment]
-        self.topk_idx = ids if call.form.by_rank else None
-        self.expert_ids = None if call.form.by_rank else ids
+        self.topk_idx = ids if call.spec.by_rank else None
+        self.expert_ids = None if call.spec.by_rank else ids
 
     def _planned(self, name: str, *size: int) -> torch.Tensor:
-        start = self._form.plan[name].offset
+        start = self._spec.plan[name].offset
         return self._call.plan[start : start + 4 * math.prod(size)].view(torch.int32).view(size)
 
     def _row_numbers(self) -> torch.Tensor:
@@ -41,56 +41,56 @@ class Received:
     @property
     def counts(self) -> torch.Tensor:
         """int32 `[L]`: how many rows each expert has."""
-        return self._planned("counts", self._form.experts)
+        return self._planned("counts", self._spec.experts)
 
     @property
     def offsets(self) -> torch.Tensor | None:
         """If packed, int32 `[L]`: where each expert's rows and their padding end."""
         return (
-            self._planned("offsets", self._form.experts) if self._form.layout == "packed" else None
+            self._planned("offsets", self._spec.experts) if self._spec.layout == "packed" else None
         )
 
     @property
     def src_rank(self) -> torch.Tensor:
         """int32, one for each row: the rank that it came from."""
-        if self._form.by_rank:
-            return self._row_numbers() // self._form.shape.max_tokens
-        return self._planned("src_rank", *self._form.rows)
+        if self._spec.by_rank:
+            return self._row_numbers() // self._spec.shape.max_tokens
+        return self._planned("src_rank", *self._spec.rows)
 
     @property
     def src_token(self) -> torch.Tensor:
         """int32, one for each row: its index in that rank's `x`."""
-        if self._form.by_rank:
-            return self._row_numbers() % self._form.shape.max_tokens
-        return self._planned("src_token", *self._form.rows)
+        if self._spec.by_rank:
+            return self._row_numbers() % self._spec.shape.max_tokens
+        return self._planned("src_token", *self._spec.rows)
 
     @property
     def row_weights(self) -> torch.Tensor | None:
         """Unless by rank, float32, one for each row: its weight as given to `dispatch`."""
-        if self._form.by_rank:
+        if self._spec.by_rank:
             return None
-        return self._planned("row_weights", *self._form.rows).view(torch.float32)
+        return self._planned("row_weights", *self._spec.rows).view(torch.float32)
 
     def _notes(self) -> list[int]:
         """Waits for the dispatch, and returns each rank's note. That of a lost rank is 0."""
-        return self._planned("notes", self._form.shape.world_size).tolist()
+        return self._planned("notes", self._spec.shape.world_size).tolist()
 
     def dequantize(self) -> torch.Tensor:
         """The rows in the buffer's dtype: `x` times `scales`, or `x` itself if there are none."""
-        form, quant = self._form, self._form.format.name
+        spec, quant = self._spec, self._spec.format.name
         if self.scales is None or quant is None:
             return self.x
         overall = self._planned("global_scale").view(torch.float32) if self._call.scaled else None
-        used = form.rows[-1]
+        used = spec.rows[-1]
         # On the CPU the counts cost nothing to read.
-        if not (self.x.is_cuda or form.by_rank or torch.compiler.is_compiling()):
+        if not (self.x.is_cuda or spec.by_rank or torch.compiler.is_compiling()):
             used = max((self.counts if self.offsets is None else self.offsets).tolist(), default=0)
-        pair = (self.x[..., :used, :], form.scales_by_row(self.scales)[..., :used, :])
-        values = reference.dequantize(*pair, form.shape.dtype, quant, overall)
-        if values.shape == form.answers.size:
+        pair = (self.x[..., :used, :], spec.scales_by_row(self.scales)[..., :used, :])
+        values = reference.dequantize(*pair, spec.shape.dtype, quant, overall)
+        if values.shape == spec.answers.size:
             return values
-        rows = form.answers.allocate(self.x.device)
-        rows[..., :used, :] = values[..., : form.shape.hidden]
+        rows = spec.answers.allocate(self.x.device)
+        rows[..., :used, :] = values[..., : spec.shape.hidden]
         return rows
 
 

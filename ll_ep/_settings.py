@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from . import _expert_map
+from ._abi.layout import LAYOUTS, MAX_BLOCKS, HeapLayout
+from ._abi.regions import RegionTable
+from ._abi.shape import Shape, whole_number
 from ._devices import check_device, fp8_of, platform_of
-from ._memory.layout import LAYOUTS, MAX_BLOCKS, Layout
-from ._memory.regions import Block
-from ._memory.shape import Shape, whole_number
 from ._transports import TRANSPORTS
 from ._version import __version__
 
 _MAX_TIMEOUT = 1e9
 
 
-class LinkSettings(ABC):
+class CommSettings(ABC):
     """What connecting the ranks depends on."""
 
     def __init__(
@@ -42,7 +42,7 @@ class LinkSettings(ABC):
         self.unmapped = _check_unmapped(unmapped, world_size)
 
     @abstractmethod
-    def heap(self, staged: bool) -> Block: ...
+    def heap(self, has_put_peers: bool) -> RegionTable: ...
 
     def shared_fields(self) -> dict[str, Any]:
         """What all ranks must agree on."""
@@ -59,7 +59,7 @@ class LinkSettings(ABC):
         return rank == peer or not {rank, peer} & self.unmapped
 
 
-class Settings(LinkSettings):
+class Settings(CommSettings):
     def __init__(
         self,
         shape: Shape,
@@ -67,9 +67,9 @@ class Settings(LinkSettings):
         in_place: Any = (),
         max_sms: int | None = None,
         expert_map: torch.Tensor | None = None,
-        **link: Any,
+        **comm: Any,
     ) -> None:
-        super().__init__(shape.world_size, **link)
+        super().__init__(shape.world_size, **comm)
         self.shape = shape
         self.in_place = _check_in_place(in_place)
         self.max_sms = (
@@ -98,12 +98,14 @@ class Settings(LinkSettings):
         own = {"in_place": sorted(self.in_place), "expert_map": self.expert_map_size}
         return super().shared_fields() | asdict(self.shape) | own
 
-    def layout(self, staged: bool) -> Layout:
+    def layout(self, has_put_peers: bool) -> HeapLayout:
         replicas = self.expert_map_size[1] if self.expert_map_size else 0
-        return Layout(self.shape, staged, self.masking, self.in_place, replicas, fp8=self.fp8)
+        return HeapLayout(
+            self.shape, has_put_peers, self.masking, self.in_place, replicas, fp8=self.fp8
+        )
 
-    def heap(self, staged: bool) -> Block:
-        return self.layout(staged).heap
+    def heap(self, has_put_peers: bool) -> RegionTable:
+        return self.layout(has_put_peers).heap
 
 
 def _check_transport(transport: str, device: torch.device) -> str:

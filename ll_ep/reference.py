@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from ._abi.formats import format_named
+from ._abi.shape import ceil_div
 from ._devices import E4M3, E4M3_FNUZ, fp8_of
-from ._memory.formats import format_named
-from ._memory.shape import ceil_div
 
 __all__ = [
     "Rows",

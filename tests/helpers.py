@@ -2,9 +2,9 @@ import torch
 
 import ll_ep
 from ll_ep import reference
+from ll_ep._abi.shape import Shape
 from ll_ep._cli.checks import Recipe, checked_round_trip, differences, distinct
 from ll_ep._cli.workload import Tokens
-from ll_ep._memory.shape import Shape
 
 # Tests share this shape where they can, because each new one has to be compiled.
 SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)
@@ -111,14 +111,14 @@ def round_trip(buffers, everyones, how=None):
 def ignore_reports(buffers, monkeypatch):
     """Calls go on after an error, as the replays of a graph do."""
     for buffer in buffers:
-        monkeypatch.setattr(buffer._endpoint.status, "raise_reported", lambda: None)
+        monkeypatch.setattr(buffer._kernels.status, "raise_reported", lambda: None)
 
 
 def unguarded(buffers):
     """Lets in-process ranks wait for calls that have not been made, as processes can."""
     for buffer in buffers:
-        buffer._endpoint.schedule.siblings = []
-        buffer._link.sharers = buffer.world_size
+        buffer._kernels.order.siblings = []
+        buffer._comm.sharers = buffer.world_size
     return buffers
 
 

@@ -11,10 +11,10 @@ import torch
 from helpers import PAIR, assert_round_trip, batches
 
 import ll_ep
+from ll_ep._abi.layout import HeapLayout
 from ll_ep._cli import main
 from ll_ep._devices import arch_of
-from ll_ep._memory.layout import Layout
-from ll_ep._runtimes import Program, cache, cpu
+from ll_ep._jit import Program, cache, cpu
 
 SHAPE = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
 needs_cuda_extra = pytest.mark.skipif(
@@ -51,7 +51,13 @@ def test_a_folder_built_ahead_of_time_serves_as_the_cache(
 
 def test_libraries_of_two_shapes_share_no_symbol():
     """A shared scratch buffer would have the size of whichever shape was loaded first."""
-    command = ["nm", "--dynamic", "--defined-only", "--demangle", cpu.build(Program(Layout(PAIR)))]
+    command = [
+        "nm",
+        "--dynamic",
+        "--defined-only",
+        "--demangle",
+        cpu.build(Program(HeapLayout(PAIR))),
+    ]
     symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "ll_ep_combine_receive" in symbols and "ll_ep::" not in symbols
 

@@ -7,7 +7,7 @@ import torch
 from helpers import SMALL, assert_round_trip, batches, send_all, tokens, wait_all
 
 import ll_ep
-from ll_ep._memory.shape import LIMITS, Shape
+from ll_ep._abi.shape import LIMITS, Shape
 
 DEEPSEEK = {"num_experts": 256, "hidden": 7168, "top_k": 8, "max_tokens": 128}
 
@@ -30,23 +30,23 @@ def guard_mask(layout):
 def test_full_buffers_leave_the_guards_round_each_region(local, device, rng, max_tokens, unmapped):
     shape = dataclasses.replace(SMALL, max_tokens=max_tokens)
     buffers = local(shape, device, unmapped=unmapped)
-    guards = guard_mask(buffers[0]._endpoint.layout).to(device)
+    guards = guard_mask(buffers[0]._kernels.layout).to(device)
     for buffer in buffers:
-        buffer._link.memory[guards] = 0xA5
+        buffer._comm.memory[guards] = 0xA5
     for quant in (None, None, "fp8", "fp8"):
         assert_round_trip(buffers, batches(shape, rng, [max_tokens] * 4, unrouted=0), quant)
         for experts in ([0, 1, 2], [7, 8, 9]):
             assert_round_trip(buffers, crowded(shape, rng, experts), quant)
     for buffer in buffers:
-        assert buffer._link.memory[guards].unique().tolist() == [0xA5]
+        assert buffer._comm.memory[guards].unique().tolist() == [0xA5]
 
 
 def test_offsets_past_32_bits(local, device, rng):
     """The second slot of the heap, and the last expert's rows, lie beyond 4 GiB."""
     shape = Shape(2, 10, 32768, 8, 4096, torch.float32)
     buffers = local(shape, device)
-    layout = buffers[0]._endpoint.layout
-    assert layout.heap["returns"].strides[0] >= 2**32 <= 4 * shape.capacity * shape.row_bytes
+    layout = buffers[0]._kernels.layout
+    assert layout.heap["combine_inbox"].strides[0] >= 2**32 <= 4 * shape.capacity * shape.row_bytes
     for _ in range(2):
         everyones = batches(shape, rng, [2, 3])
         everyones[0].topk_idx[0, :2] = torch.tensor([4, 9])
@@ -76,7 +76,7 @@ def test_heap_bytes_is_what_gets_allocated(local):
     for staging in (False, True):
         buffer = local(SMALL, "cpu", unmapped=staging)[0]
         predicted = ll_ep.Buffer.heap_bytes(**vars(SMALL), staging=staging)
-        assert predicted == buffer.nbytes == buffer._link.memory.numel()
+        assert predicted == buffer.nbytes == buffer._comm.memory.numel()
 
 
 def test_heaps_stay_small():

@@ -11,8 +11,8 @@ from processes import MPIRUN, TORCHRUN, needs_mpi, run
 from safetensors.torch import save_file
 
 import ll_ep
+from ll_ep._abi.formats import PLAIN
 from ll_ep._cli import main, soak
-from ll_ep._memory.formats import PLAIN
 
 LL_EP = [sys.executable, "-m", "ll_ep"]
 SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
@@ -84,21 +84,25 @@ def test_verify_under_each_launcher(digest, device, launcher):
 @pytest.mark.parametrize(
     ("region", "half", "message"),
     [
-        ("inbox", "receive_dispatch", r"rank 2, expert \d+, token \d+ of rank \d, channel 5: got"),
-        ("returns", "receive_combine", r"rank 2, token \d+, experts \[.*\], channel 5: got"),
+        (
+            "dispatch_inbox",
+            "receive_dispatch",
+            r"rank 2, expert \d+, token \d+ of rank \d, channel 5: got",
+        ),
+        ("combine_inbox", "receive_combine", r"rank 2, token \d+, experts \[.*\], channel 5: got"),
     ],
 )
 def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, message):
-    receive = getattr(ll_ep._protocol.endpoint.Endpoint, half)
+    receive = getattr(ll_ep._core.kernels.Kernels, half)
 
     def corrupting(end, *arguments):
         if end.rank == 2:
-            area, wire = end.layout.heap[region], end.layout.wires[PLAIN]
-            stride = wire.token_stride if region == "inbox" else wire.stride
-            end.link.memory[area.offset + 10 : area.end : stride] ^= 4
+            area, wire = end.layout.heap[region], end.layout.row_layouts[PLAIN]
+            stride = wire.token_stride if region == "dispatch_inbox" else wire.stride
+            end.comm.memory[area.offset + 10 : area.end : stride] ^= 4
         return receive(end, *arguments)
 
-    monkeypatch.setattr(ll_ep._protocol.endpoint.Endpoint, half, corrupting)
+    monkeypatch.setattr(ll_ep._core.kernels.Kernels, half, corrupting)
     for mode in ("known", "reference"):
         flags = ["--transport=local", "--ranks=4", f"--device={device}", f"--mode={mode}"]
         output = cli(*VERIFY, *flags, "--quant=none", status=1)

@@ -84,7 +84,7 @@ def test_inductor_keeps_overlapped_and_unused_calls_in_order(local, device, rng)
         inputs = [[batch.to(device) for batch in everyones] for everyones in data]
         for out, batch in zip(compiled(*inputs), data[0] + data[1], strict=True):
             assert_same_bits(out, Recipe().expected(buffers[0], batch, identity))
-    assert [buffer._link.schedule.sent for buffer in buffers] == [[6, 4]] * 4
+    assert [buffer._comm.order.sent for buffer in buffers] == [[6, 4]] * 4
 
 
 def test_results_cross_into_and_out_of_compiled_code(local, device, rng):
@@ -136,7 +136,7 @@ def test_the_compilers_own_cuda_graphs(local, rng):
         with torch.inference_mode():
             out = compiled(*batch.to("cuda"))
         assert_same_bits(out, Recipe().expected(buffer, batch, identity))
-    assert buffer._link.schedule.sent[0] < 6  # the others were replays
+    assert buffer._comm.order.sent[0] < 6  # the others were replays
 
 
 def test_a_buffer_serves_inside_and_outside_inference_mode(local, device, rng):

@@ -61,7 +61,7 @@ class Trip:
 
     def __init__(self, buffer, shape, batch, quant=None):
         self.buffer, self.shape, self.batch, self.quant = buffer, shape, batch, quant
-        self.x, self.ids, self.weights = batch.to(buffer._link.device)
+        self.x, self.ids, self.weights = batch.to(buffer._comm.device)
         self.experts = shape.experts_of(buffer.rank)
 
     def dispatch(self, **options):
@@ -157,11 +157,11 @@ def test_results_have_deep_eps_sizes_strides_and_handle(ranks, device, rng, quan
 def test_the_hint_is_small_and_covers_the_top_k_of_real_models():
     assert 59e6 < deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) < 72e6
     for hidden, experts, top_k, _ in ll_ep._cli.workload.MODELS.values():
-        shape = ll_ep._memory.shape.Shape(8, experts, hidden, top_k, 128)
+        shape = ll_ep._abi.shape.Shape(8, experts, hidden, top_k, 128)
         settings = deep_ep._sizes.HeapSettings(8, hint(shape), experts // 8, device="cpu")
-        needs = settings.layout(shape, staged=True).needs
-        assert all(need <= room for need, room in zip(needs, settings.room, strict=True))
-        assert settings.heap(staged=False).nbytes == hint(shape)
+        needs = settings.layout(shape, has_put_peers=True).needs
+        assert all(need <= budget for need, budget in zip(needs, settings.budget, strict=True))
+        assert settings.heap(has_put_peers=False).nbytes == hint(shape)
 
 
 # For batches A and B: dispatch, combine and the hook. SGLang's order, vLLM's, and skipped hooks.
@@ -204,7 +204,7 @@ def test_ranks_that_differ_in_shape(ranks, device, rng):
         for b, s in zip(buffers, (PAIR, NARROW), strict=True)
     ]
     for trip in each(trips, "dispatch"):
-        trip.buffer._link.synchronize()
+        trip.buffer._comm.synchronize()
         with pytest.raises(ll_ep.ConfigMismatch, match="different shape"):
             trip.combine(**HOOK)
     assert all(trip.out.isnan().all() for trip in each(trips, "combine"))
@@ -280,7 +280,7 @@ def test_statistics_accumulate(device, seed):
 
 
 def masks_of(buffer):
-    status = torch.full((buffer.group_size,), 9, dtype=torch.int32, device=buffer._link.device)
+    status = torch.full((buffer.group_size,), 9, dtype=torch.int32, device=buffer._comm.device)
     buffer.low_latency_query_mask_buffer(status)
     return status.tolist()
 
@@ -297,7 +297,7 @@ def recovering(group, device, seed):
     exact_without([])
     dist.barrier(group)
     if buffer.rank != 3:
-        buffer._link.status.limit_waits(3)
+        buffer._comm.status.limit_waits(3)
         exact_without([3])
         assert masks_of(buffer) == [0, 0, 0, 1]
         buffer.low_latency_update_mask_buffer(3, False)  # it has missed calls, so it stays out
@@ -305,14 +305,14 @@ def recovering(group, device, seed):
         assert masks_of(buffer) == [0, 0, 0, 1]
         for trip in trips_for([buffer], SMALL, rng)[: buffer.rank]:  # a step that was cut short
             trip.dispatch(**HOOK)
-        buffer._link.synchronize()
+        buffer._comm.synchronize()
         dist.barrier(live)
         with torch.inference_mode():
             buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
         buffer.low_latency_clean_mask_buffer()
         assert masks_of(buffer) == [0] * 4
         buffer.low_latency_update_mask_buffer(3, True)
-        buffer._link.synchronize()
+        buffer._comm.synchronize()
         dist.barrier(live)
         for _ in range(3):
             exact_without([3])
@@ -335,7 +335,7 @@ def test_cleaning_restores_a_buffer_that_was_written_over(device, rng):
     raw.random_()
     buffer.clean_low_latency_buffer(8, 256, 4)
     assert_exact(trips_for([buffer], ALONE, rng))
-    gone = weakref.ref(buffer), weakref.ref(buffer._link)
+    gone = weakref.ref(buffer), weakref.ref(buffer._comm)
     del buffer
     gc.collect()
     assert gone[0]() is gone[1]() is None

@@ -16,10 +16,10 @@ from helpers import IN_PLACE, QUANTS, RECIPES, SMALL, assert_round_trip, batches
 from processes import check_ranks
 
 import ll_ep
+from ll_ep._abi.shape import Shape
 from ll_ep._cli.checks import Recipe
-from ll_ep._memory.shape import Shape
-from ll_ep._runtimes import hip_api
-from ll_ep._runtimes.base import CSRC, Program
+from ll_ep._jit import hip_api
+from ll_ep._jit.base import CSRC, Program
 from ll_ep._transports import gpus
 
 pytestmark = amd.needs_tools
@@ -70,7 +70,7 @@ def with_a_wave_of_32_in_mind(group, folder, seed):
     csrc = shutil.copytree(CSRC, folder / "csrc")
     text = (csrc / "platform/gpu_rows.h").read_text()
     (csrc / "platform/gpu_rows.h").write_text(text.replace("lane() ^ step", "lane() % 32 ^ step"))
-    ll_ep._protocol.link.Program = lambda *parts: Program(*parts, csrc=csrc)
+    ll_ep._core.comm.Program = lambda *parts: Program(*parts, csrc=csrc)
     with pytest.raises(AssertionError, match="dispatch on rank"):
         emulated(
             group, "gfx950", 64, dataclasses.replace(SMALL, hidden=1024), [Recipe("fp8")], seed
@@ -91,9 +91,9 @@ def over_ipc(group, seed):
         assert buffer.transport == "ipc"
         setting_up = in_order(calls())
         assert_round_trip([buffer], batches(SMALL, np.random.default_rng(seed)), "fp8")
-        runtime, start = buffer._endpoint.runtime, len(calls())
+        runtime, start = buffer._kernels.runtime, len(calls())
         assert [runtime.capture(stream) for stream in (0, 5, 7)] == [0, 0, 42]
-        runtime.follow(buffer._endpoint.events[0], 5)
+        runtime.follow(buffer._kernels.events[0], 5)
         group.barrier().wait()
     gc.collect()
     assert setting_up == [
@@ -123,7 +123,7 @@ def over_rocshmem(group, folder, seed):
     gpus.unreachable_peer = lambda *place: "no peer access"  # so that "auto" goes on
     for turn in range(2):
         with join(group, SMALL, "cpu") as buffer:
-            assert buffer.transport == "rocshmem" and sum(buffer._link.mapped) == 1
+            assert buffer.transport == "rocshmem" and sum(buffer._comm.mapped) == 1
             for how in WAYS[:2] * 2:
                 assert_round_trip([buffer], batches(SMALL, rng), how)
             group.barrier().wait()

@@ -8,8 +8,8 @@ import amd
 import pytest
 
 from ll_ep._cli import main
-from ll_ep._runtimes import amdgpu
-from ll_ep._runtimes.base import CSRC
+from ll_ep._jit import amdgpu
+from ll_ep._jit.base import CSRC
 
 pytestmark = [
     amd.needs_tools,

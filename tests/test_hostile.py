@@ -9,7 +9,7 @@ SABOTAGE = {
     "fence": ("put.h", "transport::fence(me);", ";"),
     "quiet": ("put.h", "transport::quiet(p.me);", ";"),
     "confirm": ("channel.h", " || !transport::confirm(signal, word)", ""),
-    "consumed check": ("channel.h", " && receipts.cover(link, kind, epoch - 1)", ""),
+    "consumed check": ("channel.h", " && credits.cover(remote, kind, epoch - 1)", ""),
 }
 
 

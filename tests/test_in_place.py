@@ -32,7 +32,7 @@ BY_RANK = Recipe("fp8", layout="rank", combine_input=True)
 
 
 def in_heap(buffer, tensor):
-    return 0 <= tensor.data_ptr() - buffer._link.memory.data_ptr() < buffer.nbytes
+    return 0 <= tensor.data_ptr() - buffer._comm.memory.data_ptr() < buffer.nbytes
 
 
 def test_only_buffers_that_ask_pay_for_the_room():

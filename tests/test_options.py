@@ -27,8 +27,8 @@ from helpers import (
 
 import ll_ep
 from ll_ep import reference
+from ll_ep._abi.shape import Shape
 from ll_ep._cli.checks import Recipe, distinct
-from ll_ep._memory.shape import Shape
 
 PLACEMENTS = [
     {"layout": "expert"},
@@ -264,7 +264,7 @@ def test_options_in_graphs_between_eager_calls(local, rng, unmapped):
 
 def test_a_limit_on_multiprocessors_bounds_every_grid(local, device, rng, monkeypatch):
     buffers, grids = local(SMALL, device, max_sms=3, unmapped=[1, 2]), set()
-    kernels = buffers[0]._endpoint._kernels
+    kernels = buffers[0]._kernels._kernels
 
     def spy(kernel):
         return lambda blocks, *rest: grids.add((blocks, rest[2])) or kernel(blocks, *rest)

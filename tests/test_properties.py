@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ll_ep
-from ll_ep._memory.shape import DTYPES, Shape
+from ll_ep._abi.shape import DTYPES, Shape
 
 seeds = st.integers(0, 2**32)
 unmapped_ranks = st.sets(st.integers(0, SMALL.world_size - 1))

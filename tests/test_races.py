@@ -20,7 +20,7 @@ from helpers import (
 from processes import check_ranks
 
 import ll_ep
-from ll_ep._memory.layout import CALL
+from ll_ep._abi.layout import EPOCH_TICKS
 
 
 def delayed_at_each_step(group, device, unmapped, seed):
@@ -76,14 +76,14 @@ def test_counters_wrap_around(local, device, rng, epoch, unmapped):
 
     buffers = local(SMALL, device, unmapped=unmapped, timeout=2)
     for buffer in buffers:
-        end = buffer._endpoint
+        end = buffer._kernels
         progress = end.layout.heap["progress"]
-        end.link.memory[progress.offset : progress.end].view(torch.int64).fill_(
-            signed(epoch * CALL)
+        end.comm.memory[progress.offset : progress.end].view(torch.int64).fill_(
+            signed(epoch * EPOCH_TICKS)
         )
         for counters in ("arrived", "signals"):
-            end.link.region(counters).fill_(epoch // 2 * CALL % 2**32)
-        end.link.region("consumed")[..., 0], end.link.region("consumed")[..., 1] = (
+            end.comm.region(counters).fill_(epoch // 2 * EPOCH_TICKS % 2**32)
+        end.comm.region("credits")[..., 0], end.comm.region("credits")[..., 1] = (
             (epoch - 1) % 2**32,
             epoch % 2**32,
         )
@@ -99,7 +99,7 @@ def late_through_no_fault_of_its_own(group, device, on_timeout, seed):
         buffer.check()
         torch.distributed.barrier(group)
         if buffer.rank == 3:
-            buffer._link.region("lost")[1:3] = 1
+            buffer._comm.region("lost")[1:3] = 1
             buffer.dispatch(*batch.to(device), async_op=True)
         else:
             sent = buffer.dispatch(*batch.to(device), async_op=True)

@@ -72,8 +72,8 @@ def test_a_missing_package_is_named_with_its_fix():
 def as_nobody(group, folder, seed):
     with join(group, PAIR, "cpu") as buffer:  # imports all that nobody may be unable to read
         assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
-    program = ll_ep._protocol.link.Program
-    ll_ep._protocol.link.Program = lambda *fields: program(*fields, Path(folder, "csrc"))
+    program = ll_ep._core.comm.Program
+    ll_ep._core.comm.Program = lambda *fields: program(*fields, Path(folder, "csrc"))
     os.environ.update(LL_EP_CACHE=f"{folder}/cache", TMPDIR=folder)
     tempfile.tempdir = folder
     os.setuid(65534)
@@ -85,7 +85,7 @@ def as_nobody(group, folder, seed):
 @pytest.mark.skipif(os.geteuid() != 0, reason="the other tests already run without root")
 def test_no_privilege_is_needed(seed):
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(ll_ep._runtimes.base.CSRC, f"{folder}/csrc")
+        shutil.copytree(ll_ep._jit.base.CSRC, f"{folder}/csrc")
         os.chown(folder, 65534, 65534)
         check_ranks(2, as_nobody, folder, seed)
 

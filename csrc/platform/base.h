@@ -59,7 +59,7 @@ constexpr T* at(u8* block, Region region, u64 i = 0, u64 j = 0, u64 k = 0) {
 }
 
 // A row of one format as it travels: its data, then its scales.
-struct Wire {
+struct RowLayout {
   int group;  // channels that share a scale
   int data_bytes, scales_at, scale_bytes, stride;
   int routes_at, token_stride;  // on the way out, its routes follow

@@ -51,7 +51,7 @@ DEVICE int thread() { return 0; }
 DEVICE int threads() { return 1; }
 DEVICE int block() { return running.block; }
 DEVICE int blocks() { return running.blocks; }
-DEVICE void await_earlier_kernels() {}
+DEVICE void wait_for_earlier_kernels() {}
 
 DEVICE void sync_block() {}
 DEVICE bool sync_block_or(bool value) { return value; }

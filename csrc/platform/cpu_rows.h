@@ -30,15 +30,15 @@ struct RowCopy : WholeRow {
 
 template <Format FORMAT>
 struct RowQuantizer : WholeRow {
-  static constexpr Wire WIRE = wire(FORMAT);
+  static constexpr RowLayout ROW = row_layout(FORMAT);
   u8 codes[HIDDEN + 1];
-  u32 scale_words[WIRE.scale_words()];
+  u32 scale_words[ROW.scale_words()];
 
   __attribute__((noinline)) void encode(float global_scale) {
     const u8* __restrict row = source;
-    scale_words[WIRE.scale_words() - 1] = 0;
-    for (int begin = 0, group = 0; begin < HIDDEN; begin += WIRE.group, ++group) {
-      const int end = lesser(begin + WIRE.group, HIDDEN);
+    scale_words[ROW.scale_words() - 1] = 0;
+    for (int begin = 0, group = 0; begin < HIDDEN; begin += ROW.group, ++group) {
+      const int end = lesser(begin + ROW.group, HIDDEN);
       u32 amax = 0;
       for (int c = begin; c < end; ++c) {
         amax = greater(amax, bits_of(read_element(row, c)) & MAGNITUDE);
@@ -56,12 +56,12 @@ struct RowQuantizer : WholeRow {
     }
     if constexpr (FORMAT == NVFP4) {
       codes[HIDDEN] = 0;
-      for (int i = 0; i < WIRE.data_bytes; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+      for (int i = 0; i < ROW.data_bytes; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
     }
   }
 
   DEVICE void store(u8* data, u8* scales, int) const {
-    memcpy(data, codes, WIRE.data_bytes);
+    memcpy(data, codes, ROW.data_bytes);
     memcpy(scales, scale_words, sizeof scale_words);
   }
 };
@@ -71,14 +71,14 @@ __attribute__((noinline)) const u8* sum_rows(const WaveArray<const u8*, TOP_K>& 
                                              const WaveArray<float, TOP_K>& weights) {
   static thread_local u8 result[ROW_BYTES] __attribute__((aligned(64)));
   u8* __restrict out = result;
-  constexpr int CHANNELS = FORMAT == FP8 ? wire(FP8).group : 2048;  // the sums stay in cache
+  constexpr int CHANNELS = FORMAT == FP8 ? row_layout(FP8).group : 2048;  // the sums stay in cache
   for (int begin = 0; begin < HIDDEN; begin += CHANNELS) {
     const int count = lesser(CHANNELS, HIDDEN - begin);
     float sums[CHANNELS] = {};
     for (int k = 0; k < TOP_K; ++k) {
       const u8* row = rows[k];
       if (!row) continue;
-      const float* scales = (const float*)(row + wire(FP8).scales_at);
+      const float* scales = (const float*)(row + row_layout(FP8).scales_at);
       for (int c = 0; c < count; ++c) {
         const float value =
             FORMAT == FP8 ? multiply(from_e4m3<FNUZ>(row[begin + c]), scales[begin / CHANNELS])

@@ -23,7 +23,7 @@ DEVICE int blocks() { return gridDim.x; }
 
 // With programmatic dependent launch a kernel starts while the one before it still runs. Letting
 // the next one start only after the wait keeps at most two of a stream's kernels resident.
-DEVICE void await_earlier_kernels() {
+DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -81,7 +81,7 @@ struct RowCopy {
 // A lane takes 16 consecutive channels, whose codes fill one store.
 template <Format FORMAT>
 struct RowQuantizer {
-  static constexpr Wire WIRE = wire(FORMAT);
+  static constexpr RowLayout ROW = row_layout(FORMAT);
   static constexpr int CHANNELS = 16;
   static constexpr int WIDTH = access_width(ROW_BYTES);
   static constexpr int PIECES = ceil_div(HIDDEN, CHANNELS* WAVE);
@@ -115,7 +115,7 @@ struct RowQuantizer {
     UNROLLED
     for (int i = 0; i < CHANNELS; ++i) amax = greater(amax, bits_of(value(i)) & MAGNITUDE);
     UNROLLED
-    for (int step = 1; step < WIRE.group / CHANNELS; step *= 2) {
+    for (int step = 1; step < ROW.group / CHANNELS; step *= 2) {
       amax = greater(amax, from_lane(amax, lane() ^ step));
     }
     const Scaling scaling = scaling_for<FORMAT>(amax, global_scale);
@@ -136,12 +136,12 @@ struct RowQuantizer {
   // May write up to the next multiple of 16 bytes of data, and zeros up to one of 4 bytes of
   // scales.
   DEVICE void store(u8* data, u8* scales, int piece) const {
-    const int index = piece * WAVE + lane(), group = index / (WIRE.group / CHANNELS);
+    const int index = piece * WAVE + lane(), group = index / (ROW.group / CHANNELS);
     if (inside(piece, 0)) codes.template store<true>(data + index * sizeof codes);
-    if (index % (WIRE.group / CHANNELS) != 0) return;
+    if (index % (ROW.group / CHANNELS) != 0) return;
     if constexpr (HAS_FLOAT_SCALES<FORMAT>) {
       if (inside(piece, 0)) ((u32*)scales)[group] = scale;
-    } else if (group < 4 * WIRE.scale_words()) {
+    } else if (group < 4 * ROW.scale_words()) {
       scales[group] = inside(piece, 0) ? scale : 0;
     }
   }
@@ -156,7 +156,9 @@ struct Addend {
   DEVICE void load(const u8* row, int offset) {
     if constexpr (FORMAT == FP8) {
       packet.load(row + offset / ELEMENT_BYTES);
-      scale = ((const float*)(row + wire(FP8).scales_at))[offset / ELEMENT_BYTES / wire(FP8).group];
+      scale = ((
+          const float*)(row +
+                        row_layout(FP8).scales_at))[offset / ELEMENT_BYTES / row_layout(FP8).group];
     } else {
       packet.load(row + offset);
     }

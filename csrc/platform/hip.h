@@ -20,7 +20,7 @@ DEVICE int thread() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int threads() { return __builtin_amdgcn_workgroup_size_x(); }
 DEVICE int block() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE int blocks() { return __builtin_amdgcn_grid_size_x() >> __builtin_ctz(threads()); }
-DEVICE void await_earlier_kernels() {}
+DEVICE void wait_for_earlier_kernels() {}
 
 // A fence waits only for its own wave's accesses, and the protocol lets one thread fence for a
 // whole block. So each wave first waits for its own.

@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._abi.layout import LAYOUTS, HeapLayout
 from .._devices import fp8_on
 from .._errors import Error
-from .._memory.layout import LAYOUTS, Layout
-from .._runtimes import Program, amdgpu, cache, cpu
+from .._jit import Program, amdgpu, cache, cpu
 from . import options
 from .workload import Workload
 
@@ -32,11 +32,11 @@ def add_options(command: ArgumentParser) -> None:
 def _programs(args: Namespace, arch: str) -> Iterator[tuple[str, Program]]:
     shape, masking = Workload.from_args(args, args.ranks).shape, args.on_timeout == "mask"
     features = (masking, frozenset(args.in_place), args.replicas)
-    yield "mapped peers", Program(Layout(shape, False, *features, fp8=fp8_on(arch)))
+    yield "mapped peers", Program(HeapLayout(shape, False, *features, fp8=fp8_on(arch)))
     if shape.world_size == 1:
         return
-    staged = Layout(shape, True, *features, fp8=fp8_on(arch))
-    yield "puts as copies", Program(staged)
+    has_put_peers = HeapLayout(shape, True, *features, fp8=fp8_on(arch))
+    yield "puts as copies", Program(has_put_peers)
     library = "OpenSHMEM" if arch == "cpu" else "rocSHMEM" if arch in amdgpu.ARCHS else "NVSHMEM"
     if library == "rocSHMEM":
         try:
@@ -44,7 +44,7 @@ def _programs(args: Namespace, arch: str) -> Iterator[tuple[str, Program]]:
         except Error as error:
             print(f"ll-ep: rocSHMEM puts are left out: {error}", file=sys.stderr)
             return
-    yield f"{library} puts", Program(staged, library.lower())
+    yield f"{library} puts", Program(has_put_peers, library.lower())
 
 
 def _build(program: Program, arch: str, directory: Path | None) -> Path:
@@ -52,7 +52,7 @@ def _build(program: Program, arch: str, directory: Path | None) -> Path:
         return cpu.build(program, directory)
     if arch.startswith("gfx"):
         return amdgpu.build(program, arch, directory)
-    from .._runtimes import nvrtc  # needs the cuda extra
+    from .._jit import nvrtc  # needs the cuda extra
 
     return nvrtc.build(program, arch, directory)
 

@@ -47,7 +47,7 @@ class Recipe:
         return {"reduce": self.reduce, "quant": self.combine_quant}
 
     def expected(self, buffer: Buffer, tokens: Tokens, expert: Expert) -> torch.Tensor:
-        shape = buffer._endpoint.shape
+        shape = buffer._kernels.shape
         ranks = reference.ranks_of(tokens.topk_idx, shape.num_experts, shape.world_size)
         return reference.round_trip(
             *tokens,
@@ -56,7 +56,7 @@ class Recipe:
             global_scale=self.scale_on(tokens.x.device),
             ranks=ranks if self.sums_locally else None,
             combine_quant=self.combine_quant,
-            fp8=buffer._endpoint.layout.fp8,
+            fp8=buffer._kernels.layout.fp8,
         )
 
 
@@ -98,9 +98,9 @@ class Arrivals:
         by_expert = self._rows_by_expert()
         self.sizes = list(map(len, by_expert))
         self.rows = torch.cat([torch.zeros(0, dtype=torch.int64), *by_expert])
-        rows, capacity = self.rows.to(buffer.device), recv._form.rows[-1]
+        rows, capacity = self.rows.to(buffer.device), recv._spec.rows[-1]
         self.index = (rows // capacity, rows % capacity) if recv.x.ndim == 3 else (rows,)
-        scales = [] if recv.scales is None else [recv._form.scales_by_row(recv.scales)]
+        scales = [] if recv.scales is None else [recv._spec.scales_by_row(recv.scales)]
         self.parts = [self._fetch(tensor) for tensor in (recv.x, *scales)]
         self.origins = self._fetch(torch.stack([recv.src_rank, recv.src_token], -1))
 
@@ -131,7 +131,7 @@ class Arrivals:
             elif count:
                 right: Sequence[torch.Tensor] = [rows.x]
                 if recipe.quant:
-                    scale, fp8 = recipe.scale_on(rows.x.device), self.buffer._endpoint.layout.fp8
+                    scale, fp8 = recipe.scale_on(rows.x.device), self.buffer._kernels.layout.fp8
                     right = reference.quantize(rows.x, recipe.quant, scale, fp8=fp8)
                 for unit, part, expected in zip(("channel", "scale"), parts, right, strict=False):
                     if fault := _first_difference(part, expected):
@@ -140,8 +140,8 @@ class Arrivals:
 
     def answers(self, expert: Expert, recipe: Recipe) -> torch.Tensor:
         """The `y` for the result."""
-        buffer, recv, form = self.buffer, self.recv, self.recv._form.answers
-        y = buffer.combine_input(recv) if recipe.combine_input else form.allocate(buffer.device)
+        buffer, recv, spec = self.buffer, self.recv, self.recv._spec.answers
+        y = buffer.combine_input(recv) if recipe.combine_input else spec.allocate(buffer.device)
         if not len(self.rows):
             return y
         rows = self.parts[0]

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _runtimes
+from .. import _jit
+from .._abi.shape import Shape
 from .._buffer import Buffer
 from .._devices import arch_of
 from .._errors import Error
-from .._memory.shape import Shape
-from .._runtimes import amdgpu, cache, cpu
+from .._jit import amdgpu, cache, cpu
 from .._transports import Site, gpus, nvshmem, openshmem, rocshmem
 from .._version import __version__
 from . import checks
@@ -60,8 +60,8 @@ def _gpus(platform: str) -> str:
 
 
 def _nvrtc() -> str:
-    _runtimes.require_cuda()
-    from .._runtimes import nvrtc
+    _jit.require_cuda()
+    from .._jit import nvrtc
 
     return f"NVRTC {nvrtc.version()}"
 
@@ -78,7 +78,7 @@ def _ipc(platform: str) -> str:
 
 def _nvshmem() -> str:
     nvshmem.bindings()
-    from .._runtimes import nvrtc
+    from .._jit import nvrtc
 
     for library in ("cudart", "cccl"):
         nvrtc.headers(library)

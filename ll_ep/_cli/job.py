@@ -17,10 +17,10 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from .. import _groups
+from .._abi.shape import Shape
 from .._buffer import Buffer
 from .._devices import check_device
 from .._errors import Error
-from .._memory.shape import Shape
 from .._transports import Site
 from .output import guarded
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from .._memory.formats import FORMATS
-from .._memory.layout import LAYOUTS
-from .._memory.shape import DTYPES
+from .._abi.formats import FORMATS
+from .._abi.layout import LAYOUTS
+from .._abi.shape import DTYPES
 from .._transports import TRANSPORTS
 from .._version import __version__
 from .checks import Recipe

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from .._abi.shape import DTYPES
 from .._devices import check_device
 from .._errors import Error
-from .._memory.shape import DTYPES
 from . import options
 from .output import progress_bar
 from .workload import Tokens, save_trace

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .._abi.shape import Shape
 from .._buffer import Buffer
-from .._memory.shape import Shape
 from .._version import __version__
 from .job import Job
 
@@ -16,7 +16,7 @@ from .job import Job
 def setting_of(job: Job, shape: Shape, buffers: Sequence[Buffer]) -> dict[str, Any]:
     """Collective."""
     on_gpu = job.device.type == "cuda"
-    unmapped = sum(buffer._link.mapped.count(False) for buffer in buffers)
+    unmapped = sum(buffer._comm.mapped.count(False) for buffer in buffers)
     return {
         "version": __version__,
         "torch": str(torch.__version__),

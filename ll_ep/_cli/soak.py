@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import torch
 
 from .. import reference
+from .._abi.shape import Shape
 from .._buffer import Buffer
-from .._memory.shape import Shape
 from .._results import Received
 from . import checks
 from .job import Job
@@ -69,7 +69,7 @@ class Burst:
     def _step(self, step: str, rank: int, number: int, state: dict) -> None:
         buffer, count = self.buffers[rank], self.counts[rank][number]
         if self.random.random() < 0.5:
-            buffer._endpoint.delay(self.delays[rank, number, int(step in "Cc")])
+            buffer._kernels.delay(self.delays[rank, number, int(step in "Cc")])
         if step == "D":
             inputs = [tensor[rank, number, :count] for tensor in self.tokens]
             quant = "fp8" if number % _ROUNDS_PER_CYCLE == _QUANTIZED else None

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from .._memory.shape import DTYPES, Shape
+from .._abi.shape import DTYPES, Shape
 
 # Hidden size, experts, top-k and the experts' intermediate size.
 MODELS = {

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._memory.formats import format_named
-from .._memory.forms import ResultForm
-from .._protocol.calls import Dispatch
-from .._protocol.endpoint import Endpoint
+from .._abi.formats import format_named
+from .._abi.outputs import OutputSpec
+from .._core.handle import Handle
+from .._core.kernels import Kernels
 from .._results import Pending, Received
 from .._version import __version__
 
@@ -38,7 +38,7 @@ def _order_on(device: torch.device) -> Tensor:
 class Port:
     """What operators, whose arguments are tensors and numbers, need of a buffer."""
 
-    def __init__(self, buffer: "Buffer", end: Endpoint) -> None:
+    def __init__(self, buffer: "Buffer", end: Kernels) -> None:
         # The sizes of results follow from the key, as the compiler's cache on disk assumes.
         self.key = f"{next(_KEYS)} {__version__} {end.shape} {len(end.experts)}"
         self.buffer = weakref.proxy(buffer)
@@ -46,8 +46,8 @@ class Port:
         self._sent: dict[int, tuple[Tensor, Pending[Any]]] = {}
         _PORTS[self.key] = self
 
-    def form(self, quant: str | None, layout: str, alignment: int) -> ResultForm:
-        return self.buffer._endpoint.form(format_named(quant), layout, alignment)
+    def spec(self, quant: str | None, layout: str, alignment: int) -> OutputSpec:
+        return self.buffer._kernels.spec(format_named(quant), layout, alignment)
 
     def ticket_for(self, pending: Pending[Any]) -> Tensor:
         ticket = torch.empty_like(self.order)
@@ -76,7 +76,7 @@ def dispatch_send(
     port = _PORTS[key]
     out = None
     if layout == "rank":  # the compiler owns an operator's results, so they cannot be in the heap
-        data, own_scales = (each() for each in port.form(quant, layout, alignment).allocators[:2])
+        data, own_scales = (each() for each in port.spec(quant, layout, alignment).allocators[:2])
         out = data if own_scales is None else (data, own_scales)
     rows = x if scales is None else (x, scales)
     options = {"quant": quant, "global_scale": global_scale, "layout": layout, "out": out}
@@ -114,8 +114,8 @@ def combine_send(
     deferred: bool,
 ) -> Tensor:
     port = _PORTS[key]
-    buffer, form = port.buffer, port.form(dispatch_quant, layout, alignment)
-    call = Dispatch(key, form, tokens, plan, buffer._endpoint.runtime.stream())
+    buffer, spec = port.buffer, port.spec(dispatch_quant, layout, alignment)
+    call = Handle(key, spec, tokens, plan, buffer._kernels.runtime.stream())
     if deferred and topk_weights is not None:  # the compiler may reuse theirs before the receive
         topk_weights = topk_weights.clone()
     options = {"reduce": reduce, "quant": quant, "async_op": True}
@@ -136,14 +136,14 @@ def _(order: Tensor, *arguments: Any) -> Tensor:
 
 @dispatch_receive.register_fake
 def _(order: Tensor, key: str, ticket: Tensor, *placement: Any) -> tuple[Tensor, ...]:
-    form = _PORTS[key].form(*placement)
-    plan = order.new_empty(form.plan.nbytes, dtype=torch.uint8)
+    spec = _PORTS[key].spec(*placement)
+    plan = order.new_empty(spec.plan.nbytes, dtype=torch.uint8)
     return plan, *(
-        part.allocate(order.device) if part else order.new_empty(0) for part in form.parts
+        part.allocate(order.device) if part else order.new_empty(0) for part in spec.parts
     )
 
 
 @combine_receive.register_fake
 def _(order: Tensor, key: str, ticket: Tensor, plan: Tensor, tokens: int) -> Tensor:
-    shape = _PORTS[key].buffer._endpoint.shape
+    shape = _PORTS[key].buffer._kernels.shape
     return order.new_empty((tokens, shape.hidden), dtype=shape.dtype)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from .. import _arguments
+from .._abi.outputs import OutputSpec
+from .._core.handle import Handle
+from .._core.kernels import Kernels
 from .._errors import Error
-from .._memory.forms import ResultForm
-from .._protocol.calls import Dispatch
-from .._protocol.endpoint import Endpoint
 from .._results import Pending, Received
 from . import operators
 from .operators import Port
@@ -16,7 +16,7 @@ from .operators import Port
 
 def dispatch(
     port: Port,
-    end: Endpoint,
+    end: Kernels,
     x: Any,
     choices: tuple[torch.Tensor, torch.Tensor | None],
     quant: str | None,
@@ -28,17 +28,17 @@ def dispatch(
     _arguments.check_layout(layout, alignment)
     format_ = _arguments.format_of(x, quant)
     data, scales = x if isinstance(x, tuple) else (x, None)
-    form = ResultForm(end.layout, end.device, len(end.experts), format_, layout, alignment)
+    spec = OutputSpec(end.layout, end.device, len(end.experts), format_, layout, alignment)
     place, placement = (port.order, port.key), (format_.name, layout, alignment)
     ticket = operators.dispatch_send(*place, data, scales, *choices, global_scale, *placement)
 
     def receive() -> Received:
         plan, *parts = operators.dispatch_receive(*place, ticket, *placement)
-        tensors = [part if has else None for part, has in zip(parts, form.parts, strict=True)]
+        tensors = [part if has else None for part, has in zip(parts, spec.parts, strict=True)]
         if out is not None:
             for i, given in enumerate(out if isinstance(out, tuple) else (out,)):
                 tensors[i] = given.copy_(tensors[i])
-        call = Dispatch(port.key, form, data.shape[0], plan, scaled=global_scale is not None)
+        call = Handle(port.key, spec, data.shape[0], plan, scaled=global_scale is not None)
         return Received(call, tensors)
 
     return Pending(receive)
@@ -47,7 +47,7 @@ def dispatch(
 def combine(
     port: Port,
     y: torch.Tensor,
-    origin: Dispatch,
+    origin: Handle,
     topk_weights: torch.Tensor | None,
     options: tuple[str, str | None, bool],
     out: torch.Tensor | None,
@@ -55,8 +55,8 @@ def combine(
     """`options` are reduce, quant and async_op."""
     if origin.in_place:
         raise Error("recv is in place; combine it outside torch.compile, or dispatch inside too")
-    form, place, plan = origin.form, (port.order, port.key), origin.plan
-    placement = (form.format.name, form.layout, form.alignment)
+    spec, place, plan = origin.spec, (port.order, port.key), origin.plan
+    placement = (spec.format.name, spec.layout, spec.alignment)
     ticket = operators.combine_send(
         *place, y, plan, topk_weights, origin.tokens, *placement, *options
     )

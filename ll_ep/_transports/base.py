@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 
 from .._groups import Group
-from .._runtimes import Runtime
+from .._jit import Runtime
 
 
 @dataclass(frozen=True)

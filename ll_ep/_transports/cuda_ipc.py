@@ -8,15 +8,15 @@ import contextlib
 import os
 from typing import Any
 
+from .._abi.shape import ceil_div
 from .._errors import Error
-from .._memory.shape import ceil_div
 from . import descriptors, gpus
 from .base import Heap
 
 
 class CudaIpc(gpus.Ipc):
     def allocate(self, nbytes: int) -> Heap:
-        from .._runtimes.cuda import checked, current, driver, primary_context
+        from .._jit.cuda import checked, current, driver, primary_context
 
         shareable = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
         properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()

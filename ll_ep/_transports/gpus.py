@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from .._devices import platform_of
-from .._runtimes import hip_api
+from .._jit import hip_api
 from .base import Site, Transport, gpu_id
 
 _NETWORKS = ("sys/class/infiniband/*", "dev/cxi*", "dev/nvidia-caps-imex-channels/*")
@@ -36,7 +36,7 @@ def _has_atomics(device: torch.device, site: Site) -> bool:
     if platform_of(device) == "hip":
         native = hip_api.CONSTANTS["hipDevP2PAttrNativeAtomicSupported"]
         return bool(hip_api.get("hipDeviceGetP2PAttribute", native, device.index, index))
-    from .._runtimes.cuda import checked, driver
+    from .._jit.cuda import checked, driver
 
     native = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
     return bool(checked(driver.cuDeviceGetP2PAttribute(native, device.index, index)))

@@ -4,9 +4,9 @@ import contextlib
 
 import torch
 
+from .._abi.shape import round_up
 from .._errors import Error
-from .._memory.shape import round_up
-from .._runtimes.hip_api import CONSTANTS, IpcHandle, call, get
+from .._jit.hip_api import CONSTANTS, IpcHandle, call, get
 from . import gpus
 from .base import Heap
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import Error
-from .._runtimes import Runtime, cache
+from .._jit import Runtime, cache
 from . import gpus
 from .base import Heap, Transport
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
@@ -20,7 +20,7 @@ _POOL = SymmetricPool("NVSHMEM")
 
 @functools.cache
 def bindings() -> Any:
-    from .._runtimes import nvrtc
+    from .._jit import nvrtc
 
     try:
         import nvshmem.bindings
@@ -72,7 +72,7 @@ class Nvshmem(Transport):
         return gap and f"{self.distant_peer() or gap}, and this host has no RDMA device"
 
     def _in_context(self) -> Any:
-        from .._runtimes.cuda import current, primary_context
+        from .._jit.cuda import current, primary_context
 
         return current(primary_context(self.device))
 
@@ -116,7 +116,7 @@ class Nvshmem(Transport):
         return gpus.with_atomics(self.device, self.sites, self.probe())
 
     def allocate(self, nbytes: int) -> Heap:
-        from .._runtimes.cuda import checked, driver
+        from .._jit.cuda import checked, driver
 
         api = bindings()
 

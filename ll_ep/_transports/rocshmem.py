@@ -11,7 +11,7 @@ import torch
 
 from .._devices import arch_of
 from .._errors import Error
-from .._runtimes import Runtime, amdgpu
+from .._jit import Runtime, amdgpu
 from . import gpus
 from .base import Heap, Transport
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._memory.shape import DTYPES
+from .._abi.shape import DTYPES
 from ..moe import Weights, down_gemm, gate_up_gemm, up_gemm
 
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._memory.shape import whole_number
+from .._abi.shape import whole_number
 
 __all__ = ["ensure_nccl", "expert_exchange", "global_gather", "global_scatter"]
 

@@ -87,8 +87,8 @@ def shard(
 
     modules, sizes = wrap(group).attempt(inspect)
     place = modules[0].down_proj.device if device is None else device
-    link: dict[str, Any] = {"device": place, "transport": transport, "timeout": timeout}
-    buffer = Buffer(group, **sizes, max_tokens=max_tokens, **link)
+    comm: dict[str, Any] = {"device": place, "transport": transport, "timeout": timeout}
+    buffer = Buffer(group, **sizes, max_tokens=max_tokens, **comm)
     layers = [MoE(buffer, module, quant=quant) for module in modules]
     for number, (module, layer) in enumerate(zip(modules, layers, strict=True)):
         layer.experts, layer._number = LocalExperts(module, buffer.local_experts), number

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from .._abi.shape import ceil_div
 from .._errors import Error
-from .._memory.shape import ceil_div
 from .._results import Received
 from . import _plain
 from ._product import ACTIVATIONS, Product
@@ -99,7 +99,7 @@ def _result_dtype(x: torch.Tensor, weights: Weights, rows: Any, out: Any) -> tor
     found = {name: t.dtype for name, t in parts.items() if getattr(t, "dtype", None) in FLOATS}
     if len(set(found.values())) > 1:
         raise TypeError(f"the dtypes are {found}; convert them to one")
-    default = rows._form.shape.dtype if isinstance(rows, Received) else torch.bfloat16
+    default = rows._spec.shape.dtype if isinstance(rows, Received) else torch.bfloat16
     return next(iter(found.values()), default)
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from .._abi.shape import ceil_div
 from .._devices import platform_of
-from .._memory.shape import ceil_div
 from ._kernel import gemm_on_runs, gemm_on_sorted
 from ._product import Product
 from ._rows import SortedRows

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from .._abi.shape import ceil_div, whole_number
 from .._buffer import Buffer
 from .._errors import Error
-from .._memory.shape import ceil_div, whole_number
 from .._results import Received
 from . import _notes
 from ._backward import Routed
@@ -47,8 +47,8 @@ class MoE(nn.Module):
             raise ValueError(f"quant={quant!r} is not for a layer; pass one of {list(_QUANTS)}")
         self.buffer, self.experts, self.shared = buffer, experts, shared
         self.quant, self.overlap, self._number = quant, overlap, 0
-        self._chunk_size = buffer._endpoint.shape.max_tokens
-        rooms = buffer._endpoint.layout.in_place
+        self._chunk_size = buffer._kernels.shape.max_tokens
+        rooms = buffer._kernels.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place = self._layout in rooms
 
@@ -70,7 +70,7 @@ class MoE(nn.Module):
         needed = max(1, ceil_div(len(x), self._chunk_size))
         if chunks is not None:
             needed = whole_number("chunks", chunks, needed, 2**31)
-        deaf = chunks is not None or self.buffer._link.capturing()
+        deaf = chunks is not None or self.buffer._comm.capturing()
 
         if torch.is_grad_enabled():
             inputs = (*batch, *(p for p in self.experts.parameters() if p.requires_grad))

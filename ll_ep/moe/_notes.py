@@ -13,13 +13,13 @@ class Note(NamedTuple):
     deaf: bool  # its rank does not read the notes
 
     def attach(self, buffer: Buffer) -> None:
-        buffer._endpoint.note = (self.layer + 1) << 2 | self.more << 1 | self.deaf
+        buffer._kernels.note = (self.layer + 1) << 2 | self.more << 1 | self.deaf
 
 
 def read(buffer: Buffer, recv: Received) -> Note | None:
     """Waits for a dispatch and sums its notes up. None if no rank had one."""
     words = recv._notes()
-    buffer._endpoint.status.raise_reported()
+    buffer._kernels.status.raise_reported()
     notes = {r: Note((w >> 2) - 1, bool(w & 2), bool(w & 1)) for r, w in enumerate(words) if w}
     if not notes:
         return None

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._abi.shape import whole_number
 from .._arguments import check_tensor
-from .._memory.shape import whole_number
 from .._results import Received
 
 _INT32 = (torch.int32,)

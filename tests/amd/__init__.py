@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 import ll_ep
-from ll_ep._runtimes import amdgpu, cache
-from ll_ep._runtimes.base import compile_with
+from ll_ep._jit import amdgpu, cache
+from ll_ep._jit.base import compile_with
 from ll_ep._transports import gpus
 
 HERE, CLANG = Path(__file__).parent, "clang++-22"
@@ -86,7 +86,7 @@ def pretend(arch, wave=64):
     torch.cuda.device = lambda device: contextlib.nullcontext()
     torch.cuda.synchronize = lambda: None
     torch._C._cuda_getCurrentRawStream = lambda index: 0
-    runtime = ll_ep._runtimes.hip.HipRuntime
+    runtime = ll_ep._jit.hip.HipRuntime
     runtime.wave, runtime._index = wave, property(lambda self: 0, lambda self, index: None)
     amdgpu.build = lambda program, arch: _emulation(program, wave)
     gpus.as_tensor, gpus._visible_index = _as_tensor, lambda site: None

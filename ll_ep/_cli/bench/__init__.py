@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from ..._abi.shape import LIMITS
 from ..._devices import check_device
-from ..._memory.shape import LIMITS
 from .. import job, options
 from ..checks import Recipe
 from ..job import Job

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from ... import reference
-from ..._memory.shape import Shape
+from ..._abi.shape import Shape
 from ...compat import fastmoe
 from ..job import Job
 from ..workload import Tokens

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..._abi.shape import Shape
 from ..._buffer import Buffer
 from ..._errors import Error
-from ..._memory.shape import Shape
 from ...compat import deep_ep
 from .. import checks
 from ..job import Job
@@ -73,7 +73,7 @@ class Measurement:
             buffers, self.batches, self.recipe, checks.identity
         )
         self._require_right(faults)
-        puts = sum(self.job.group.all_gather(sum(b._link.region("puts").cpu() for b in buffers)))
+        puts = sum(self.job.group.all_gather(sum(b._comm.region("puts").cpu() for b in buffers)))
         trip, clock = RoundTrip(buffers, self.batches, self.recipe), self._trip_clock()
         calls: list[Sequence[Step]] = [trip.dispatch, trip.combine]
         host = HostClock(*self.counts).each(trip.whole_calls()) if self.on_gpu else []
@@ -109,7 +109,7 @@ class Measurement:
     def _floor(self, buffer: Buffer, moved: int) -> float:
         """The time to copy as many bytes, or to launch four empty kernels if that is longer."""
         zero = torch.zeros(1, dtype=torch.int32, device=buffer.device)
-        launches = [lambda: buffer._endpoint.delay(zero)] * 4
+        launches = [lambda: buffer._kernels.delay(zero)] * 4
         sharing = self.shape.world_size if self.streams else 1
         copying = sharing * moved * microseconds_per_byte(buffer.device)
         return round(max(copying, min(self._clock().total(launches))), 2)
@@ -154,13 +154,13 @@ class Measurement:
 
     def shim(self) -> dict[str, float]:
         job, shape, interface = self.job, self.shape, deep_ep.Buffer
-        link = {"device": job.device, "transport": job.args.transport, "timeout": job.args.timeout}
+        comm = {"device": job.device, "transport": job.args.transport, "timeout": job.args.timeout}
         if job.communicator is not None:
-            link["allow_nvlink_for_low_latency_mode"] = not job.args.unmapped
-            buffers = [peers.DeepEP.join(interface, job.communicator, shape, **link)]
+            comm["allow_nvlink_for_low_latency_mode"] = not job.args.unmapped
+            buffers = [peers.DeepEP.join(interface, job.communicator, shape, **comm)]
         else:
             nbytes = peers.DeepEP.heap_bytes(interface, shape)
-            buffers = interface._local(shape.world_size, nbytes, unmapped=job.args.unmapped, **link)
+            buffers = interface._local(shape.world_size, nbytes, unmapped=job.args.unmapped, **comm)
         return self._time_deep_ep(buffers)
 
     def peers(self) -> Times:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ... import moe, reference
+from ..._abi.shape import Shape, ceil_div
 from ..._devices import fp8_of
 from ..._errors import Error
-from ..._memory.shape import Shape, ceil_div
 from ..._results import Received
 from ...moe._weights import BLOCK, IntegerWeights, scaled
 from ..job import Job

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ... import moe
+from ..._abi.shape import Shape
 from ..._devices import fp8_of
 from ..._errors import Error
-from ..._memory.shape import Shape
 from ..job import Job
 from ..setting import setting_of
 from ..workload import Tokens

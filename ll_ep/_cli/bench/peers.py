@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ... import reference
+from ..._abi.shape import Shape
 from ..._errors import Error
-from ..._memory.shape import Shape
 from ..shim import FOLDER
 from ..workload import Tokens
 from .trips import Streams, on_each

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._memory.formats import FORMATS
-from ..._memory.layout import Layout
-from ..._memory.shape import Shape
+from ..._abi.formats import FORMATS
+from ..._abi.layout import HeapLayout
+from ..._abi.shape import Shape
 from ..checks import Recipe
 
 
 class Traffic:
     def __init__(self, shape: Shape, routing: Sequence[torch.Tensor], recipe: Recipe) -> None:
-        self.shape, self.recipe, self.layout = shape, recipe, Layout(shape)
+        self.shape, self.recipe, self.layout = shape, recipe, HeapLayout(shape)
         self.count = sum(map(len, routing)) / shape.world_size
         # By source and destination: the tokens that travel, and the rows that they make there.
         self.tokens, self.entries = torch.zeros(2, shape.world_size, shape.world_size).double()
@@ -27,7 +27,7 @@ class Traffic:
         self.pulled &= recipe.layout == "rank" or recipe.reduce == "exact"
 
     def _row_bytes(self, quant: str | None) -> int:
-        wire = self.layout.wires[FORMATS[quant]]
+        wire = self.layout.row_layouts[FORMATS[quant]]
         return wire.data_bytes + wire.scale_bytes
 
     def wire_bytes(self) -> dict[str, int]:

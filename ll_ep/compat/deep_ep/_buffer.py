@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 
 from ... import _groups
+from ..._abi.layout import COMBINE, DISPATCH
+from ..._abi.shape import Shape, whole_number
 from ..._arguments import check_tensor
+from ..._core.comm import Comm
+from ..._core.connect import connect, connect_in_process
+from ..._core.kernels import Kernels
 from ..._errors import Error
-from ..._memory.layout import COMBINE, DISPATCH
-from ..._memory.shape import Shape, whole_number
-from ..._protocol.connect import connect, connect_in_process
-from ..._protocol.endpoint import Endpoint
-from ..._protocol.link import Link
 from . import _sizes
 from ._calls import Calls, call_of, format_for
 from ._events import EventHandle, EventOverlap
@@ -66,21 +66,21 @@ class Buffer(HighThroughput):
         self.num_nvl_bytes, self.explicitly_destroy = num_nvl_bytes, explicitly_destroy
 
     @classmethod
-    def _local(cls, world_size: int, nbytes: int, **link: Any) -> list[Self]:
+    def _local(cls, world_size: int, nbytes: int, **comm: Any) -> list[Self]:
         """All ranks in this process, to be driven with hooks."""
-        settings = _sizes.HeapSettings(world_size, nbytes, nbytes, **link)
+        settings = _sizes.HeapSettings(world_size, nbytes, nbytes, **comm)
         buffers = []
         for each in connect_in_process(settings):
             buffers.append(cls.__new__(cls))
             buffers[-1]._adopt(each, settings, _groups.wrap(None))
         return buffers
 
-    def _adopt(self, link: Link, settings: _sizes.HeapSettings, ranks: _groups.Group) -> None:
-        self._link, self._settings, self._ranks = link, settings, ranks
-        self._finalizer = weakref.finalize(self, link.abandon)
-        self._timeline = Timeline(link, settings.nbytes)
+    def _adopt(self, comm: Comm, settings: _sizes.HeapSettings, ranks: _groups.Group) -> None:
+        self._comm, self._settings, self._ranks = comm, settings, ranks
+        self._finalizer = weakref.finalize(self, comm.abandon)
+        self._timeline = Timeline(comm, settings.nbytes)
         self._shapes: dict[tuple[Any, ...], Calls] = {}
-        self.rank, self.group_size = link.rank, settings.world_size
+        self.rank, self.group_size = comm.rank, settings.world_size
         self.num_rdma_bytes, self.enable_shrink = settings.nbytes, settings.masking
         self.low_latency_mode = True
 
@@ -106,7 +106,7 @@ class Buffer(HighThroughput):
 
     def destroy(self) -> None:
         if self._finalizer.detach():
-            self._link.close(math.inf)
+            self._comm.close(math.inf)
 
     def _calls_for(self, x: Any, topk_idx: Any, max_tokens: int, num_experts: int) -> Calls:
         for name, tensor in (("x", x), ("topk_idx", topk_idx)):
@@ -115,17 +115,19 @@ class Buffer(HighThroughput):
                 raise TypeError(f"{name} is {found}; pass a tensor with a row for each token")
         key = (num_experts, x.shape[1], topk_idx.shape[1], max_tokens, x.dtype)
         if (calls := self._shapes.get(key)) is None:
-            link = self._link
-            link.require_open()
-            layout = self._settings.layout(Shape(self.group_size, *key), link.staged)
-            if link.staged and link.capturing():  # the library synchronises as it takes kernels on
+            comm = self._comm
+            comm.require_open()
+            layout = self._settings.layout(Shape(self.group_size, *key), comm.has_put_peers)
+            if (
+                comm.has_put_peers and comm.capturing()
+            ):  # the library synchronises as it takes kernels on
                 raise Error("over puts, dispatch each shape once before capturing it in a graph")
-            calls = self._shapes[key] = Calls(Endpoint(link, layout))
+            calls = self._shapes[key] = Calls(Kernels(comm, layout))
         return calls
 
     def _owner_of(self, handle: Any) -> Calls:
         owner = call_of(handle).owner
-        if not isinstance(owner, Calls) or owner.end.link is not self._link:
+        if not isinstance(owner, Calls) or owner.end.comm is not self._comm:
             raise ValueError("handle is from another buffer; use it on the one that returned it")
         return owner
 
@@ -202,16 +204,16 @@ class Buffer(HighThroughput):
         Calls never need it. So it does nothing where the ranks cannot meet: in a graph capture, or
         while one is masked.
         """
-        link = self._link
-        link.require_open()
-        if link.capturing():
+        comm = self._comm
+        comm.require_open()
+        if comm.capturing():
             return
         self._timeline.receive_all()
         for calls in list(self._shapes.values())[:1]:
             calls.end.drain(calls.end.runtime.stream())
-        link.synchronize()
-        if not (link.masking and link.region("lost").any()):
-            link.reset(self._ranks)
+        comm.synchronize()
+        if not (comm.masking and comm.region("lost").any()):
+            comm.reset(self._ranks)
 
     @torch.inference_mode(False)  # where writes to the view would go unnoticed
     def get_local_buffer_tensor(
@@ -224,7 +226,7 @@ class Buffer(HighThroughput):
         """The heap from byte `offset` on. Zeroing it on all live ranks starts afresh."""
         if not use_rdma_buffer:
             refuse("use_rdma_buffer=False")
-        self._link.require_open()
+        self._comm.require_open()
         nbytes, width = self.num_rdma_bytes, dtype.itemsize
         room = (nbytes - whole_number("offset", offset, 0, nbytes)) // width
         count = room if size is None else math.prod(size)
@@ -237,13 +239,13 @@ class Buffer(HighThroughput):
         return part if size is None else part.view(*size)
 
     def _masks(self, method: str) -> torch.Tensor:
-        self._link.require_open()
+        self._comm.require_open()
         if not self.enable_shrink:
             raise Error(f"{method}() needs a buffer that was made with enable_shrink=True")
-        return self._link.region("lost")
+        return self._comm.region("lost")
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        masks, masked = self._masks("low_latency_update_mask_buffer"), self._link.schedule.masked
+        masks, masked = self._masks("low_latency_update_mask_buffer"), self._comm.order.masked
         rank = whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)
         if mask and rank == self.rank:
             raise ValueError(f"rank_to_mask={rank} is this buffer's own; mask it on the others")
@@ -259,4 +261,4 @@ class Buffer(HighThroughput):
 
     def low_latency_clean_mask_buffer(self) -> None:
         self._masks("low_latency_clean_mask_buffer").zero_()
-        self._link.schedule.masked.clear()
+        self._comm.order.masked.clear()

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ... import _arguments
+from ..._abi.formats import FORMATS, Format
+from ..._abi.outputs import dense
+from ..._abi.shape import round_up
 from ..._arguments import check_tensor
-from ..._memory.formats import FORMATS, Format
-from ..._memory.forms import dense
-from ..._memory.shape import round_up
-from ..._protocol.calls import Combine, Dispatch
-from ..._protocol.endpoint import Endpoint
+from ..._core.handle import Combine, Handle
+from ..._core.kernels import Kernels
 from ._timeline import Half, on_stream
 
 Tensors = tuple[torch.Tensor | None, ...]
@@ -28,7 +28,7 @@ def format_for(use_fp8: bool, round_scale: bool, use_ue8m0: bool, use_nvfp4: boo
     return FORMATS["fp8_ue8m0" if use_ue8m0 else "fp8_pow2" if round_scale else "fp8"]
 
 
-def call_of(handle: Any) -> Dispatch:
+def call_of(handle: Any) -> Handle:
     """A handle is a plain tuple, which callers may rebuild, so its first tensor holds the call."""
     src_info = handle[0] if isinstance(handle, tuple | list) and handle else None
     if (call := getattr(src_info, "_ll_ep_call", None)) is None:
@@ -40,7 +40,7 @@ def call_of(handle: Any) -> Dispatch:
 
 
 class Calls:
-    def __init__(self, end: Endpoint) -> None:
+    def __init__(self, end: Kernels) -> None:
         self.end, shape, experts = end, end.shape, len(end.experts)
         self._next_input: torch.Tensor | None = None
         self._even_scale: tuple[int, int] | None = None
@@ -59,7 +59,7 @@ class Calls:
         strides = scale.stride() if isinstance(scale, torch.Tensor) else None
         check_tensor("x_global_scale", scale, size, (torch.float32,), device, "[1]", strides)
         identity = (scale.data_ptr(), 0 if scale.is_inference() else scale._version)
-        if scale.numel() != 1 and identity != self._even_scale and not self.end.link.capturing():
+        if scale.numel() != 1 and identity != self._even_scale and not self.end.comm.capturing():
             if len(values := scale.unique()) != 1:
                 raise ValueError(f"x_global_scale holds {len(values)} different values; pass one")
             self._even_scale = identity
@@ -74,7 +74,7 @@ class Calls:
         cycles_per_ns = getattr(properties, "clock_rate", 1e6) / 1e6
 
         def counting(stream: int) -> None:
-            waited = self.end.link.region("waited_ns")
+            waited = self.end.comm.region("waited_ns")
             with on_stream(device, stream):
                 before = waited.clone()
                 receive(stream)
@@ -108,9 +108,9 @@ class Calls:
             name, size = "cumulative_local_expert_recv_stats", (len(end.experts),)
             check_tensor(name, totals, size, (torch.int32,), device, "[local experts]")
 
-        x, form = _arguments.aligned(x), end.form(format_, "expert", 1)
-        call = Dispatch(self, form, tokens, end.new_plan(), scaled=global_scale is not None)
-        outputs = [allocate() for allocate in form.allocators]
+        x, spec = _arguments.aligned(x), end.spec(format_, "expert", 1)
+        call = Handle(self, spec, tokens, end.new_plan(), scaled=global_scale is not None)
+        outputs = [allocate() for allocate in spec.allocators]
         counts, src_info, ranges = (view(call.plan) for view in self._views)
         src_info._ll_ep_call = call  # type: ignore[attr-defined]
 
@@ -143,7 +143,7 @@ class Calls:
 
     def combine(
         self,
-        origin: Dispatch,
+        origin: Handle,
         x: torch.Tensor,
         topk_idx: torch.Tensor,
         topk_weights: torch.Tensor,
@@ -152,7 +152,7 @@ class Calls:
         costs: torch.Tensor | None,
     ) -> tuple[torch.Tensor, tuple[Half, Half], Tensors]:
         end, shape, device = self.end, self.end.shape, self.end.device
-        rows = self._answers(x, origin.form.answers.size, zero_copy)
+        rows = self._answers(x, origin.spec.answers.size, zero_copy)
         choices, size = (origin.tokens, shape.top_k), (origin.tokens, shape.hidden)
         check_tensor("topk_idx", topk_idx, choices, _IDS, device, "[tokens, top_k]")
         check_tensor("topk_weights", topk_weights, choices, (torch.float32,), device, "topk_idx's")

@@ -6,10 +6,10 @@ multiple of one unit: about the bytes of one rank's tokens.
 
 from typing import Any
 
-from ..._memory.layout import Layout, Room
-from ..._memory.regions import Block
-from ..._memory.shape import LIMITS, Shape, ceil_div, round_up, whole_number
-from ..._settings import LinkSettings
+from ..._abi.layout import HeapBudget, HeapLayout
+from ..._abi.regions import RegionTable
+from ..._abi.shape import LIMITS, Shape, ceil_div, round_up, whole_number
+from ..._settings import CommSettings
 
 _ANSWERS = 11  # units, which is DeepEP's largest top-k
 _NARROW = 2**16  # the hint also covers any top-k up to this many channels over the hidden size
@@ -17,16 +17,18 @@ _MANIFESTS = 64  # in a unit
 _GRAIN = _MANIFESTS * 128
 
 
-def _room(unit: int, local_experts: int = _ANSWERS) -> Room:
-    return Room(unit // _MANIFESTS, unit, _ANSWERS * unit, min(_ANSWERS, local_experts) * unit)
+def _room(unit: int, local_experts: int = _ANSWERS) -> HeapBudget:
+    return HeapBudget(
+        unit // _MANIFESTS, unit, _ANSWERS * unit, min(_ANSWERS, local_experts) * unit
+    )
 
 
 def _bytes_for(unit: int, world_size: int) -> int:
-    return _room(unit).heap(world_size, staged=False, masking=False).nbytes
+    return _room(unit).heap(world_size, has_put_peers=False, masking=False).nbytes
 
 
 def bytes_needed(shape: Shape) -> int:
-    needs = Layout(shape).needs
+    needs = HeapLayout(shape).needs
     unit = max(needs.tokens, needs.manifest * _MANIFESTS, ceil_div(needs.answers, _ANSWERS))
     return _bytes_for(round_up(unit, _GRAIN), shape.world_size)
 
@@ -37,9 +39,9 @@ def size_hint(max_tokens: int, hidden: int, world_size: int, num_experts: int) -
     return bytes_needed(Shape(world_size, num_experts, hidden, top_k, max_tokens))
 
 
-class HeapSettings(LinkSettings):
-    def __init__(self, world_size: int, nbytes: int, local_experts: int, **link: Any) -> None:
-        super().__init__(world_size, **link)
+class HeapSettings(CommSettings):
+    def __init__(self, world_size: int, nbytes: int, local_experts: int, **comm: Any) -> None:
+        super().__init__(world_size, **comm)
         fixed, least = _bytes_for(0, world_size), _bytes_for(_GRAIN, world_size)
         self.nbytes = whole_number("num_rdma_bytes", nbytes, 0, 2**48)
         if nbytes < least:
@@ -48,26 +50,26 @@ class HeapSettings(LinkSettings):
                 "pass what Buffer.get_low_latency_rdma_size_hint returns"
             )
         self.local_experts = whole_number("num_qps_per_rank", local_experts, 1, 2**31)
-        self.room = _room((nbytes - fixed) // (least - fixed) * _GRAIN, local_experts)
+        self.budget = _room((nbytes - fixed) // (least - fixed) * _GRAIN, local_experts)
 
     def shared_fields(self) -> dict[str, Any]:
         own = {"num_rdma_bytes": self.nbytes, "num_qps_per_rank": self.local_experts}
         return super().shared_fields() | own
 
-    def heap(self, staged: bool) -> Block:
-        block = self.room.heap(self.world_size, staged, self.masking)
+    def heap(self, has_put_peers: bool) -> RegionTable:
+        block = self.budget.heap(self.world_size, has_put_peers, self.masking)
         block.nbytes = max(block.nbytes, self.nbytes)
         return block
 
-    def layout(self, shape: Shape, staged: bool) -> Layout:
+    def layout(self, shape: Shape, has_put_peers: bool) -> HeapLayout:
         if (needed := bytes_needed(shape)) > self.nbytes:
             raise ValueError(
                 f"{shape.max_tokens} tokens of {shape.hidden} {shape.dtype} channels with "
                 f"top-{shape.top_k} do not fit num_rdma_bytes={self.nbytes}; make the buffer with "
                 f"at least {needed}"
             )
-        layout = Layout(shape, staged, self.masking, room=self.room, fp8=self.fp8)
-        if (staged or self.masking) and layout.needs.pair_answers > self.room.pair_answers:
+        layout = HeapLayout(shape, has_put_peers, self.masking, budget=self.budget, fp8=self.fp8)
+        if (has_put_peers or self.masking) and layout.needs.pair_outputs > self.budget.pair_outputs:
             raise ValueError(
                 f"num_qps_per_rank={self.local_experts} is too few for num_experts="
                 f"{shape.num_experts}; make the buffer with at least {layout.local_experts}"

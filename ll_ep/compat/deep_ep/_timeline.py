@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from ..._abi.layout import KINDS, SLOTS
+from ..._core.comm import Comm
+from ..._core.kernels import Kernels
 from ..._errors import Error
-from ..._memory.layout import KINDS, SLOTS
-from ..._protocol.endpoint import Endpoint
-from ..._protocol.link import Link
 from ._events import EventHandle, EventOverlap
 
 Half = Callable[[int], None]  # launches on the given stream
@@ -21,38 +21,38 @@ Hook = Callable[[], None]
 class Timeline:
     """Keeps all launches in one order, as DeepEP's own stream does."""
 
-    def __init__(self, link: Link, nbytes: int) -> None:
-        self._link, self._last_stream = link, -1
+    def __init__(self, comm: Comm, nbytes: int) -> None:
+        self._comm, self._last_stream = comm, -1
         self._receives: list[deque[Hook]] = [deque() for _ in KINDS]
         with torch.inference_mode(False):
             # Unlike a view, this counts only the caller's writes as versions of its own.
-            raw = link.memory.new_empty(0)
-            raw.set_(link.memory.untyped_storage(), link.memory.storage_offset(), (nbytes,), (1,))
-        link.views["raw"], self._raw_version = raw, raw._version
+            raw = comm.memory.new_empty(0)
+            raw.set_(comm.memory.untyped_storage(), comm.memory.storage_offset(), (nbytes,), (1,))
+        comm.views["raw"], self._raw_version = raw, raw._version
 
     @functools.cached_property
     def side_stream(self) -> torch.cuda.Stream | None:
-        device = self._link.device
+        device = self._comm.device
         return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def raw_memory(self) -> torch.Tensor:
-        return self._link.views["raw"]
+        return self._comm.views["raw"]
 
     def _notice_zeroing(self) -> None:
         """Zeros in the heap are the kernels' initial state. The host's has to follow."""
-        self._link.require_open()
+        self._comm.require_open()
         if (version := self.raw_memory()._version) != self._raw_version:
             self._raw_version = version
-            self._link.schedule.restart()
-            self._link.status.clear()
+            self._comm.order.restart()
+            self._comm.status.clear()
             for receives in self._receives:
                 receives.clear()
 
-    def _order(self, end: Endpoint, earlier: int, later: int) -> None:
+    def _order(self, end: Kernels, earlier: int, later: int) -> None:
         end.runtime.mark(end.events[0], earlier)
         end.runtime.follow(end.events[0], later)
 
-    def _enter(self, end: Endpoint, stream: int) -> None:
+    def _enter(self, end: Kernels, stream: int) -> None:
         last, capture = self._last_stream, end.runtime.capture
         if last not in (stream, -1) and capture(last) == capture(stream):
             self._order(end, last, stream)
@@ -72,7 +72,7 @@ class Timeline:
 
     def run(
         self,
-        end: Endpoint,
+        end: Kernels,
         kind: int,
         halves: tuple[Half, Half],
         tensors: Sequence[torch.Tensor | None],
@@ -85,7 +85,7 @@ class Timeline:
         self._notice_zeroing()
         end.status.raise_reported()
         self._receive_until(kind, SLOTS - 1 if return_recv_hook else 0)
-        end.schedule.admit_send(kind, return_recv_hook)
+        end.order.admit_send(kind, return_recv_hook)
         (send, receive), stream = halves, end.runtime.stream()
         if async_finish and (side := self.side_stream) is not None:
             self._order(end, stream, side.cuda_stream)
@@ -102,12 +102,12 @@ class Timeline:
         receive(stream)
         return EventOverlap(EventHandle() if async_finish else None), None
 
-    def _defer(self, end: Endpoint, kind: int, stream: int, receive: Half) -> Hook:
-        ticket, capture = end.schedule.latest(kind), end.runtime.capture(stream)
+    def _defer(self, end: Kernels, kind: int, stream: int, receive: Half) -> Hook:
+        ticket, capture = end.order.latest(kind), end.runtime.capture(stream)
         receives = self._receives[kind]
 
         def finish() -> None:
-            end.schedule.admit_receive(kind, ticket)
+            end.order.admit_receive(kind, ticket)
             if end.runtime.capture(stream) != capture:
                 raise Error(
                     f"only one half of this {KINDS[kind]} is in a graph; capture the call and its "

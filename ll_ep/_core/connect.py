@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from .. import _groups, _runtimes, _transports
+from .. import _groups, _jit, _transports
 from .._devices import platform_of
 from .._errors import ConfigMismatch, name_ranks
 from .._groups import Group
-from .._settings import LinkSettings
+from .._settings import CommSettings
 from .._transports import Site, local
-from .link import Link, Programs
+from .comm import Comm, Programs
 
 
 def _require_agreement(fields_by_rank: list[dict[str, Any]]) -> None:
@@ -35,40 +35,40 @@ def _gpu_sharers(site: Site, sites: list[Site]) -> int:
 
 
 @torch.inference_mode(False)  # the heap serves callers in any mode
-def connect(group: Group, settings: LinkSettings) -> Link:
+def connect(group: Group, settings: CommSettings) -> Comm:
     """Collective."""
     device, rank, ranks = settings.device, group.rank, range(group.size)
     _require_agreement(group.all_gather(settings.shared_fields()))
     sites = group.share(lambda: Site.here(device))
     if platform_of(device) == "cuda":
-        group.attempt(_runtimes.require_cuda)
+        group.attempt(_jit.require_cuda)
     transport = _transports.choose(settings.transport, group, device, sites)
     reaches = group.all_gather(transport.start())
     mapped = [
         [reaches[a][b] and reaches[b][a] and settings.allows_mapping(a, b) for b in ranks]
         for a in ranks
     ]
-    staged = not all(map(all, mapped))
-    regions = settings.heap(staged)
-    parts = (regions, transport.allocate(regions.nbytes), mapped[rank], staged)
+    has_put_peers = not all(map(all, mapped))
+    regions = settings.heap(has_put_peers)
+    parts = (regions, transport.allocate(regions.nbytes), mapped[rank], has_put_peers)
     programs, sharers = Programs(transport, 1), _gpu_sharers(sites[rank], sites)
-    return group.attempt(lambda: Link(settings, programs, rank, *parts, sharers))
+    return group.attempt(lambda: Comm(settings, programs, rank, *parts, sharers))
 
 
 @torch.inference_mode(False)
-def connect_in_process(settings: LinkSettings) -> list[Link]:
+def connect_in_process(settings: CommSettings) -> list[Comm]:
     if settings.transport not in ("auto", "local"):
         raise ValueError(
             f"transport={settings.transport!r} connects processes; leave it out of Buffer.local"
         )
     ranks, device = range(settings.world_size), settings.device
-    staged = bool(settings.unmapped) and len(ranks) > 1
-    regions = settings.heap(staged)
+    has_put_peers = bool(settings.unmapped) and len(ranks) > 1
+    regions = settings.heap(has_put_peers)
     programs = Programs(local.Local(_groups.wrap(None), device, []), len(ranks))
-    links = []
+    comms = []
     for rank, heap in enumerate(local.heaps(len(ranks), regions.nbytes, device)):
         mapped = [settings.allows_mapping(rank, peer) for peer in ranks]
-        links.append(Link(settings, programs, rank, regions, heap, mapped, staged))
-    for link in links:
-        link.schedule.siblings = [other.schedule for other in links if other is not link]
-    return links
+        comms.append(Comm(settings, programs, rank, regions, heap, mapped, has_put_peers))
+    for comm in comms:
+        comm.order.siblings = [other.order for other in comms if other is not comm]
+    return comms

@@ -30,7 +30,7 @@ class Region:
         return memory[self.offset : self.end].view(dtype).view(self.dims)
 
 
-class Block(dict[str, Region]):
+class RegionTable(dict[str, Region]):
     """Named regions, one after another, each at least `gap` bytes from its neighbours."""
 
     def __init__(self, alignment: int, gap: int = 0) -> None:

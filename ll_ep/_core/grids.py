@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .._memory.layout import Layout
-from .._memory.shape import ceil_div
+from .._abi.layout import HeapLayout
+from .._abi.shape import ceil_div
 
 _BLOCK_SIZES = (256, 512, 1024)
 _BLOCK_BYTES = 4096  # the least work that is worth another block
@@ -23,29 +23,29 @@ class Work(NamedTuple):
         return blocks, next((size for size in _BLOCK_SIZES if size >= wanted), _BLOCK_SIZES[-1])
 
 
-Sizing = Callable[[Layout, int], Work]  # given the number of this rank's tokens
+Sizing = Callable[[HeapLayout, int], Work]  # given the number of this rank's tokens
 
 
-def one_block(layout: Layout, tokens: int) -> Work:
+def one_block(layout: HeapLayout, tokens: int) -> Work:
     return Work(1, 0)
 
 
-def each_peer(layout: Layout, tokens: int) -> Work:
+def each_peer(layout: HeapLayout, tokens: int) -> Work:
     return Work(layout.shape.world_size, 0, tokens * layout.shape.top_k)
 
 
-def copies(layout: Layout, tokens: int) -> Work:
+def copies(layout: HeapLayout, tokens: int) -> Work:
     return Work(layout.shape.world_size, 0, _BLOCK_SIZES[-1])
 
 
-def dispatch_send(layout: Layout, tokens: int) -> Work:
+def dispatch_send(layout: HeapLayout, tokens: int) -> Work:
     shape = layout.shape
     moved = tokens * shape.row_bytes
     clerks = shape.world_size + 1
     return Work(clerks + ceil_div(moved, _BLOCK_BYTES), moved // 32, tokens * shape.top_k)
 
 
-def copied_rows(layout: Layout, tokens: int) -> Work:
+def copied_rows(layout: HeapLayout, tokens: int) -> Work:
     """Only the kernels know how many rows the peers sent. The blocks allow for the most, and their
     size for as many as this rank sent."""
     shape = layout.shape
@@ -53,28 +53,28 @@ def copied_rows(layout: Layout, tokens: int) -> Work:
     return Work(ceil_div(most, _BLOCK_BYTES), tokens * shape.top_k * shape.row_bytes // 64)
 
 
-def encoded_rows(layout: Layout, tokens: int) -> Work:
+def encoded_rows(layout: HeapLayout, tokens: int) -> Work:
     """A thread that sums or quantizes takes fewer bytes than one that copies."""
     blocks, threads, _ = copied_rows(layout, tokens)
     return Work(blocks, 2 * threads)
 
 
-def row_numbers(layout: Layout, tokens: int) -> Work:
+def row_numbers(layout: HeapLayout, tokens: int) -> Work:
     """A combine that is read in place sends a number for each row; peers likely sent as many."""
     return Work(ceil_div(max(tokens, 32) * layout.shape.top_k, _BLOCK_SIZES[0]), 0)
 
 
-def few_tokens(layout: Layout) -> int:
+def few_tokens(layout: HeapLayout) -> int:
     """Up to this many, sums are spread over more threads."""
     return _FEW_BYTES // layout.shape.row_bytes
 
 
-def spread_sums(layout: Layout, tokens: int) -> Work:
+def spread_sums(layout: HeapLayout, tokens: int) -> Work:
     moved = tokens * layout.shape.row_bytes
     return Work(ceil_div(moved * layout.shape.top_k, _BLOCK_BYTES), moved // 8)
 
 
-def sums(layout: Layout, tokens: int) -> Work:
+def sums(layout: HeapLayout, tokens: int) -> Work:
     """A thread takes twice the bytes, unless a token's many answers fill its registers."""
     blocks, threads, _ = spread_sums(layout, tokens)
     return Work(blocks, threads // 2 if layout.shape.top_k <= 8 else threads)

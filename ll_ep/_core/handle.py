@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
-from .._memory.forms import ResultForm
+from .._abi.outputs import OutputSpec
 
 
 @dataclass(slots=True)
-class Dispatch:
+class Handle:
     """It stays with its result, for `combine`."""
 
     owner: object
-    form: ResultForm
+    spec: OutputSpec
     tokens: int
     plan: torch.Tensor
     stream: int = 0  # on which the plan was allocated
@@ -28,7 +28,7 @@ class Dispatch:
     @property
     def signature(self) -> int:
         """The bytes of csrc's Signature."""
-        return self.form.signature | (0 if self.rows_slot is None else 1 + self.rows_slot) << 16
+        return self.spec.signature | (0 if self.rows_slot is None else 1 + self.rows_slot) << 16
 
     @property
     def in_place(self) -> bool:
@@ -37,7 +37,7 @@ class Dispatch:
 
 @dataclass(slots=True)
 class Combine:
-    dispatch: Dispatch
+    dispatch: Handle
     by_token: bool
     fp8: bool
     pulled: bool  # peers read y in place
@@ -48,4 +48,4 @@ class Combine:
         """The bytes of csrc's CombineMode."""
         slot = self.dispatch.input_slot
         input_ = 1 + slot if self.pulled and slot is not None else 0
-        return self.by_token | self.dispatch.form.by_rank << 8 | self.fp8 << 16 | input_ << 24
+        return self.by_token | self.dispatch.spec.by_rank << 8 | self.fp8 << 16 | input_ << 24

@@ -4,8 +4,8 @@ import ctypes
 
 import torch
 
+from .._abi.layout import KINDS, status_block
 from .._errors import ConfigMismatch, PeerTimeout, RoutingError, name_ranks
-from .._memory.layout import KINDS, status_block
 
 # In the order of csrc's Field.
 _FIELDS = [

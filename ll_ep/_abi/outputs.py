@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from .formats import Format
-from .layout import LAYOUTS, Layout
+from .layout import LAYOUTS, HeapLayout
 from .shape import ceil_div
 
 _TILE = (32, 4, 4)  # rows modulo 32, then rows by 32, then 4 scales
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class TensorForm:
+class TensorSpec:
     size: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -38,24 +38,24 @@ class TensorForm:
         return memory.view(self.dtype).as_strided(self.size, self.strides, start)
 
 
-def dense(size: tuple[int, ...], dtype: torch.dtype) -> TensorForm:
+def dense(size: tuple[int, ...], dtype: torch.dtype) -> TensorSpec:
     strides = [math.prod([max(n, 1) for n in size[i + 1 :]]) for i in range(len(size))]
-    return TensorForm(size, tuple(strides), dtype)
+    return TensorSpec(size, tuple(strides), dtype)
 
 
-class ResultForm:
+class OutputSpec:
     """`rows` are the leading dimensions of the result: `[L, C]`, `[R]` or `[C]`."""
 
     def __init__(
         self,
-        heap: Layout,
+        heap: HeapLayout,
         device: torch.device,
         experts: int,
         format_: Format,
         layout: str,
         alignment: int,
     ) -> None:
-        shape, wire = heap.shape, heap.wires[format_]
+        shape, wire = heap.shape, heap.row_layouts[format_]
         self.shape, self.experts, self.format = shape, experts, format_
         self.layout, self.alignment, self.by_rank = layout, alignment, layout == "rank"
         self.plan, self._device = heap.plan, device
@@ -67,7 +67,7 @@ class ResultForm:
         width = format_.data_width(shape.hidden)
         self.x = dense((*self.rows, width), dtype)
         if self.by_rank:
-            self.x = TensorForm((count, width), (wire.scales_at // dtype.itemsize, 1), dtype)
+            self.x = TensorSpec((count, width), (wire.scales_at // dtype.itemsize, 1), dtype)
         self.scales = self._scales(ceil_div(wire.scale_bytes, 4)) if format_.name else None
         ids = weights = None
         if self.by_rank:
@@ -85,14 +85,14 @@ class ResultForm:
         """One for each part. Those that are absent give None."""
         return [part.allocator(self._device) if part else type(None) for part in self.parts]
 
-    def _scales(self, words: int) -> TensorForm:
+    def _scales(self, words: int) -> TensorSpec:
         dtype, (*planes, count) = self.format.scale_dtypes[0], self.rows
         if self.by_rank:
             size = (count, self.format.scale_width(self.shape.hidden))
-            return TensorForm(size, (4 * words // dtype.itemsize, 1), dtype)
+            return TensorSpec(size, (4 * words // dtype.itemsize, 1), dtype)
         if self.format.tiled:
             return dense((*planes, ceil_div(count, 128), words, *_TILE), dtype)
-        return TensorForm((*self.rows, words), (*[count * words] * len(planes), 1, count), dtype)
+        return TensorSpec((*self.rows, words), (*[count * words] * len(planes), 1, count), dtype)
 
     def scales_by_row(self, scales: torch.Tensor) -> torch.Tensor:
         """The scales as `[*rows, S]`, which is how the reference has them."""

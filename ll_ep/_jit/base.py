@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from .._abi.layout import HeapLayout
 from .._errors import Error
-from .._memory.layout import Layout
 
 _PACKAGE = Path(__file__).parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
@@ -27,21 +27,21 @@ Kernel = Callable[[int, int, int, bool, Values], None]
 class Program:
     """The kernels for one layout, with the named file of csrc/transport to reach unmapped peers."""
 
-    layout: Layout
+    layout: HeapLayout
     puts: str = "copy"
     csrc: Path = CSRC
 
     @property
     def library(self) -> str:
         """The transport that gets compiled in: none is needed if every peer is mapped."""
-        return self.puts if self.layout.staged else "copy"
+        return self.puts if self.layout.has_put_peers else "copy"
 
     def config(self, platform: str, rows: str) -> str:
         lines = [
             f'#define LL_EP_PLATFORM "platform/{platform}.h"',
             f'#define LL_EP_ROWS "platform/{rows}_rows.h"',
             f'#define LL_EP_TRANSPORT "transport/{self.library}.h"',
-            f"#define LL_EP_STAGED {int(self.layout.staged)}",
+            f"#define LL_EP_HAS_PUT_PEERS {int(self.layout.has_put_peers)}",
             "namespace ll_ep {",
             *self.layout.declarations(),
             "}",

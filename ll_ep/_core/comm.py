@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import _runtimes
+from .. import _jit
+from .._abi.layout import HeapLayout
+from .._abi.regions import RegionTable
 from .._errors import Error
 from .._groups import Group
-from .._memory.layout import Layout
-from .._memory.regions import Block
-from .._runtimes import Program, Runtime
-from .._settings import LinkSettings
+from .._jit import Program, Runtime
+from .._settings import CommSettings
 from .._transports import Heap, Transport
-from .schedule import Schedule
+from .order import CallOrder
 from .status import Status
 
 HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
@@ -25,48 +25,53 @@ _PEER = struct.Struct("Qii")
 class Programs:
     """The loaded kernels of the links in one process. They are unloaded with the last link."""
 
-    def __init__(self, transport: Transport, links: int) -> None:
-        self.transport, self._links = transport, links
+    def __init__(self, transport: Transport, comms: int) -> None:
+        self.transport, self._comms = transport, comms
         self._loaded: dict[tuple[str, ...], tuple[Runtime, bool]] = {}
 
-    def load(self, layout: Layout) -> Runtime:
+    def load(self, layout: HeapLayout) -> Runtime:
         key = tuple(layout.declarations())
         if key not in self._loaded:
-            runtime = _runtimes.load(Program(layout, self.transport.puts), self.transport.device)
-            if layout.staged:
+            runtime = _jit.load(Program(layout, self.transport.puts), self.transport.device)
+            if layout.has_put_peers:
                 self.transport.attach(runtime)
-            self._loaded[key] = runtime, layout.staged
+            self._loaded[key] = runtime, layout.has_put_peers
         return self._loaded[key][0]
 
     def release(self) -> None:
-        self._links -= 1
-        while self._loaded and not self._links:
+        self._comms -= 1
+        while self._loaded and not self._comms:
             runtime, attached = self._loaded.popitem()[1]
             if attached:
                 self.transport.detach(runtime)
             runtime.unload()
 
 
-class Link:
+class Comm:
     def __init__(
         self,
-        settings: LinkSettings,
+        settings: CommSettings,
         programs: Programs,
         rank: int,
-        regions: Block,
+        regions: RegionTable,
         heap: Heap,
         mapped: Sequence[bool],
-        staged: bool,  # some pair of ranks uses puts
+        has_put_peers: bool,  # some pair of ranks uses puts
         sharers: int = 1,  # processes among which the processors are divided
     ) -> None:
         self.programs, self.transport, self.rank = programs, programs.transport.name, rank
         self.device, self.masking = settings.device, settings.masking
-        self.regions, self.mapped, self.staged, self.sharers = regions, mapped, staged, sharers
+        self.regions, self.mapped, self.has_put_peers, self.sharers = (
+            regions,
+            mapped,
+            has_put_peers,
+            sharers,
+        )
         self.memory, self._peer_memories = heap.memory, heap.keep_alive
         self.views: dict[object, torch.Tensor] = {}  # of the heap, which they keep alive
         # Puts to a peer that has an address here are really copies.
         self.copies = any(heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct)
-        self.schedule = Schedule(rank)
+        self.order = CallOrder(rank)
         self.status = Status(settings.world_size, rank, self.device, settings.timeout)
         table = b"".join(map(_PEER.pack, heap.addresses, heap.pes, mapped))
         self._peers = torch.frombuffer(bytearray(table), dtype=torch.uint8).to(self.device)
@@ -105,7 +110,7 @@ class Link:
         self.status.limit_waits(0)
         group.attempt(self.synchronize)
         group.attempt(self._wipe)
-        self.schedule.restart()
+        self.order.restart()
 
     def close(self, patience: float) -> None:
         """Lets enqueued kernels end, each wait getting at most `patience` seconds, and frees."""

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from .._memory.forms import ResultForm, TensorForm, dense
-from .._memory.layout import COMBINE, DISPATCH, KINDS, MAX_BLOCKS, Layout
-from .._runtimes import Values
+from .._abi.layout import COMBINE, DISPATCH, KINDS, MAX_BLOCKS, HeapLayout
+from .._abi.outputs import OutputSpec, TensorSpec, dense
+from .._jit import Values
 from . import grids
-from .calls import Combine, Dispatch
+from .comm import Comm
 from .grids import Sizing
-from .link import Link
+from .handle import Combine, Handle
 
 # The parameter structs of csrc, after the Rank that each begins with.
 _RANK, _ROUTES = "QQQi4x", "QQQiHH"
@@ -24,26 +24,26 @@ _KERNELS = {
     "dispatch_send": f"Q{_ROUTES}QQQQQII",
     "dispatch_receive": "QQQQQiIIIi4x",
     **{name: "QQII" for names in _COMBINE_SENDS for name in names},
-    **{f"combine_receive{form}": "QQQQiI" for form in ("", "_few", "_fp8")},
+    **{f"combine_receive{spec}": "QQQQiI" for spec in ("", "_few", "_fp8")},
     "combine_await_readers": "",
 }
 _PUT_KERNELS = {"prepare_staging": _ROUTES, "dispatch_put": "Q", "combine_put": "QQII"}
 _NO_ROUTES = (0,) * len(_ROUTES)
 
 
-class Endpoint:
+class Kernels:
     @torch.inference_mode(False)
     def __init__(
         self,
-        link: Link,
-        layout: Layout,
+        comm: Comm,
+        layout: HeapLayout,
         max_sms: int = MAX_BLOCKS,
         expert_table: torch.Tensor | None = None,
     ) -> None:
-        self.link, self.rank, self.device = link, link.rank, link.device
-        self.schedule, self.status = link.schedule, link.status
+        self.comm, self.rank, self.device = comm, comm.rank, comm.device
+        self.order, self.status = comm.order, comm.status
         self.layout, self.shape = layout, layout.shape
-        self.runtime = runtime = link.programs.load(layout)
+        self.runtime = runtime = comm.programs.load(layout)
         self.experts = self.shape.experts_of(self.rank)
         self.processors = min(runtime.processors, max_sms)
         self.expert_table = expert_table
@@ -52,8 +52,8 @@ class Endpoint:
             self.status.valid_ids = "that expert_map has"
         self._table_at = 0 if self.expert_table is None else self.expert_table.data_ptr()
 
-        self.form = functools.cache(
-            functools.partial(ResultForm, layout, self.device, len(self.experts))
+        self.spec = functools.cache(
+            functools.partial(OutputSpec, layout, self.device, len(self.experts))
         )
         self.new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
@@ -63,30 +63,32 @@ class Endpoint:
         )
         self._few_tokens = grids.few_tokens(layout)
         # One block can post all puts to a NIC, and then fences once. Copies need the bandwidth.
-        self._put_work = grids.copies if link.copies else grids.one_block
-        self._me = link.me
+        self._put_work = grids.copies if comm.copies else grids.one_block
+        self._me = comm.me
         self.note = 0  # a word that the next dispatch takes to every rank
         self._kernels = {
             name: runtime.kernel(f"ll_ep_{name}", struct.Struct(_RANK + fields))
-            for name, fields in (_KERNELS | _PUT_KERNELS if layout.staged else _KERNELS).items()
+            for name, fields in (
+                _KERNELS | _PUT_KERNELS if layout.has_put_peers else _KERNELS
+            ).items()
         }
         self._delay = runtime.kernel("ll_ep_delay", struct.Struct("Q"))
 
-    def _view(self, form: TensorForm, offset: int) -> torch.Tensor:
-        if (view := self.link.views.get((offset, form))) is None:
+    def _view(self, spec: TensorSpec, offset: int) -> torch.Tensor:
+        if (view := self.comm.views.get((offset, spec))) is None:
             with torch.inference_mode(False):  # it serves callers in any mode
-                view = self.link.views[offset, form] = form.view(self.link.memory, offset)
+                view = self.comm.views[offset, spec] = spec.view(self.comm.memory, offset)
         return view.detach()  # a caller may reshape its own in place
 
     def _share(self, stream: int, sending: bool = True) -> int:
         """The processors that a half may occupy. Ranks that run at once divide the GPU, so that
         those who wait leave whole processors free for the kernels they are waiting for."""
-        schedule = self.schedule
-        if schedule.siblings and schedule.runs_beside_siblings(
+        order = self.order
+        if order.siblings and order.runs_beside_siblings(
             stream, self.runtime.capture(stream) != 0, sending
         ):
             return self.processors // self.shape.world_size
-        return self.processors // self.link.sharers
+        return self.processors // self.comm.sharers
 
     def _launch(
         self, name: str, work: Sizing, tokens: int, share: int, stream: int, values: Values
@@ -97,18 +99,18 @@ class Endpoint:
 
     def send_dispatch(
         self,
-        call: Dispatch,
+        call: Handle,
         x: torch.Tensor,
         scales: torch.Tensor | None,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
         global_scale: torch.Tensor | None,
     ) -> None:
-        layout, stream, tokens, form = self.layout, call.stream, call.tokens, call.form
+        layout, stream, tokens, spec = self.layout, call.stream, call.tokens, call.spec
         weights_at = 0 if weights is None else weights.data_ptr()
         routes = (ids.data_ptr(), weights_at, self._table_at, tokens, ids.itemsize, self.rank)
         place = (
-            (0, 0) if call.rows_slot is None else layout.rows_in_place(form.format, call.rows_slot)
+            (0, 0) if call.rows_slot is None else layout.rows_in_place(spec.format, call.rows_slot)
         )
         values = (
             call.plan.data_ptr(),
@@ -121,25 +123,25 @@ class Endpoint:
             self.note,
         )
         self.note = 0
-        self.schedule.sent[DISPATCH] += 1
+        self.order.sent[DISPATCH] += 1
         share = self._share(stream)
-        if layout.staged:
+        if layout.has_put_peers:
             self._launch("prepare_staging", grids.each_peer, tokens, share, stream, routes)
         self._launch("dispatch_send", grids.dispatch_send, tokens, share, stream, values)
-        if layout.staged:
-            stride = layout.wires[form.format].token_stride
+        if layout.has_put_peers:
+            stride = layout.row_layouts[spec.format].token_stride
             self._launch("dispatch_put", self._put_work, 0, share, stream, (stride,))
 
     def rows_in_place(
-        self, form: ResultForm, slot: int
+        self, spec: OutputSpec, slot: int
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        data, scales = self.layout.rows_in_place(form.format, slot)
-        return self._view(form.x, data), self._view(form.scales, scales) if form.scales else None
+        data, scales = self.layout.rows_in_place(spec.format, slot)
+        return self._view(spec.x, data), self._view(spec.scales, scales) if spec.scales else None
 
     def receive_dispatch(
         self,
         stream: int,
-        call: Dispatch,
+        call: Handle,
         outputs: Sequence[torch.Tensor | None],
         await_readers: bool,
     ) -> None:
@@ -148,34 +150,34 @@ class Endpoint:
         values = (
             call.plan.data_ptr(),
             *addresses,
-            *call.form.geometry,
+            *call.spec.geometry,
             call.signature,
             await_readers,
         )
-        self.schedule.received[DISPATCH] += 1
+        self.order.received[DISPATCH] += 1
         share = self._share(stream, sending=False)
         self._launch("dispatch_receive", grids.copied_rows, call.tokens, share, stream, values)
 
-    def combine_input(self, form: ResultForm, slot: int) -> torch.Tensor:
-        return self._view(form.answers, self.layout.heap["inputs"].offset_of(slot))
+    def combine_input(self, spec: OutputSpec, slot: int) -> torch.Tensor:
+        return self._view(spec.answers, self.layout.heap["inputs"].offset_of(slot))
 
     def await_readers(self, stream: int) -> None:
         self._launch("combine_await_readers", grids.one_block, 0, self._share(stream), stream, ())
 
     def send_combine(self, stream: int, call: Combine, y: torch.Tensor, pitch: int = 0) -> None:
         """`pitch`, for DeepEP's interface only: the bytes from one row of `y` to the next."""
-        dispatch, staged = call.dispatch, self.layout.staged
-        sums = call.by_token and not dispatch.form.by_rank
+        dispatch, has_put_peers = call.dispatch, self.layout.has_put_peers
+        sums = call.by_token and not dispatch.spec.by_rank
         work = grids.encoded_rows if sums or call.fp8 else grids.copied_rows
-        if call.pulled and not staged:
+        if call.pulled and not has_put_peers:
             work = grids.one_block if call.by_token else grids.row_numbers
         values = (dispatch.plan.data_ptr(), y.data_ptr(), call.mode, pitch)
-        self.schedule.sent[COMBINE] += 1
-        if staged:
+        self.order.sent[COMBINE] += 1
+        if has_put_peers:
             self.drain(stream)
         name, share = _COMBINE_SENDS[sums][call.fp8], self._share(stream)
         self._launch(name, work, dispatch.tokens, share, stream, values)
-        if staged:
+        if has_put_peers:
             self._launch("combine_put", self._put_work, 0, share, stream, values)
 
     def receive_combine(
@@ -189,7 +191,7 @@ class Endpoint:
         plan, tokens = call.dispatch.plan, call.dispatch.tokens
         weights_at = 0 if weights is None else weights.data_ptr()
         values = (plan.data_ptr(), weights_at, ids_at, out.data_ptr(), tokens, call.mode)
-        self.schedule.received[COMBINE] += 1
+        self.order.received[COMBINE] += 1
         share = self._share(stream, sending=False)
         if call.fp8:
             name, work = "combine_receive_fp8", grids.sums
@@ -201,7 +203,7 @@ class Endpoint:
 
     def drain(self, stream: int) -> None:
         """Enqueues a wait for this rank's puts."""
-        if self.layout.staged:
+        if self.layout.has_put_peers:
             self._launch(
                 "prepare_staging", grids.one_block, 0, self._share(stream), stream, _NO_ROUTES
             )

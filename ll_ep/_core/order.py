@@ -1,7 +1,7 @@
 """The host's record of a rank's calls. It refuses those that could only end in a timeout."""
 
+from .._abi.layout import COMBINE, KINDS, SLOTS
 from .._errors import Error, name_ranks
-from .._memory.layout import COMBINE, KINDS, SLOTS
 
 
 class Slots:
@@ -34,10 +34,10 @@ class Slots:
             self.released_after[slot] = combines
 
 
-class Schedule:
+class CallOrder:
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.siblings: list[Schedule] = []  # the other ranks of this process
+        self.siblings: list[CallOrder] = []  # the other ranks of this process
         self.resets = -1
         self.restart()
 
