@@ -1,6 +1,6 @@
 """Low-latency expert-parallel dispatch and combine for MoE decoding."""
 
-from . import reference
+from . import _lazy, reference
 from ._buffer import Buffer
 from ._errors import ConfigMismatch, Error, PeerTimeout, RoutingError
 from ._results import Pending, Received, Stats
@@ -18,3 +18,5 @@ __all__ = [
     "__version__",
     "reference",
 ]
+
+__getattr__ = _lazy.submodules(__name__, "compat", "moe")

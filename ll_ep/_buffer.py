@@ -1,8 +1,6 @@
 """The public face of the library."""
 
-import functools
 import math
-import weakref
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Literal, Self, overload
@@ -10,26 +8,25 @@ from typing import Any, Literal, Self, overload
 import torch
 from torch.compiler import is_compiling
 
-from . import _arguments, _expert_map, _groups
-from ._abi.layout import COMBINE, DISPATCH
+from . import _expert_map, _groups
 from ._abi.shape import Shape, whole_number
-from ._arguments import check_tensor, check_weights
+from ._arguments import combine_request, dispatch_request
 from ._compiled import traced
 from ._compiled.operators import Port
-from ._core import exchange
 from ._core.comm import HURRIED_SECONDS, Comm
 from ._core.connect import connect, connect_in_process
-from ._core.handle import Combine, Handle
-from ._core.kernels import Kernels
+from ._core.exchange import Exchange
+from ._core.handle import Handle
+from ._core.owner import CommOwner
+from ._core.requests import DEFERRED
 from ._errors import Error
 from ._results import Pending, Received, Stats
 from ._settings import Settings
 
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
-_IDS = (torch.int64, torch.int32)
 
 
-class Buffer:
+class Buffer(CommOwner):
     """One rank's share of the memory through which tokens reach their experts and come back.
 
     Making one is collective, and all ranks then issue the same sequence of calls.
@@ -106,32 +103,52 @@ class Buffer:
 
     def _adopt(self, comm: Comm, settings: Settings, group: _groups.Group) -> None:
         """Returns once every rank has compiled, so that nobody's wait covers a compiler."""
-        self._comm, self._group, self._map_size = comm, group, settings.expert_map_size
-        self._finalizer = weakref.finalize(self, comm.abandon)
+        self._own(comm)
+        self._group, self._map_size = group, settings.expert_map_size
         parts = (comm, settings.layout(comm.has_put_peers), settings.max_sms, settings.expert_table)
         try:
-            self._kernels = group.attempt(lambda: Kernels(*parts))
+            self._exchange = group.attempt(lambda: Exchange(*parts))
         except BaseException:
             self.close()
             raise
-        self._port = Port(self, self._kernels)
+        self._port = Port(self._exchange)
 
     @property
     def rank(self) -> int:
-        return self._kernels.rank
+        return self._comm.rank
 
     @property
     def world_size(self) -> int:
-        return self._kernels.shape.world_size
+        return self._comm.world_size
+
+    @property
+    def num_experts(self) -> int:
+        return self._exchange.shape.num_experts
+
+    @property
+    def hidden(self) -> int:
+        return self._exchange.shape.hidden
+
+    @property
+    def top_k(self) -> int:
+        return self._exchange.shape.top_k
+
+    @property
+    def max_tokens(self) -> int:
+        return self._exchange.shape.max_tokens
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._exchange.shape.dtype
 
     @property
     def local_experts(self) -> range:
         """The global ids of this rank's experts."""
-        return self._kernels.experts
+        return self._exchange.experts
 
     @property
     def device(self) -> torch.device:
-        return self._kernels.device
+        return self._comm.device
 
     @property
     def transport(self) -> str:
@@ -141,7 +158,7 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         """The size of this rank's heap."""
-        return self._kernels.layout.heap.nbytes
+        return self._exchange.layout.heap.nbytes
 
     @overload
     def dispatch(self, *args: Any, async_op: Literal[True], **kwargs: Any) -> Pending[Received]: ...
@@ -176,47 +193,31 @@ class Buffer:
             out: Where to put the result's `x`, or its `(x, scales)`.
             async_op: Only send. `wait()` on the result receives.
         """
-        end = self._open()
+        options = (quant, global_scale, layout, alignment, out)
         if is_compiling():
-            options = (quant, global_scale, layout, alignment, out)
-            sent = traced.dispatch(self._port, end, x, (topk_idx, topk_weights), *options)
+            sent = traced.dispatch(self._port, x, (topk_idx, topk_weights), *options)
             return sent if async_op else sent.wait()
-        shape, device = end.shape, end.device
-        format_, data, scales = _arguments.check_rows(x, quant, end.layout, device)
-        tokens = data.shape[0]
-        check_tensor("topk_idx", topk_idx, (tokens, shape.top_k), _IDS, device, "[tokens, top_k]")
-        check_weights(topk_weights, tokens, shape, device)
-        if global_scale is not None:
-            _arguments.check_global_scale(global_scale, format_, device)
-        _arguments.check_layout(layout, alignment)
-        spec = end.spec(format_, layout, alignment)
-        outputs = None if out is None else _arguments.check_outputs(out, spec, device)
-
-        stream = exchange.admit(end, DISPATCH, async_op)
-        call = Handle(
-            self._port.key, spec, tokens, end.new_plan(), stream, global_scale is not None
-        )
-        if spec.by_rank and out is None and layout in end.layout.in_place:
-            call.rows_slot, call.resets = end.order.rows.take(), end.order.resets
-        end.send_dispatch(call, data, scales, topk_idx, topk_weights, global_scale)
-        receive = functools.partial(exchange.receive_dispatch, end, call, outputs)
-        return exchange.defer(end, DISPATCH, stream, receive) if async_op else receive(stream)
+        exchange = self._open()
+        request = dispatch_request(exchange, x, topk_idx, topk_weights, *options)
+        if async_op:
+            return exchange.pending(exchange.dispatch(request, DEFERRED))
+        return exchange.dispatch(request).result
 
     def combine_input(self, recv: Received) -> torch.Tensor:
-        """A tensor in the heap for the experts to write their answers to `recv` into.
+        """A tensor in the heap for the experts to write their outputs for `recv` into.
 
         Given it as `y`, `combine` copies nothing for mapped peers, which read it in place.
         `recv` must then be combined exactly once, and that hands the tensor back.
         """
-        end, call = self._open(), self._call_of(recv)
-        if call.spec.layout not in end.layout.in_place:
+        exchange, handle = self._exchange, self._handle_of(recv)
+        if handle.spec.layout not in exchange.layout.in_place:
             raise Error(
-                f"this buffer has no room for a combine input of layout={call.spec.layout!r}; "
-                f"make it with in_place={call.spec.layout!r}"
+                f"this buffer has no room for a combine input of layout={handle.spec.layout!r}; "
+                f"make it with in_place={handle.spec.layout!r}"
             )
         if is_compiling():  # the compiler decides where the experts write
-            return recv.x.new_empty(call.spec.answers.size, dtype=end.shape.dtype)
-        return exchange.combine_input(end, call)
+            return recv.x.new_empty(handle.spec.y.size, dtype=self.dtype)
+        return exchange.combine_input(handle)
 
     @overload
     def combine(
@@ -242,7 +243,7 @@ class Buffer:
         """Returns the experts' rows to their tokens, and sums this rank's to `[T, H]`.
 
         Args:
-            y: Row for row the answer to `recv.x`, in the buffer's dtype.
+            y: Row for row the experts' output for `recv.x`, in the buffer's dtype.
             recv: What `dispatch` returned. Unless in place, it may be combined any number of times.
             topk_weights: float32 `[T, K]`, in place of those given to `dispatch`.
                 With neither, each weight is 1.
@@ -251,73 +252,50 @@ class Buffer:
             out: Where to put the result.
             async_op: Only send. `wait()` on the result receives.
         """
-        end, origin = self._open(), self._call_of(recv)
         if is_compiling():
             options = (reduce, quant, async_op)
-            sent = traced.combine(self._port, y, origin, topk_weights, options, out)
+            sent = traced.combine(self._port, y, self._handle_of(recv), topk_weights, options, out)
             return sent if async_op else sent.wait()
-        shape, device, spec = end.shape, end.device, origin.spec
-        check_tensor("y", y, spec.answers.size, (shape.dtype,), device, "a row for each of recv.x")
-        check_weights(topk_weights, origin.tokens, shape, device)
-        by_token = _arguments.check_combine_options(reduce, quant, spec, topk_weights)
-        if out is not None:
-            size = (origin.tokens, shape.hidden)
-            check_tensor("out", out, size, (shape.dtype,), device, "[tokens, hidden]")
-
-        stream = exchange.admit(end, COMBINE, async_op)
-        if stream != origin.stream:
-            end.runtime.keep([origin.plan])
-        unchanged = quant is None and by_token == spec.by_rank
-        pulled = unchanged and origin.input is not None and origin.input.data_ptr() == y.data_ptr()
-        call = Combine(origin, by_token, quant is not None, pulled, origin.in_place)
-        end.send_combine(stream, call, _arguments.aligned(y))
-        origin.spent = origin.in_place
-        receive = functools.partial(exchange.receive_combine, end, call, topk_weights, out, stream)
-        return exchange.defer(end, COMBINE, stream, receive) if async_op else receive(stream)
+        exchange, handle = self._open(), self._handle_of(recv)
+        request = combine_request(exchange, handle, y, topk_weights, reduce, quant, out)
+        if async_op:
+            return exchange.pending(exchange.combine(request, DEFERRED))
+        return exchange.combine(request).result
 
     def set_expert_map(self, expert_map: torch.Tensor) -> None:
         """Replaces the expert map with one of the same shape, in stream order, also in graphs."""
-        end = self._open()
-        if end.expert_table is None:
+        if (table := self._open().expert_table) is None:
             raise Error("set_expert_map() needs a buffer that was made with an expert_map")
-        table = _expert_map.table_of(expert_map, end.shape.num_experts, self._map_size)
-        end.expert_table.copy_(table)
+        table.copy_(_expert_map.table_of(expert_map, self.num_experts, self._map_size))
 
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
-        end = self._open()
-        end.comm.synchronize()
-        end.status.raise_reported()
+        self._synchronized().status.raise_reported()
 
     def mask(self, rank: int) -> None:
         """Goes on without `rank`, in stream order. Call it on every rank that remains."""
-        end = self._masking("mask")
+        self._require_masking("mask")
         rank = whole_number("rank", rank, 0, self.world_size - 1)
         if rank == self.rank:
             raise ValueError(f"rank={rank} is this buffer's own; call mask({rank}) on the others")
-        end.comm.region("lost")[rank].fill_(1)
-        end.order.masked.add(rank)
+        self._comm.set_masked(rank, True)
 
     def masked_ranks(self) -> list[int]:
         """Waits for enqueued work and returns the ranks that timed out or were masked."""
-        end = self._masking("masked_ranks")
-        end.comm.synchronize()
-        ranks = [rank for rank, lost in enumerate(end.comm.region("lost").tolist()) if lost]
-        end.order.masked.update(ranks)
+        self._require_masking("masked_ranks")
+        ranks = self._synchronized().region("lost").cpu().nonzero().flatten().tolist()
+        self._comm.order.masked.update(ranks)
         return ranks
 
     def reset(self) -> None:
         """Collective: forgets outstanding calls, errors, masks and statistics."""
-        end = self._open()
-        end.drain(end.runtime.stream())
-        end.comm.reset(self._group)
+        self._open().reset(self._group)
 
     def stats(self) -> Stats:
         """Waits for enqueued work and returns the totals that the kernels keep."""
-        end = self._open()
-        end.comm.synchronize()
-        tokens = dict(zip(end.experts, end.comm.region("expert_tokens").tolist(), strict=False))
-        return Stats(tokens, [waited / 1e9 for waited in end.comm.region("waited_ns").tolist()])
+        comm = self._synchronized()
+        tokens = dict(zip(self.local_experts, comm.region("expert_tokens").tolist(), strict=False))
+        return Stats(tokens, [waited / 1e9 for waited in comm.region("waited_ns").tolist()])
 
     def close(self) -> None:
         """Waits for enqueued work and frees the heap. It is not collective, and is idempotent."""
@@ -334,28 +312,22 @@ class Buffer:
     ) -> None:
         self._close(math.inf if error is None else HURRIED_SECONDS)
 
-    def _close(self, patience: float) -> None:
-        if self._finalizer.detach():
-            self._comm.close(patience)
+    def _open(self) -> Exchange:
+        self._comm.access.require()
+        return self._exchange
 
-    def _open(self) -> Kernels:
-        self._comm.require_open()
-        return self._kernels
+    def _synchronized(self) -> Comm:
+        self._open().comm.synchronize()
+        return self._open().comm  # it may have been closed meanwhile
 
-    def _masking(self, method: str) -> Kernels:
+    def _require_masking(self, method: str) -> None:
         if not self._open().layout.masking:
             raise Error(f'{method}() needs a buffer that was made with on_timeout="mask"')
-        return self._kernels
 
-    def _call_of(self, recv: Any) -> Handle:
+    def _handle_of(self, recv: Any) -> Handle:
         if not isinstance(recv, Received):
             fix = "its wait()" if isinstance(recv, Pending) else "dispatch"
             raise TypeError(f"recv is a {type(recv).__name__}; pass what {fix} returns")
-        call = recv._call
-        if call.owner != self._port.key:
+        if recv._handle.owner != self._port.key:
             raise ValueError("recv is from another buffer; combine it on the one that returned it")
-        if call.in_place and (call.spent or call.resets != self._kernels.order.resets):
-            raise ValueError(
-                "recv was in place, and a combine or reset released it; dispatch again"
-            )
-        return call
+        return recv._handle

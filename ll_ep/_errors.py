@@ -36,3 +36,10 @@ class ConfigMismatch(Error):
 def name_ranks(ranks: Sequence[int]) -> str:
     shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+
+
+def heap_does_not_fit(nbytes: int, device: object, cause: object) -> Error:
+    return Error(
+        f"cannot allocate a heap of {nbytes / 1e6:.0f} MB on {device} ({cause}); "
+        "free some memory or lower max_tokens"
+    )

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ._tensors import unwrapped, with_memory
+
 MAX_REPLICAS = 256
 
 
@@ -23,7 +25,7 @@ def table_of(expert_map: Any, num_experts: int, size: torch.Size | None = None) 
         )
     if size is not None and expert_map.shape != size:
         raise ValueError(f"expert_map has shape {shape}; pad it with -1 to the first {list(size)}")
-    replicas = expert_map.cpu().clamp(min=-1)
+    replicas = with_memory("expert_map", unwrapped("expert_map", expert_map)).cpu().clamp(min=-1)
     used = replicas >= 0
     faulty = (replicas >= num_experts).any(1) | ~used[:, 0] | (used[:, 1:] & ~used[:, :-1]).any(1)
     if faulty.any():

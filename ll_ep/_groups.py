@@ -1,5 +1,7 @@
 """The ranks of a job, as far as set-up needs them. No token travels through a group."""
 
+import errno
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +13,16 @@ import torch.distributed as dist
 from ._errors import Error
 
 T = TypeVar("T")
+
+
+def _explaining(step: Callable[[], T]) -> T:
+    """Any step of set-up may open a file. The loader reports running out of them only in words."""
+    try:
+        return step()
+    except Exception as error:
+        if os.strerror(errno.EMFILE) not in str(error):
+            raise
+        raise Error("set-up stopped at too many open files; raise `ulimit -n`") from error
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,7 @@ class Group:
     def share(self, step: Callable[[], T]) -> list[T]:
         """Runs `step` on every rank and returns all results. If one rank fails, all raise."""
         try:
-            result = step()
+            result = _explaining(step)
         except Exception as error:
             self.all_gather((None, f"{type(error).__name__}: {error}"))
             raise

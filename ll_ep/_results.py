@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import torch
 
@@ -24,16 +24,16 @@ class Received:
         topk_weights: By rank, float32 `[C, K]`: their weights, and 0 for other choices.
     """
 
-    def __init__(self, call: Handle, tensors: Sequence[torch.Tensor | None]) -> None:
-        self._call, self._spec = call, call.spec
+    def __init__(self, handle: Handle, tensors: Sequence[torch.Tensor | None]) -> None:
+        self._handle, self._spec = handle, handle.spec
         x, self.scales, ids, self.topk_weights = tensors
         self.x: torch.Tensor = x  # type: ignore[assignment]
-        self.topk_idx = ids if call.spec.by_rank else None
-        self.expert_ids = None if call.spec.by_rank else ids
+        self.topk_idx = ids if handle.spec.by_rank else None
+        self.expert_ids = None if handle.spec.by_rank else ids
 
     def _planned(self, name: str, *size: int) -> torch.Tensor:
         start = self._spec.plan[name].offset
-        return self._call.plan[start : start + 4 * math.prod(size)].view(torch.int32).view(size)
+        return self._handle.plan[start : start + 4 * math.prod(size)].view(torch.int32).view(size)
 
     def _row_numbers(self) -> torch.Tensor:
         return torch.arange(len(self.x), dtype=torch.int32, device=self.x.device)
@@ -80,16 +80,16 @@ class Received:
         spec, quant = self._spec, self._spec.format.name
         if self.scales is None or quant is None:
             return self.x
-        overall = self._planned("global_scale").view(torch.float32) if self._call.scaled else None
+        overall = self._planned("global_scale").view(torch.float32) if self._handle.scaled else None
         used = spec.rows[-1]
         # On the CPU the counts cost nothing to read.
         if not (self.x.is_cuda or spec.by_rank or torch.compiler.is_compiling()):
             used = max((self.counts if self.offsets is None else self.offsets).tolist(), default=0)
         pair = (self.x[..., :used, :], spec.scales_by_row(self.scales)[..., :used, :])
         values = reference.dequantize(*pair, spec.shape.dtype, quant, overall)
-        if values.shape == spec.answers.size:
+        if values.shape == spec.y.size:
             return values
-        rows = spec.answers.allocate(self.x.device)
+        rows = spec.y.allocate(self.x.device)
         rows[..., :used, :] = values[..., : spec.shape.hidden]
         return rows
 
@@ -102,9 +102,16 @@ class Pending(Generic[T]):
 
     def wait(self) -> T:
         """Enqueues the receive on the current stream. Further calls return the same result."""
-        if self._receive is not None:
-            self._result, self._receive = self._receive(), None
+        if (receive := self._receive) is not None:
+            self._result, self._receive = receive(), None
         return self._result
+
+    def __copy__(self) -> Self:
+        """A copy would be one more claim on the same call."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from . import _expert_map
-from ._abi.layout import LAYOUTS, MAX_BLOCKS, HeapLayout
+from ._abi.constants import LAYOUTS, MAX_BLOCKS
+from ._abi.layout import HeapLayout
 from ._abi.regions import RegionTable
 from ._abi.shape import Shape, whole_number
 from ._devices import check_device, fp8_of, platform_of
@@ -21,6 +22,8 @@ _MAX_TIMEOUT = 1e9
 
 class CommSettings(ABC):
     """What connecting the ranks depends on."""
+
+    orders_all_launches = False  # across streams. Otherwise only those of one kind of call are
 
     def __init__(
         self,

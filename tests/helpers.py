@@ -3,12 +3,13 @@ import torch
 import ll_ep
 from ll_ep import reference
 from ll_ep._abi.shape import Shape
-from ll_ep._cli.checks import Recipe, checked_round_trip, differences, distinct
-from ll_ep._cli.workload import Tokens
+from ll_ep._testing.checks import Recipe, checked_round_trip, differences, distinct
+from ll_ep._testing.tokens import Tokens
 
 # Tests share this shape where they can, because each new one has to be compiled.
 SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)
 PAIR = Shape(world_size=2, num_experts=4, hidden=256, top_k=2, max_tokens=8)
+ALONE = Shape(world_size=1, num_experts=4, hidden=256, top_k=2, max_tokens=8)
 IN_PLACE = ("expert", "packed", "rank")
 QUANTS = [None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4"]
 RECIPES = [
@@ -111,13 +112,13 @@ def round_trip(buffers, everyones, how=None):
 def ignore_reports(buffers, monkeypatch):
     """Calls go on after an error, as the replays of a graph do."""
     for buffer in buffers:
-        monkeypatch.setattr(buffer._kernels.status, "raise_reported", lambda: None)
+        monkeypatch.setattr(buffer._comm.status, "raise_reported", lambda *which: None)
 
 
 def unguarded(buffers):
     """Lets in-process ranks wait for calls that have not been made, as processes can."""
     for buffer in buffers:
-        buffer._kernels.order.siblings = []
+        buffer._comm.order.siblings = []
         buffer._comm.sharers = buffer.world_size
     return buffers
 

@@ -12,6 +12,8 @@
 #include <random>
 #include <vector>
 
+#include "platform/device.h"
+
 namespace ll_ep::transport {
 
 struct Operation {
@@ -91,7 +93,7 @@ inline void quiet(const Rank& me) {
 inline bool confirm(u64* word, u64) {
   Guard guard(network.lock);
   for (auto& [target, landed] : network.invisible) {
-    if (u64((u8*)word - target) >= heap::MANIFESTS.offset) continue;
+    if (u64((u8*)word - target) >= heap::STAGED_TAGS.offset) continue;
     for (const Landed& put : landed) std::copy(put.bytes.begin(), put.bytes.end(), put.to);
     landed.clear();
   }

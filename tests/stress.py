@@ -19,8 +19,8 @@ from helpers import IN_PLACE, SMALL, assert_same_bits, batches, return_all, send
 from processes import run
 
 import ll_ep
-from ll_ep._cli.checks import Recipe, distinct
 from ll_ep._jit.base import CSRC, Program
+from ll_ep._testing.checks import Recipe, distinct
 
 SUCCESS = "all exact"
 RECIPES = [
@@ -73,19 +73,18 @@ def play(buffer, seed):
 def guard_the_gaps(buffer):
     """Under AddressSanitizer, makes any access between the regions of the heap an error."""
     poison = getattr(ctypes.CDLL(None), "__asan_poison_memory_region", None)
-    end = buffer._kernels
-    for region in end.layout.heap.values() if poison else []:
-        poison(ctypes.c_void_p(end.comm.memory.data_ptr() + region.end), ctypes.c_size_t(128))
+    for region in buffer._exchange.layout.heap.values() if poison else []:
+        poison(ctypes.c_void_p(buffer._comm.memory.data_ptr() + region.end), ctypes.c_size_t(128))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    ll_ep._core.comm.Program = lambda *parts: Program(*parts, csrc=Path(sys.argv[1]))
+    ll_ep._core.programs.Program = lambda *parts: Program(*parts, csrc=Path(sys.argv[1]))
     options = {"device": "cpu", "unmapped": json.loads(sys.argv[2]), "timeout": 5}
     buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), in_place=IN_PLACE, **options))
     for buffer in buffers:
         guard_the_gaps(buffer)
-        buffer._kernels.processors = 4 * (1 + buffer.rank)  # a different grid on each rank
+        buffer._exchange.kernels.processors = 4 * (1 + buffer.rank)  # a different grid on each rank
     with ThreadPoolExecutor(len(buffers)) as pool:
         errors = [f.exception() for f in [pool.submit(play, b, int(sys.argv[3])) for b in buffers]]
     print(SUCCESS if not any(errors) else f"failed: {errors!r}")

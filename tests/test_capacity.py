@@ -30,7 +30,7 @@ def guard_mask(layout):
 def test_full_buffers_leave_the_guards_round_each_region(local, device, rng, max_tokens, unmapped):
     shape = dataclasses.replace(SMALL, max_tokens=max_tokens)
     buffers = local(shape, device, unmapped=unmapped)
-    guards = guard_mask(buffers[0]._kernels.layout).to(device)
+    guards = guard_mask(buffers[0]._exchange.layout).to(device)
     for buffer in buffers:
         buffer._comm.memory[guards] = 0xA5
     for quant in (None, None, "fp8", "fp8"):
@@ -45,7 +45,7 @@ def test_offsets_past_32_bits(local, device, rng):
     """The second slot of the heap, and the last expert's rows, lie beyond 4 GiB."""
     shape = Shape(2, 10, 32768, 8, 4096, torch.float32)
     buffers = local(shape, device)
-    layout = buffers[0]._kernels.layout
+    layout = buffers[0]._exchange.layout
     assert layout.heap["combine_inbox"].strides[0] >= 2**32 <= 4 * shape.capacity * shape.row_bytes
     for _ in range(2):
         everyones = batches(shape, rng, [2, 3])

@@ -95,12 +95,13 @@ def test_verify_under_each_launcher(digest, device, launcher):
 def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, message):
     receive = getattr(ll_ep._core.kernels.Kernels, half)
 
-    def corrupting(end, *arguments):
-        if end.rank == 2:
-            area, wire = end.layout.heap[region], end.layout.row_layouts[PLAIN]
-            stride = wire.token_stride if region == "dispatch_inbox" else wire.stride
-            end.comm.memory[area.offset + 10 : area.end : stride] ^= 4
-        return receive(end, *arguments)
+    def corrupting(kernels, *arguments):
+        comm, layout = kernels._comm, kernels._layout
+        if comm.rank == 2:
+            area, row = layout.heap[region], layout.row_layouts[PLAIN]
+            stride = row.token_stride if region == "dispatch_inbox" else row.stride
+            comm.memory[area.offset + 10 : area.end : stride] ^= 4
+        return receive(kernels, *arguments)
 
     monkeypatch.setattr(ll_ep._core.kernels.Kernels, half, corrupting)
     for mode in ("known", "reference"):
@@ -132,6 +133,8 @@ def test_bad_traces(cli, trace, tmp_path):
     for changes, message in [
         ({"x": None}, "lacks ['x']"),
         ({"x": torch.ones(49, 384)}, "shapes [[49, 384]"),
+        ({"x": torch.ones(50, 0)}, "at least one channel"),
+        ({"topk_idx": torch.ones(50, 0).long(), "topk_weights": torch.ones(50, 0)}, "one choice"),
         ({"topk_idx": torch.ones(50, 3)}, "topk_idx is torch.float32"),
         ({"topk_idx": torch.full((50, 3), 10)}, "names expert 10"),
         ({"metadata": {"model": "x"}}, "pass --experts"),
@@ -183,7 +186,7 @@ def test_wire_bytes_count_a_row_once_per_remote_rank(cli, trace):
     # Of 4 ranks, 3 are remote to each expert.
     assert result["wire_bytes"]["combine"] == 8 * 3 * 768 * 3 // 4
     rows, routes, entries = 8 * 2 * (384 + 12), 8 * 2 * 3 * 8, 8 * 3 * 4
-    assert result["wire_bytes"]["dispatch"] == (rows + routes + entries + 4 * 80) * 3 // 4
+    assert result["wire_bytes"]["dispatch"] == (rows + routes + entries + 4 * 64) * 3 // 4
 
 
 OPTIONS = [

@@ -1,11 +1,10 @@
 """torch.compile and inference mode."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
 from helpers import (
+    ALONE,
     IN_PLACE,
     PAIR,
     SMALL,
@@ -20,9 +19,7 @@ from helpers import (
 )
 from processes import check_ranks
 
-from ll_ep._cli.checks import Recipe, distinct, identity
-
-ALONE = dataclasses.replace(PAIR, world_size=1)
+from ll_ep._testing.checks import Recipe, distinct, identity
 
 
 @pytest.fixture(autouse=True)

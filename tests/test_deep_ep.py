@@ -1,5 +1,6 @@
 """DeepEP's low-latency interface."""
 
+import contextlib
 import dataclasses
 import gc
 import sys
@@ -11,102 +12,24 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import PAIR, SMALL, assert_same_bits, batches, expected, tokens, without
+from helpers import ALONE, PAIR, SMALL, assert_same_bits, tokens, without
 from processes import MPIRUN, TRANSPORTS, check_ranks, needs_mpi, run
+from shims import FLAGS, HOOK, Trip, assert_exact, each, hint, join_shim, local_shims, trips_for
 
 import ll_ep
 from ll_ep import reference
+from ll_ep._abi.shape import Shape
 from ll_ep._cli import main
-from ll_ep._cli.checks import distinct
 from ll_ep.compat import deep_ep
 
 WIDE = dataclasses.replace(SMALL, num_experts=8, hidden=512, top_k=4, max_tokens=36)
 NARROW = dataclasses.replace(PAIR, num_experts=6, hidden=128, top_k=3, max_tokens=4)
-ALONE = dataclasses.replace(PAIR, world_size=1)
-FLAGS = {
-    None: {"use_fp8": False},
-    "fp8": {},
-    "fp8_pow2": {"round_scale": True},
-    "fp8_ue8m0": {"round_scale": True, "use_ue8m0": True},
-    "nvfp4": {"use_fp8": False, "use_nvfp4": True},
-}
-HOOK = {"return_recv_hook": True}
-
-
-def hint(shape):
-    sizes = (shape.max_tokens, shape.hidden, shape.world_size, shape.num_experts)
-    return deep_ep.Buffer.get_low_latency_rdma_size_hint(*sizes)
-
-
-def join(group, shape, device, **options):
-    options = {"low_latency_mode": True, "device": device, "timeout": 60, **options}
-    return deep_ep.Buffer(group, 0, hint(shape), **options)
 
 
 @pytest.fixture
 def ranks():
-    made = []
-
-    def make(shape, device, **options):
-        made.extend(deep_ep.Buffer._local(shape.world_size, hint(shape), device=device, **options))
-        return made[-shape.world_size :]
-
-    yield make
-    for buffer in made:
-        buffer.destroy()
-
-
-class Trip:
-    """One rank's round trip, a step at a time."""
-
-    def __init__(self, buffer, shape, batch, quant=None):
-        self.buffer, self.shape, self.batch, self.quant = buffer, shape, batch, quant
-        self.x, self.ids, self.weights = batch.to(buffer._comm.device)
-        self.experts = shape.experts_of(buffer.rank)
-
-    def dispatch(self, **options):
-        sizes = (self.shape.max_tokens, self.shape.num_experts)
-        self.recv, self.counts, self.handle, self.event, self.hook = (
-            self.buffer.low_latency_dispatch(
-                self.x, self.ids, *sizes, **FLAGS[self.quant], **options
-            )
-        )
-        return self
-
-    def answers(self):
-        rows = self.recv
-        if self.quant:
-            rows = reference.dequantize(*rows, self.shape.dtype, self.quant)
-        return distinct(
-            self.experts.start + torch.arange(len(rows), device=rows.device)[:, None, None], rows
-        )
-
-    def combine(self, y=None, **options):
-        y = self.answers() if y is None else y
-        self.out, self.event, self.hook = self.buffer.low_latency_combine(
-            y, self.ids, self.weights, self.handle, **options
-        )
-        return self
-
-    def verify(self, batch=None):
-        assert_same_bits(self.out, expected(batch or self.batch, self.quant))
-
-
-def each(trips, step, **options):
-    """Sends on all ranks of this process, and then receives."""
-    for trip in [getattr(trip, step)(**HOOK, **options) for trip in trips]:
-        trip.hook()
-    return trips
-
-
-def trips_for(buffers, shape, rng, quant=None, counts=None):
-    everyones = batches(shape, rng, counts)
-    return [Trip(buffer, shape, everyones[buffer.rank], quant) for buffer in buffers]
-
-
-def assert_exact(trips):
-    for trip in each(each(trips, "dispatch"), "combine"):
-        trip.verify()
+    with contextlib.ExitStack() as made:
+        yield lambda *args, **options: made.enter_context(local_shims(*args, **options))
 
 
 @pytest.mark.parametrize("unmapped", [False, [1, 2]])
@@ -157,11 +80,11 @@ def test_results_have_deep_eps_sizes_strides_and_handle(ranks, device, rng, quan
 def test_the_hint_is_small_and_covers_the_top_k_of_real_models():
     assert 59e6 < deep_ep.Buffer.get_low_latency_rdma_size_hint(128, 7168, 8, 256) < 72e6
     for hidden, experts, top_k, _ in ll_ep._cli.workload.MODELS.values():
-        shape = ll_ep._abi.shape.Shape(8, experts, hidden, top_k, 128)
+        shape = Shape(8, experts, hidden, top_k, 128)
         settings = deep_ep._sizes.HeapSettings(8, hint(shape), experts // 8, device="cpu")
         needs = settings.layout(shape, has_put_peers=True).needs
         assert all(need <= budget for need, budget in zip(needs, settings.budget, strict=True))
-        assert settings.heap(has_put_peers=False).nbytes == hint(shape)
+        assert 0 <= settings.heap(has_put_peers=False).nbytes - hint(shape) < 2**16
 
 
 # For batches A and B: dispatch, combine and the hook. SGLang's order, vLLM's, and skipped hooks.
@@ -172,7 +95,7 @@ def layers_at_their_own_pace(group, device, transport, seed):
     rng = np.random.default_rng(seed + group.rank())
     for mapped in (True, False):
         options = {"transport": transport, "allow_nvlink_for_low_latency_mode": mapped}
-        buffer = join(group, PAIR, device, **options)
+        buffer = join_shim(group, PAIR, device, **options)
         assert (buffer.rank, buffer.group_size, buffer.group) == (group.rank(), 2, group)
         for turn in range(24):
             shapes = [(PAIR, NARROW)[turn >> bit & 1] for bit in (0, 1)]
@@ -218,7 +141,7 @@ def test_ways_to_combine(ranks, device, rng):
         trip.handle = (*trip.handle,)
         rows = trip.buffer.get_next_low_latency_combine_buffer(trip.handle)
         assert (rows.shape, rows.stride()) == ((2, 144, 512), (144 * 520, 520, 1))
-        rows.copy_(trip.answers())
+        rows.copy_(trip.outputs())
     nonsense = torch.ones_like(trips[0].recv)
     for options in ({"y": nonsense, "zero_copy": True}, {"use_logfmt": True}, {"num_sms": 8}):
         for trip in each(trips, "combine", **options):
@@ -244,7 +167,7 @@ def test_a_send_consumes_its_input_and_a_hook_keeps_the_rest(ranks, device, rng)
         for trip in trips:
             other.submit(trip.hook).result()
         for trip in trips:
-            trip.combine(y := trip.answers(), **HOOK)
+            trip.combine(y := trip.outputs(), **HOOK)
             y.fill_(torch.nan)
             trip.ids = trip.weights = trip.handle = trip.counts = None
         litter = [
@@ -258,7 +181,7 @@ def test_a_send_consumes_its_input_and_a_hook_keeps_the_rest(ranks, device, rng)
 
 
 def counted(group, device, seed):
-    rng, buffer = np.random.default_rng(seed), join(group, PAIR, device)
+    rng, buffer = np.random.default_rng(seed), join_shim(group, PAIR, device)
     totals = torch.full((2,), 100, dtype=torch.int32, device=device)
     costs, counts = torch.zeros((2, 2), dtype=torch.int64, device=device), 100
     assert_exact(trips_for([buffer], PAIR, rng))
@@ -287,7 +210,7 @@ def masks_of(buffer):
 
 def recovering(group, device, seed):
     rng, live = np.random.default_rng(seed), dist.new_group([0, 1, 2])
-    buffer = join(group, SMALL, device, enable_shrink=True, num_qps_per_rank=3)
+    buffer = join_shim(group, SMALL, device, enable_shrink=True, num_qps_per_rank=3)
     assert masks_of(buffer) == [0] * 4  # before any shape is known
 
     def exact_without(lost):
@@ -327,7 +250,7 @@ def test_vllms_recovery_and_the_return_of_a_stalled_rank(device, seed):
 
 
 def test_cleaning_restores_a_buffer_that_was_written_over(device, rng):
-    buffer = join(None, ALONE, device)
+    buffer = join_shim(None, ALONE, device)
     raw = buffer.get_local_buffer_tensor(torch.uint8, use_rdma_buffer=True)
     assert len(raw) == buffer.num_rdma_bytes == hint(ALONE)
     buffer.get_local_buffer_tensor(torch.int32, torch.Size([2, 3]), 8, True).fill_(-1)
@@ -342,7 +265,7 @@ def test_cleaning_restores_a_buffer_that_was_written_over(device, rng):
 
 
 def test_what_is_not_offered_names_the_flag_to_change(rng):
-    buffer = join(None, ALONE, "cpu")
+    buffer = join_shim(None, ALONE, "cpu")
     trip = Trip(buffer, ALONE, tokens(ALONE, 8, rng)).dispatch()
     assert buffer.get_dispatch_config(8).get_nvl_buffer_size_hint(512, 8) == 0
     for call in (lambda: deep_ep.Buffer(None, 2**20), buffer.get_dispatch_layout, buffer.combine):
@@ -356,7 +279,7 @@ def test_what_is_not_offered_names_the_flag_to_change(rng):
 
 
 def test_bad_arguments_leave_the_buffer_usable(rng):
-    buffer, other = (join(None, ALONE, "cpu") for _ in range(2))
+    buffer, other = (join_shim(None, ALONE, "cpu") for _ in range(2))
     trip = Trip(buffer, ALONE, tokens(ALONE, 8, rng)).dispatch()
     x, ids, y, weights, handle = trip.x, trip.ids, trip.recv, trip.weights, trip.handle
     dispatch, combine = buffer.low_latency_dispatch, buffer.low_latency_combine
@@ -392,7 +315,7 @@ def test_bad_arguments_leave_the_buffer_usable(rng):
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, HOOK, {"async_finish": True}], ids=str)
 def test_a_graph_may_hold_the_first_call_of_a_shape(rng, options):
-    buffer = join(None, ALONE, "cuda")
+    buffer = join_shim(None, ALONE, "cuda")
     trip, graph = Trip(buffer, ALONE, tokens(ALONE, 8, rng), "fp8"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for step in (trip.dispatch, trip.combine):
@@ -409,9 +332,9 @@ def test_a_graph_may_hold_the_first_call_of_a_shape(rng, options):
 
 @pytest.mark.gpu
 def test_a_hook_runs_on_the_stream_of_its_send_under_the_names_that_profilers_expect(rng):
-    buffer, side = join(None, ALONE, "cuda"), torch.cuda.Stream()
+    buffer, side = join_shim(None, ALONE, "cuda"), torch.cuda.Stream()
     trip = Trip(buffer, ALONE, tokens(ALONE, 8, rng)).dispatch()
-    y = trip.answers()
+    y = trip.outputs()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         torch.cuda._sleep(1_000_000_000)
@@ -442,9 +365,24 @@ import sys; sys.path.insert(0, {capsys.readouterr().out.strip()!r})
 import deep_ep, numpy, test_deep_ep as t
 from mpi4py import MPI
 assert deep_ep.Buffer is t.deep_ep.Buffer
-buffer = t.join(None, t.PAIR, "cpu", comm=MPI.COMM_WORLD)
+buffer = t.join_shim(None, t.PAIR, "cpu", comm=MPI.COMM_WORLD)
 t.assert_exact(t.trips_for([buffer], t.PAIR, numpy.random.default_rng()))
 sys.stdout.write(f"exact on {{buffer.group_size}}")
 """
     result = run([*MPIRUN, "-n", 2, sys.executable, "-c", script])
     assert result.stdout.count("exact on 2") == 2, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("released_hint", "sizes"),
+    [
+        (70_824_448, (128, 7168, 8, 256)),
+        (447_616, (8, 256, 2, 4)),
+        (8_918_272, (1, 2048, 256, 256)),
+    ],
+)
+def test_a_size_that_an_earlier_release_hinted_at_still_fits(released_hint, sizes):
+    max_tokens, hidden, world_size, experts = sizes
+    settings = deep_ep._sizes.HeapSettings(world_size, released_hint, experts, device="cpu")
+    layout = settings.layout(Shape(world_size, experts, hidden, 11, max_tokens), False)
+    assert all(need <= budget for need, budget in zip(layout.needs, settings.budget, strict=True))

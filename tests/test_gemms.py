@@ -14,7 +14,7 @@ from processes import run
 
 from ll_ep import moe, reference
 from ll_ep._cli import main
-from ll_ep._cli.checks import Recipe
+from ll_ep._testing.checks import Recipe
 
 
 @pytest.fixture(autouse=True)

@@ -17,9 +17,9 @@ from processes import check_ranks
 
 import ll_ep
 from ll_ep._abi.shape import Shape
-from ll_ep._cli.checks import Recipe
 from ll_ep._jit import hip_api
 from ll_ep._jit.base import CSRC, Program
+from ll_ep._testing.checks import Recipe
 from ll_ep._transports import gpus
 
 pytestmark = amd.needs_tools
@@ -68,9 +68,9 @@ def test_the_kernels_lane_by_lane(arch, wave, shape, ways, seed):
 
 def with_a_wave_of_32_in_mind(group, folder, seed):
     csrc = shutil.copytree(CSRC, folder / "csrc")
-    text = (csrc / "platform/gpu_rows.h").read_text()
-    (csrc / "platform/gpu_rows.h").write_text(text.replace("lane() ^ step", "lane() % 32 ^ step"))
-    ll_ep._core.comm.Program = lambda *parts: Program(*parts, csrc=csrc)
+    text = (csrc / "rows/gpu.h").read_text()
+    (csrc / "rows/gpu.h").write_text(text.replace("lane() ^ step", "lane() % 32 ^ step"))
+    ll_ep._core.programs.Program = lambda *parts: Program(*parts, csrc=csrc)
     with pytest.raises(AssertionError, match="dispatch on rank"):
         emulated(
             group, "gfx950", 64, dataclasses.replace(SMALL, hidden=1024), [Recipe("fp8")], seed
@@ -91,19 +91,18 @@ def over_ipc(group, seed):
         assert buffer.transport == "ipc"
         setting_up = in_order(calls())
         assert_round_trip([buffer], batches(SMALL, np.random.default_rng(seed)), "fp8")
-        runtime, start = buffer._kernels.runtime, len(calls())
+        runtime, start = buffer._exchange.runtime, len(calls())
         assert [runtime.capture(stream) for stream in (0, 5, 7)] == [0, 0, 42]
-        runtime.follow(buffer._kernels.events[0], 5)
+        runtime.follow(runtime.new_event(), 5)
         group.barrier().wait()
     gc.collect()
     assert setting_up == [
         "hipGetLastError",  # uncached memory is tried first
         *("hipExtMallocWithFlags", "hipIpcGetMemHandle", "hipIpcOpenMemHandle"),
-        *("hipDeviceGetAttribute", "hipModuleLoadData", "hipEventCreateWithFlags"),
-        "hipModuleGetFunction",
+        *("hipDeviceGetAttribute", "hipModuleLoadData", "hipModuleGetFunction"),
     ]
     assert in_order(calls()[start:]) == [
-        *("hipStreamGetCaptureInfo", "hipStreamWaitEvent"),
+        *("hipStreamGetCaptureInfo", "hipEventCreateWithFlags", "hipStreamWaitEvent"),
         *("hipIpcCloseMemHandle", "hipFree", "hipEventDestroy", "hipModuleUnload"),
     ]
     gpus._visible_index = lambda site: site

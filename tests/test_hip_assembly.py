@@ -7,15 +7,16 @@ import subprocess
 import amd
 import pytest
 
+from ll_ep._abi import structs
 from ll_ep._cli import main
 from ll_ep._jit import amdgpu
-from ll_ep._jit.base import CSRC
 
 pytestmark = [
     amd.needs_tools,
     pytest.mark.skipif(not shutil.which("llvm-objdump-22"), reason="llvm-22 is not installed"),
 ]
-KERNELS = re.findall(r"^KERNEL\((\w+)", (CSRC / "kernels.cpp").read_text(), re.MULTILINE)
+MAPPED = [*structs.KERNELS, *structs.FP8_KERNELS]
+KERNELS = [*MAPPED, *structs.PUT_KERNELS]
 MOVERS = [name for name in KERNELS if re.search("send|receive", name)]
 WRITE_BACK, INVALIDATE = "buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"
 
@@ -66,7 +67,7 @@ def test_every_kernel_variant(arch, options, tmp_path, monkeypatch, capsys):
     shape = ["--model=deepseek-v3", "--ranks=8", *options]
     assert main(["build", "--arch", arch, *shape, "--out", str(tmp_path / "built")]) == 0
     mapped, copies, linked = re.findall(rf"\S+\.{arch}\.hsaco", capsys.readouterr().out)
-    assert_sound(mapped, KERNELS[:-3])
+    assert_sound(mapped, MAPPED)
     assert_sound(copies, KERNELS)
     assert_sound(linked, KERNELS)
     assert "ROCSHMEM_CTX_DEFAULT" in output("llvm-readelf-22", "--dyn-syms", linked)

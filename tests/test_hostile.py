@@ -6,10 +6,10 @@ import pytest
 from stress import SUCCESS, stress
 
 SABOTAGE = {
-    "fence": ("put.h", "transport::fence(me);", ";"),
-    "quiet": ("put.h", "transport::quiet(p.me);", ";"),
-    "confirm": ("channel.h", " || !transport::confirm(signal, word)", ""),
-    "consumed check": ("channel.h", " && credits.cover(remote, kind, epoch - 1)", ""),
+    "fence": ("kernels/put.h", "transport::fence(me);", ";"),
+    "quiet": ("kernels/put.h", "transport::quiet(me);", ";"),
+    "confirm": ("paths/put.h", "!transport::confirm(signal, word)", "false"),
+    "credit": ("sync/credits.h", " || !with_path(me, index, peer, has_credit)", ""),
 }
 
 

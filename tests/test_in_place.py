@@ -25,7 +25,7 @@ from helpers import (
 from processes import TRANSPORTS, check_ranks
 
 import ll_ep
-from ll_ep._cli.checks import Recipe, distinct
+from ll_ep._testing.checks import Recipe, distinct
 
 PULLED = Recipe(combine_input=True)
 BY_RANK = Recipe("fp8", layout="rank", combine_input=True)

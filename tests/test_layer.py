@@ -5,26 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gemms import E4M3, Case, weights_for
-from helpers import IN_PLACE, PAIR, assert_same_bits, join, tokens
+from helpers import IN_PLACE, PAIR, assert_same_bits, join
+from layers import batch_of, layer_for, whole_model
 from processes import check_ranks
 
 import ll_ep
 from ll_ep import moe, reference
-
-INNER = 64
-
-
-def whole_model(seed, dtype, device):
-    torch.manual_seed(seed)
-    sizes = [(4, 2 * INNER, PAIR.hidden), (4, PAIR.hidden, INNER), (PAIR.hidden, PAIR.hidden)]
-    return [(torch.randn(size) / size[-1] ** 0.5).to(device, dtype) for size in sizes]
-
-
-def layer_for(buffer, up, down, matrix, **options):
-    own = slice(buffer.local_experts.start, buffer.local_experts.stop)
-    shared = torch.nn.Linear(PAIR.hidden, PAIR.hidden, bias=False)
-    shared.weight = torch.nn.Parameter(matrix)
-    return moe.MoE(buffer, moe.Experts(up[own], down[own]), shared=shared, **options)
 
 
 def dense(x, ids, weights, up, down, matrix):
@@ -32,11 +18,6 @@ def dense(x, ids, weights, up, down, matrix):
     answers = torch.einsum("ten,ehn->teh", F.silu(gate) * value, down)
     chosen = answers[torch.arange(len(x))[:, None], ids]
     return (chosen * (weights * (ids >= 0))[..., None]).sum(1) + x @ matrix.T
-
-
-def batch_of(count, rng, dtype, device):
-    x, ids, weights = tokens(PAIR, count, rng).to(device)
-    return torch.from_numpy(rng.standard_normal(x.shape)).to(device, dtype), ids, weights
 
 
 def assert_near(got, right, tolerance):
@@ -57,7 +38,7 @@ def any_batches(group, device, seed):
                 assert_same_bits(layer_for(buffer, *model)(*batch, chunks=4), out)
                 quantized = layer_for(buffer, *model, quant="fp8")(*batch)
                 assert_near(quantized, out, 2**-4)
-                assert not len(x) or not torch.equal(quantized, out)
+                assert torch.equal(quantized, out) == bool((ids < 0).all())
 
 
 def test_any_batches_in_chunks_and_overlapped(device, seed):

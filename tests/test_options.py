@@ -28,7 +28,7 @@ from helpers import (
 import ll_ep
 from ll_ep import reference
 from ll_ep._abi.shape import Shape
-from ll_ep._cli.checks import Recipe, distinct
+from ll_ep._testing.checks import Recipe, distinct
 
 PLACEMENTS = [
     {"layout": "expert"},
@@ -264,13 +264,13 @@ def test_options_in_graphs_between_eager_calls(local, rng, unmapped):
 
 def test_a_limit_on_multiprocessors_bounds_every_grid(local, device, rng, monkeypatch):
     buffers, grids = local(SMALL, device, max_sms=3, unmapped=[1, 2]), set()
-    kernels = buffers[0]._kernels._kernels
 
     def spy(kernel):
         return lambda blocks, *rest: grids.add((blocks, rest[2])) or kernel(blocks, *rest)
 
-    for name, kernel in kernels.items():
-        monkeypatch.setitem(kernels, name, spy(kernel))
+    for kernels in buffers[0]._exchange.kernels.launchers:
+        for name, kernel in kernels.items():
+            monkeypatch.setitem(kernels, name, spy(kernel))
     assert_round_trip(buffers, batches(SMALL, rng, [8] * 4), "fp8")
     # A kernel that started early would hold further multiprocessors.
     assert max(grids) == ((3, False) if device == "cuda" else (1, True))

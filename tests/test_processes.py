@@ -21,7 +21,7 @@ from helpers import (
 )
 from processes import TRANSPORTS, check_ranks
 
-from ll_ep._cli.checks import distinct
+from ll_ep._testing.checks import distinct
 
 gpu = pytest.mark.gpu
 

@@ -20,7 +20,7 @@ from helpers import (
 from processes import check_ranks
 
 import ll_ep
-from ll_ep._abi.layout import EPOCH_TICKS
+from ll_ep._abi.constants import EPOCH_TICKS
 
 
 def delayed_at_each_step(group, device, unmapped, seed):
@@ -76,17 +76,12 @@ def test_counters_wrap_around(local, device, rng, epoch, unmapped):
 
     buffers = local(SMALL, device, unmapped=unmapped, timeout=2)
     for buffer in buffers:
-        end = buffer._kernels
-        progress = end.layout.heap["progress"]
-        end.comm.memory[progress.offset : progress.end].view(torch.int64).fill_(
-            signed(epoch * EPOCH_TICKS)
-        )
-        for counters in ("arrived", "signals"):
-            end.comm.region(counters).fill_(epoch // 2 * EPOCH_TICKS % 2**32)
-        end.comm.region("credits")[..., 0], end.comm.region("credits")[..., 1] = (
-            (epoch - 1) % 2**32,
-            epoch % 2**32,
-        )
+        comm = buffer._comm
+        comm.region("progress").fill_(signed(epoch * EPOCH_TICKS))
+        for counters in ("arrivals", "signals"):
+            comm.region(counters).fill_(signed(epoch // 2 * EPOCH_TICKS << 32))
+        comm.region("credits")[..., 0] = (epoch - 1) % 2**32
+        comm.region("credits")[..., 1] = epoch % 2**32
     for _ in range(6):
         assert_round_trip(buffers, batches(SMALL, rng))
 

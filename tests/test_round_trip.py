@@ -22,7 +22,7 @@ from helpers import (
 
 import ll_ep
 from ll_ep._abi.shape import Shape
-from ll_ep._cli.checks import Recipe
+from ll_ep._testing.checks import Recipe
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SHAPES = {
@@ -171,7 +171,7 @@ def test_any_grid_gives_the_same_bits(local, device, rng, unmapped):
     buffers = local(shape, device, unmapped=unmapped)
     for blocks in ([1] * 8, [3] * 8, [21] * 8, [1, 2, 8, 9, 10, 11, 300, 2048]):
         for buffer, count in zip(buffers, blocks, strict=True):
-            buffer._kernels.processors = count
+            buffer._exchange.kernels.processors = count
         assert_round_trip(buffers, batches(shape, rng), "fp8")
 
 

@@ -10,7 +10,7 @@ from stress import SUCCESS, stress
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 FAULTS = {
     "address": (
-        "platform/cpu_rows.h",
+        "rows/cpu.h",
         "memcpy(row, source, BYTES)",
         "memcpy(row, source, BYTES + 8)",
     ),

@@ -1,8 +1,11 @@
 """Machines that lack something, and libraries that others have started."""
 
+import contextlib
 import ctypes
 import dataclasses
+import gc
 import os
+import resource
 import shutil
 import sys
 import tempfile
@@ -72,8 +75,8 @@ def test_a_missing_package_is_named_with_its_fix():
 def as_nobody(group, folder, seed):
     with join(group, PAIR, "cpu") as buffer:  # imports all that nobody may be unable to read
         assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
-    program = ll_ep._core.comm.Program
-    ll_ep._core.comm.Program = lambda *fields: program(*fields, Path(folder, "csrc"))
+    program = ll_ep._core.programs.Program
+    ll_ep._core.programs.Program = lambda *fields: program(*fields, Path(folder, "csrc"))
     os.environ.update(LL_EP_CACHE=f"{folder}/cache", TMPDIR=folder)
     tempfile.tempdir = folder
     os.setuid(65534)
@@ -167,3 +170,51 @@ def test_an_exception_on_one_rank_ends_an_openshmem_job():
 def test_openshmem_says_how_to_start_it():
     result = run([*MPIRUN, "-n", "1", *VERIFY, "--transport=openshmem"])
     assert result.returncode == 1 and "oshrun --mca memory ^patcher" in result.stderr
+
+
+def short_of_descriptors(group, device, seed):
+    """However few are left on one rank, all ranks learn the cause at once, or it works."""
+    join(group, PAIR, device).close()  # imports and compiles
+    limits, worked = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    for spare in (0, 1, 2, 3, 4, 5, 12):
+        gc.collect()
+        with contextlib.ExitStack() as taken:
+            if group.rank() == 1:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+                taken.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+                files = []
+                with contextlib.suppress(OSError):
+                    while True:
+                        files.append(taken.enter_context(open(os.devnull)))
+                for file in files[:spare]:
+                    file.close()
+            try:
+                with join(group, PAIR, device) as buffer:
+                    assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
+                worked.append(spare)
+            except ll_ep.Error as error:
+                assert "raise `ulimit -n`" in str(error), (spare, error)
+    assert 0 not in worked and 12 in worked
+
+
+def test_running_out_of_file_descriptors(device, seed):
+    check_ranks(2, short_of_descriptors, device, seed, timeout=60)
+
+
+def too_large(group, device):
+    sizes = {"num_experts": 64, "hidden": 32768, "top_k": 32, "max_tokens": 4096}
+    options = {"dtype": torch.float32, "in_place": "expert", "device": device}
+    if device == "cpu":
+        resource.setrlimit(resource.RLIMIT_AS, (2**35, 2**35))
+    message = r"cannot allocate a heap of \d+ MB on c.*lower max_tokens"
+    for make in (
+        lambda: ll_ep.Buffer(group, **sizes, **options),
+        lambda: ll_ep.Buffer.local(2, **sizes, **options),
+        lambda: ll_ep.Buffer.local(256, **sizes, **options),
+    ):
+        with pytest.raises(ll_ep.Error, match=message):
+            make()
+
+
+def test_a_heap_that_does_not_fit(device):
+    check_ranks(2, too_large, device)

@@ -1,12 +1,13 @@
 """Tiny random models, sharded and whole."""
 
+import contextlib
 import copy
 import gc
 import weakref
 
 import pytest
 import torch
-from processes import ROOT, TORCHRUN, check_ranks, run
+from processes import ROOT, TORCHRUN, check_ranks, run, run_ranks
 
 import ll_ep
 from ll_ep._cli import main
@@ -77,6 +78,21 @@ def out_of_step(group, seed):
         shards.buffer._comm.status.limit_waits(1)
         with pytest.raises(ll_ep.PeerTimeout):
             shards.finish()
+
+
+@torch.no_grad()
+def one_rank_fails(group, seed):
+    model, ids = tiny("mixtral", seed), torch.arange(1, 9)[None]
+    right = model(ids).logits
+    with contextlib.suppress(ZeroDivisionError), shard(model, group, max_tokens=8, timeout=20):
+        for step in range(3):
+            torch.testing.assert_close(model(ids).logits, right, rtol=0, atol=1e-3)
+            1 / (step - group.rank() + 1)
+        return "finished"
+
+
+def test_a_rank_that_raises_serves_the_others_before_it_leaves(seed):
+    assert run_ranks(2, one_rank_fails, seed) == ["finished", None]
 
 
 def test_refusals(seed):

@@ -9,9 +9,6 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Dtype { BF16, FP16, FP32 };
-enum Format { PLAIN, FP8, FP8_POW2, FP8_UE8M0, MXFP8, NVFP4 };
-
 constexpr float FP4_MAX = 6.0f;
 // FNUZ is gfx942's E4M3: its bias is one more, and the code of -0 is its only NaN.
 constexpr float fp8_max(bool fnuz) { return fnuz ? 240.0f : 448.0f; }
@@ -44,27 +41,47 @@ struct Choice<false, A, B> {
 template <bool FIRST, class A, class B>
 using Choose = typename Choice<FIRST, A, B>::Type;
 
-// An array in a block of memory. _memory/layout.py computes every one of them.
+// Some bits of a 32-bit word. config.h declares each field, and checks that its values fit.
+struct BitField {
+  int shift, width;
+
+  // The top bit is kept for words that stand for nothing.
+  constexpr bool holds(u64 value) const { return value >> width == 0 && shift + width < 32; }
+  constexpr u32 mask() const { return ((1u << width) - 1) << shift; }
+  constexpr u32 pack(u32 value) const { return value << shift; }
+  constexpr u32 in(u32 word) const { return (word & mask()) >> shift; }
+};
+
+// In place of a tag or a place, for a peer whose call has not arrived.
+constexpr u32 ABSENT = ~0u;
+
+// config.h checks with this that its structs are as the host has them.
+template <class T>
+constexpr bool is_laid_out(u64 size, u64 alignment) {
+  return sizeof(T) == size && alignof(T) == alignment;
+}
+
+// An array of up to three dimensions in a block of memory, at a place that config.h fixes.
 struct Region {
   u64 offset, stride0, stride1, stride2;
 };
 
-constexpr u64 offset_in(Region region, u64 i = 0, u64 j = 0, u64 k = 0) {
-  return region.offset + i * region.stride0 + j * region.stride1 + k * region.stride2;
-}
-
 template <class T = u8>
-constexpr T* at(u8* block, Region region, u64 i = 0, u64 j = 0, u64 k = 0) {
-  return (T*)(block + offset_in(region, i, j, k));
+constexpr T* at(u8* memory, Region region, u64 i = 0, u64 j = 0, u64 k = 0) {
+  return (T*)(memory + region.offset + i * region.stride0 + j * region.stride1 +
+              k * region.stride2);
 }
 
-// A row of one format as it travels: its data, then its scales.
-struct RowLayout {
-  int group;  // channels that share a scale
-  int data_bytes, scales_at, scale_bytes, stride;
-  int routes_at, token_stride;  // on the way out, its routes follow
-
-  constexpr int scale_words() const { return ceil_div(scale_bytes, 4); }
+// An array whose place depends on the token cap, so the host passes it with each launch.
+template <class T>
+struct Array {
+  u32 offset;
 };
+
+// The sum is taken in 32 bits. The compiler would otherwise hold each array's address in registers.
+template <class T>
+constexpr T* at(u8* memory, Array<T> array, u32 index = 0) {
+  return (T*)(memory + (array.offset + index * u32(sizeof(T))));
+}
 
 }  // namespace ll_ep

@@ -6,14 +6,18 @@
 #include <string.h>
 #include <time.h>
 
+#include "config.h"
+#include "platform/builtins.h"
+
 #define DEVICE inline
 #define SHARED
+#define SHARED_GLOBAL static thread_local
 #define UNROLLED
 #define ROLLED
-#define KERNEL(name, Params, ...)                                                                  \
-  extern "C" __attribute__((visibility("default"))) void ll_ep_##name(const ll_ep::Params* params, \
-                                                                      int blocks) {                \
-    ll_ep::launch(blocks, [&] { ll_ep::__VA_ARGS__(*params); });                                   \
+#define KERNEL(name, ...)                                                      \
+  extern "C" __attribute__((visibility("default"))) void ll_ep_##name(         \
+      const ll_ep::Rank* me, const ll_ep::arguments::name* args, int blocks) { \
+    ll_ep::launch(blocks, [&] { ll_ep::__VA_ARGS__(*me, *args); });            \
   }
 
 // Launches come from Python, whose interpreter exports these.
@@ -26,7 +30,6 @@ int PyErr_CheckSignals();
 namespace ll_ep {
 
 constexpr int WAVE = 1;
-constexpr int LEAST_THREADS = 1;
 
 struct Launch {
   int block, blocks;
@@ -49,9 +52,12 @@ void launch(int blocks, Body body) {
 
 DEVICE int thread() { return 0; }
 DEVICE int threads() { return 1; }
-DEVICE int block() { return running.block; }
+DEVICE int launched_block() { return running.block; }
 DEVICE int blocks() { return running.blocks; }
 DEVICE void wait_for_earlier_kernels() {}
+DEVICE void let_next_kernel_start() {}
+template <class T>
+DEVICE void prefetch_argument(const T&) {}
 
 DEVICE void sync_block() {}
 DEVICE bool sync_block_or(bool value) { return value; }
@@ -62,32 +68,31 @@ template <class T>
 DEVICE T from_lane(T value, int) {
   return value;
 }
-DEVICE void shared_or(u32* word, u32 bits) { *word |= bits; }
+DEVICE u32 shared_or(u32* word, u32 bits) {
+  const u32 old = *word;
+  *word |= bits;
+  return old;
+}
 DEVICE void shared_add(u32* word, u32 amount) { *word += amount; }
 DEVICE void shared_min(u32* word, u32 value) { *word = lesser(*word, value); }
 
 // Flags acquire and release by themselves here, which leaves nothing for those fences to do.
-template <class T>
-DEVICE T load_flag(const T* flag) {
-  return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
-}
-template <class T>
-DEVICE void store_flag(T* flag, T value) {
-  __atomic_store_n(flag, value, __ATOMIC_RELEASE);
-}
-template <class T>
-DEVICE T add_to_flag(T* flag, T amount) {
+DEVICE u64 load_flag(const u64* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
+DEVICE void store_flag(u64* flag, u64 value) { __atomic_store_n(flag, value, __ATOMIC_RELEASE); }
+DEVICE u64 fetch_add_flag(u64* flag, u64 amount) {
   return __atomic_fetch_add(flag, amount, __ATOMIC_ACQ_REL);
 }
-DEVICE u64 fetch_add_flag(u64* flag, u64 amount) { return add_to_flag(flag, amount); }
-DEVICE void set_flag_bits(u32* flag, u32 bits) { __atomic_fetch_or(flag, bits, __ATOMIC_ACQ_REL); }
-DEVICE bool replace_flag(u32* flag, u32 old, u32 value) {
+DEVICE void add_to_flag(u64* flag, u64 amount) { fetch_add_flag(flag, amount); }
+DEVICE void set_flag_bits(u64* flag, u64 bits) { __atomic_fetch_or(flag, bits, __ATOMIC_ACQ_REL); }
+DEVICE void keep_flag_bits(u64* flag, u64 bits) {
+  __atomic_fetch_and(flag, bits, __ATOMIC_ACQ_REL);
+}
+DEVICE bool replace_flag(u64* flag, u64 old, u64 value) {
   return __atomic_compare_exchange_n(flag, &old, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
 }
 DEVICE void acquire_fence() {}
 DEVICE void release_fence() {}
 DEVICE void full_fence() { __sync_synchronize(); }
-DEVICE void prefetch(const u8*, u32 = 0) {}
 
 DEVICE u64 now_ns() {
   timespec time;
@@ -110,16 +115,5 @@ inline bool interrupted() {
   }
   return running.interrupted;
 }
-
-}  // namespace ll_ep
-
-#include "platform/builtins.h"
-#include "platform/soft_float.h"
-
-namespace ll_ep {
-
-using soft::from_e4m3;
-using soft::to_e4m3;
-using soft::with_gpu_nan;
 
 }  // namespace ll_ep

@@ -1,32 +1,52 @@
 // NVIDIA GPUs as a platform, from sm_80 on. It needs no header of the CUDA toolkit.
 #pragma once
 
+#include "config.h"
+
 #define DEVICE __device__ __forceinline__
-#define SHARED __shared__
+#define SHARED __shared__         // one for each block, declared in a function
+#define SHARED_GLOBAL __shared__  // the same, declared outside of one
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
-#define KERNEL(name, Params, ...)                                  \
-  extern "C" __global__ void __launch_bounds__(1024, 1)            \
-      ll_ep_##name(const __grid_constant__ ll_ep::Params params) { \
-    ll_ep::__VA_ARGS__(params);                                    \
+#define KERNEL(name, ...)                                                 \
+  extern "C" __global__ void __launch_bounds__(ll_ep::MAX_THREADS, 1)     \
+      ll_ep_##name(const __grid_constant__ ll_ep::Rank me,                \
+                   const __grid_constant__ ll_ep::arguments::name args) { \
+    ll_ep::__VA_ARGS__(me, args);                                         \
   }
 
 namespace ll_ep {
 
-constexpr int WAVE = 32;
-constexpr int LEAST_THREADS = 256;  // of a block
+constexpr int WAVE = 32;  // threads that run in step: a warp
 
 DEVICE int thread() { return threadIdx.x; }
 DEVICE int threads() { return blockDim.x; }
-DEVICE int block() { return blockIdx.x; }
+DEVICE int launched_block() { return blockIdx.x; }
 DEVICE int blocks() { return gridDim.x; }
 
-// With programmatic dependent launch a kernel starts while the one before it still runs. Letting
-// the next one start only after the wait keeps at most two of a stream's kernels resident.
+// With programmatic dependent launch, a kernel's blocks are placed on multiprocessors as soon as
+// all blocks of the one before have allowed it. They must wait before they touch global memory.
 DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Arguments lie in constant memory, where the first read of each line takes long. Reading them
+// before wait_for_earlier_kernels() hides that behind the kernel before.
+template <class T>
+DEVICE void prefetch_argument(const T& argument) {
+  constexpr int WORDS = sizeof(T) / 4, LINE_WORDS = 16;
+  SHARED volatile u32 sink;
+  u32 mixed = ((const u32*)&argument)[WORDS - 1];
+  UNROLLED
+  for (int i = 0; i < WORDS; i += LINE_WORDS) mixed ^= ((const u32*)&argument)[i];
+  sink = mixed;
 }
 
 DEVICE void sync_block() { __syncthreads(); }
@@ -41,37 +61,33 @@ DEVICE T from_lane(T value, int lane) {
 DEVICE const u8* from_lane(const u8* pointer, int lane) {
   return (u8*)from_lane(u64(pointer), lane);
 }
-DEVICE void shared_or(u32* word, u32 bits) { atomicOr(word, bits); }
+DEVICE u32 shared_or(u32* word, u32 bits) { return atomicOr(word, bits); }
 DEVICE void shared_add(u32* word, u32 amount) { atomicAdd(word, amount); }
 DEVICE void shared_min(u32* word, u32 value) { atomicMin(word, value); }
 
-// Flags are relaxed and have system scope; the two fences order other accesses around them.
-DEVICE u32 load_flag(const u32* flag) {
-  u32 value;
-  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-  return value;
-}
+// A flag is a word through which ranks synchronise. Every access to one is relaxed, has system
+// scope and is 64 bits wide: PTX's memory model relates only accesses that overlap completely. The
+// fences order other accesses around them.
 DEVICE u64 load_flag(const u64* flag) {
   u64 value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
   return value;
 }
-DEVICE void store_flag(u32* flag, u32 value) {
-  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
-}
 DEVICE void store_flag(u64* flag, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
-// Unlike an atomic whose result is dropped, these are sure not to wait for an answer.
-DEVICE void add_to_flag(u32* flag, u32 amount) {
-  asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(flag), "r"(amount) : "memory");
-}
+// Unlike an atomic whose result is dropped, these three are sure not to wait for an answer.
 DEVICE void add_to_flag(u64* flag, u64 amount) {
   asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(flag), "l"(amount) : "memory");
 }
+DEVICE void set_flag_bits(u64* flag, u64 bits) {
+  asm volatile("red.relaxed.sys.global.or.b64 [%0], %1;" ::"l"(flag), "l"(bits) : "memory");
+}
+DEVICE void keep_flag_bits(u64* flag, u64 bits) {
+  asm volatile("red.relaxed.sys.global.and.b64 [%0], %1;" ::"l"(flag), "l"(bits) : "memory");
+}
 DEVICE u64 fetch_add_flag(u64* flag, u64 amount) { return atomicAdd_system(flag, amount); }
-DEVICE void set_flag_bits(u32* flag, u32 bits) { atomicOr_system(flag, bits); }
-DEVICE bool replace_flag(u32* flag, u32 old, u32 value) {
+DEVICE bool replace_flag(u64* flag, u64 old, u64 value) {
   return atomicCAS_system(flag, old, value) == old;
 }
 DEVICE void full_fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
@@ -89,10 +105,12 @@ DEVICE u64 now_ns() {
   return time;
 }
 
+// Called between polls, with the time that the wait has lasted.
 DEVICE void relax(u64 waited_ns) {
   if (waited_ns > 100000) __nanosleep(500);
 }
 
+// Whether the user has pressed Ctrl-C. Only the CPU can tell.
 DEVICE bool interrupted() { return false; }
 
 DEVICE u32 low_bits(u32 count) { return __funnelshift_lc(~0u, 0, count); }  // all, from 32 on
@@ -105,102 +123,5 @@ DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
 DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
-
-}  // namespace ll_ep
-
-#include "platform/soft_float.h"
-
-namespace ll_ep {
-
-DEVICE float from_fp16(u32 code) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(code)));
-  return value;
-}
-
-// These convert two values and put the first in the lower bits.
-DEVICE u32 to_bf16x2(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-DEVICE u32 to_fp16x2(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-template <bool IS_FNUZ>
-DEVICE u32 to_e4m3x2(float low, float high) {
-  static_assert(!IS_FNUZ);
-#if __CUDA_ARCH__ >= 890
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-#else
-  return soft::to_e4m3<false>(low) | soft::to_e4m3<false>(high) << 8;
-#endif
-}
-
-template <bool IS_FNUZ>
-DEVICE u32 to_e4m3(float value) {
-  return to_e4m3x2<IS_FNUZ>(value, 0);
-}
-template <bool IS_FNUZ>
-DEVICE float from_e4m3(u32 code) {
-#if __CUDA_ARCH__ >= 890
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(code)));
-  return from_fp16(halves);
-#else
-  return soft::from_e4m3<false>(code);
-#endif
-}
-DEVICE float with_gpu_nan(float value) { return value; }
-
-// Brings a line into the first-level cache. ptxas would drop a plain load whose value is unused.
-DEVICE void prefetch(const u8* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
-// Brings some bytes, if they are aligned, into the second-level cache, without holding registers.
-DEVICE void prefetch(const u8* address, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  if (u64(address) % 16 != 0 || bytes < 16) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes / 16 * 16));
-#endif
-}
-
-// Rows are read once, so they bypass the first-level cache and are the first to leave the second.
-DEVICE u64 evict_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-DEVICE void load_words(u32 (&word)[4], const u8* from) {
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-               : "l"(from), "l"(evict_first())
-               : "memory");
-}
-DEVICE void load_words(u32 (&word)[2], const u8* from) {
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
-               : "=r"(word[0]), "=r"(word[1])
-               : "l"(from), "l"(evict_first())
-               : "memory");
-}
-template <bool STREAMING>
-DEVICE void store_words(u8* to, const u32 (&word)[4]) {
-  if constexpr (STREAMING) {
-    asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]),
-                 "r"(word[1]), "r"(word[2]), "r"(word[3])
-                 : "memory");
-  } else {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]),
-                 "r"(word[2]), "r"(word[3])
-                 : "memory");
-  }
-}
-template <bool STREAMING>
-DEVICE void store_words(u8* to, const u32 (&word)[2]) {
-  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(word[0]), "r"(word[1]) : "memory");
-}
 
 }  // namespace ll_ep

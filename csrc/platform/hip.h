@@ -1,26 +1,32 @@
 // AMD's gfx942 and gfx950 as a platform. It needs no header or library of ROCm.
 #pragma once
 
+#include "config.h"
+#include "platform/builtins.h"
+
 #define DEVICE __attribute__((device, always_inline)) inline
 #define SHARED static __attribute__((shared))
+#define SHARED_GLOBAL SHARED
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
-#define KERNEL(name, Params, ...)                                                             \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, 1024))) void ll_ep_##name( \
-      const ll_ep::Params params) {                                                           \
-    ll_ep::__VA_ARGS__(params);                                                               \
+#define KERNEL(name, ...)                                                                     \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, ll_ep::MAX_THREADS))) void \
+  ll_ep_##name(const ll_ep::Rank me, const ll_ep::arguments::name args) {                     \
+    ll_ep::__VA_ARGS__(me, args);                                                             \
   }
 
 namespace ll_ep {
 
 constexpr int WAVE = 64;
-constexpr int LEAST_THREADS = 256;  // of a block
 
 DEVICE int thread() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int threads() { return __builtin_amdgcn_workgroup_size_x(); }
-DEVICE int block() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE int launched_block() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE int blocks() { return __builtin_amdgcn_grid_size_x() >> __builtin_ctz(threads()); }
 DEVICE void wait_for_earlier_kernels() {}
+DEVICE void let_next_kernel_start() {}
+template <class T>
+DEVICE void prefetch_argument(const T&) {}
 
 // A fence waits only for its own wave's accesses, and the protocol lets one thread fence for a
 // whole block. So each wave first waits for its own.
@@ -54,7 +60,7 @@ DEVICE u32 wave_or(u32 value) {
   return value;
 }
 DEVICE bool sync_block_or(bool value) {
-  SHARED bool by_wave[1024 / WAVE];
+  SHARED bool by_wave[MAX_THREADS / WAVE];
   const bool in_wave = __builtin_amdgcn_ballot_w64(value) != 0;
   if (thread() % WAVE == 0) by_wave[thread() / WAVE] = in_wave;
   sync_block();
@@ -64,8 +70,8 @@ DEVICE bool sync_block_or(bool value) {
   return in_block;
 }
 
-DEVICE void shared_or(u32* word, u32 bits) {
-  __hip_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+DEVICE u32 shared_or(u32* word, u32 bits) {
+  return __hip_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 DEVICE void shared_add(u32* word, u32 amount) {
   __hip_atomic_fetch_add(word, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
@@ -78,25 +84,25 @@ DEVICE void shared_min(u32* word, u32 value) {
 #define GLOBAL(T, pointer) ((__attribute__((address_space(1))) T*)(u64)(pointer))
 
 // Flags are relaxed and have system scope; the two fences order other accesses around them.
-template <class T>
-DEVICE T load_flag(const T* flag) {
-  return __hip_atomic_load(GLOBAL(T, flag), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+DEVICE u64 load_flag(const u64* flag) {
+  return __hip_atomic_load(GLOBAL(u64, flag), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
-template <class T>
-DEVICE void store_flag(T* flag, T value) {
-  __hip_atomic_store(GLOBAL(T, flag), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+DEVICE void store_flag(u64* flag, u64 value) {
+  __hip_atomic_store(GLOBAL(u64, flag), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
-template <class T>
-DEVICE T add_to_flag(T* flag, T amount) {
-  return __hip_atomic_fetch_add(GLOBAL(T, flag), amount, __ATOMIC_RELAXED,
+DEVICE u64 fetch_add_flag(u64* flag, u64 amount) {
+  return __hip_atomic_fetch_add(GLOBAL(u64, flag), amount, __ATOMIC_RELAXED,
                                 __HIP_MEMORY_SCOPE_SYSTEM);
 }
-DEVICE u64 fetch_add_flag(u64* flag, u64 amount) { return add_to_flag(flag, amount); }
-DEVICE void set_flag_bits(u32* flag, u32 bits) {
-  __hip_atomic_fetch_or(GLOBAL(u32, flag), bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+DEVICE void add_to_flag(u64* flag, u64 amount) { fetch_add_flag(flag, amount); }
+DEVICE void set_flag_bits(u64* flag, u64 bits) {
+  __hip_atomic_fetch_or(GLOBAL(u64, flag), bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
-DEVICE bool replace_flag(u32* flag, u32 old, u32 value) {
-  return __hip_atomic_compare_exchange_strong(GLOBAL(u32, flag), &old, value, __ATOMIC_RELAXED,
+DEVICE void keep_flag_bits(u64* flag, u64 bits) {
+  __hip_atomic_fetch_and(GLOBAL(u64, flag), bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+DEVICE bool replace_flag(u64* flag, u64 old, u64 value) {
+  return __hip_atomic_compare_exchange_strong(GLOBAL(u64, flag), &old, value, __ATOMIC_RELAXED,
                                               __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 DEVICE void full_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
@@ -111,63 +117,5 @@ DEVICE void relax(u64 waited_ns) {
 }
 
 DEVICE bool interrupted() { return false; }
-
-}  // namespace ll_ep
-
-#include "platform/builtins.h"
-#include "platform/soft_float.h"
-
-namespace ll_ep {
-
-using soft::with_gpu_nan;
-
-DEVICE float from_fp16(u32 code) { return __builtin_bit_cast(_Float16, u16(code)); }
-DEVICE u32 to_fp16(float value) { return __builtin_bit_cast(u16, _Float16(with_gpu_nan(value))); }
-
-// These convert two values and put the first in the lower bits.
-DEVICE u32 to_fp16x2(float low, float high) { return to_fp16(low) | to_fp16(high) << 16; }
-DEVICE u32 to_bf16x2(float low, float high) {
-  return soft::to_bf16(low) | soft::to_bf16(high) << 16;
-}
-
-// The instructions have the chip's own FP8, and turn what overflows it into NaN.
-template <bool IS_FNUZ>
-DEVICE u32 to_e4m3x2(float low, float high) {
-  if (IS_FNUZ != FNUZ) return soft::to_e4m3<IS_FNUZ>(low) | soft::to_e4m3<IS_FNUZ>(high) << 8;
-  const auto bounded = [](float value) {
-    constexpr float MOST = fp8_max(FNUZ);
-    return value > MOST ? MOST : value < -MOST ? -MOST : with_gpu_nan(value);
-  };
-  return __builtin_amdgcn_cvt_pk_fp8_f32(bounded(low), bounded(high), 0, false) & 0xffff;
-}
-template <bool IS_FNUZ>
-DEVICE u32 to_e4m3(float value) {
-  return to_e4m3x2<IS_FNUZ>(value, 0);
-}
-template <bool IS_FNUZ>
-DEVICE float from_e4m3(u32 code) {
-  return IS_FNUZ == FNUZ ? __builtin_amdgcn_cvt_f32_fp8(code, 0) : soft::from_e4m3<IS_FNUZ>(code);
-}
-
-DEVICE void prefetch(const u8*, u32 = 0) {}
-
-// Rows are read once, so they are marked as not worth a place in the caches.
-template <int N>
-DEVICE void load_words(u32 (&word)[N], const u8* from) {
-  using Words = u32 __attribute__((ext_vector_type(N)));
-  const Words words = __builtin_nontemporal_load(GLOBAL(Words, from));
-  __builtin_memcpy(word, &words, sizeof word);
-}
-template <bool STREAMING, int N>
-DEVICE void store_words(u8* to, const u32 (&word)[N]) {
-  using Words = u32 __attribute__((ext_vector_type(N)));
-  Words words;
-  __builtin_memcpy(&words, word, sizeof word);
-  if constexpr (STREAMING) {
-    __builtin_nontemporal_store(words, GLOBAL(Words, to));
-  } else {
-    *GLOBAL(Words, to) = words;
-  }
-}
 
 }  // namespace ll_ep

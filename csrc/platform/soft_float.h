@@ -2,6 +2,8 @@
 // nearest even, give the NaN that a GPU gives, and are free of branches so that loops vectorise.
 #pragma once
 
+#include "platform/device.h"
+
 namespace ll_ep::soft {
 
 // The exponent and mantissa fields of a narrower format, for a magnitude within its range.

@@ -1,40 +1,19 @@
 // Lanes and waves, on top of any platform and for any wave width.
 #pragma once
 
+#include "platform/device.h"
+
 namespace ll_ep {
 
 DEVICE int lane() { return u32(thread()) % WAVE; }
 DEVICE int wave() { return u32(thread()) / WAVE; }
 DEVICE int waves() { return u32(threads()) / WAVE; }
-DEVICE u32 grid_threads() { return threads() * blocks(); }
 
-// Deals the pieces of rows out over the waves of the grid, one block after another.
-template <u32 PIECES>
-struct PieceCursor {
-  u32 row, piece;
-
-  DEVICE PieceCursor() : row(0), piece(0) { skip(wave() * blocks() + block()); }
-  DEVICE void skip(u32 pieces) {
-    row += (piece + pieces) / PIECES, piece = (piece + pieces) % PIECES;
-  }
-  DEVICE void advance() { skip(waves() * blocks()); }
-};
-
-template <u32 PIECES, class Visit>
-DEVICE void each_piece(u32 rows, Visit visit) {
-  for (PieceCursor<PIECES> at; at.row < rows; at.advance()) visit(at.row, at.piece);
-}
-
-// Numbers the grid's threads from the waves that are the last to be dealt pieces.
-DEVICE u32 spare_thread() {
-  return grid_threads() - (wave() * blocks() + block() + 1) * WAVE + lane();
-}
-
-// A short array dealt out over the lanes of a wave.
+// A short array whose elements are spread over the lanes of a wave.
 template <class T, int N>
 struct WaveArray {
   static constexpr int PER_LANE = ceil_div(N, WAVE);
-  T mine[PER_LANE];
+  T mine[PER_LANE] = {};
 
   // Calls visit(index, element) for the elements that this lane holds.
   template <class Visit>

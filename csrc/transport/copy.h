@@ -2,6 +2,8 @@
 // as mapped: GPUs without atomics between them, and peers named in `unmapped`.
 #pragma once
 
+#include "platform/wave.h"
+
 namespace ll_ep::transport {
 
 // One wave copies `bytes`, a multiple of 16. `to` names the destination by this rank's own heap.
@@ -18,6 +20,7 @@ DEVICE void signal(const Rank& me, const Peer& peer, u64* word, u64 value) {
   store_flag((u64*)(peer.heap + ((u8*)word - me.heap)), value);
 }
 
+// Orders the puts that this thread knows to have been issued before its later signals.
 DEVICE void fence(const Rank&) { release_fence(); }
 
 // Returns once the sources of all earlier puts may be overwritten.

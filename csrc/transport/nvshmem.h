@@ -5,6 +5,8 @@
 #include <device/nvshmem_defines.h>
 #include <device/nvshmemx_defines.h>
 
+#include "platform/device.h"
+
 namespace ll_ep::transport {
 
 DEVICE void put(const Rank&, const Peer& peer, u8* to, const u8* from, u64 bytes) {

@@ -1,6 +1,8 @@
 // Puts and signals through OpenSHMEM 1.4, on the CPU. copy.h describes each function.
 #pragma once
 
+#include "platform/device.h"
+
 // Declared here so that compiling needs no header. The library is loaded before the kernels.
 extern "C" {
 void shmem_putmem_nbi(void* to, const void* from, size_t bytes, int pe);

@@ -1,6 +1,8 @@
 // Puts and signals through rocSHMEM. copy.h describes each function.
 #pragma once
 
+#include "platform/device.h"
+
 // Its device bitcode exports these unmangled, so compiling needs no header.
 extern "C" {
 __attribute__((device)) void rocshmem_putmem_nbi_wave(void* to, const void* from,

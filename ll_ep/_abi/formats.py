@@ -1,17 +1,18 @@
 """The formats in which rows travel."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .._devices import E4M3, E4M3_FNUZ
-from .shape import Shape, ceil_div
+from .shape import Shape, ceil_div, round_up
 
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    code: int  # as in csrc/platform/base.h
+    code: int  # its place in FORMATS
     name: str | None
     group: int = 1  # channels that share a scale
     # The first of each is what results have. The others are accepted for the same bits.
@@ -37,6 +38,10 @@ class Format:
     def data_bytes(self, shape: Shape) -> int:
         return self.data_width(shape.hidden) * (1 if self.name else shape.dtype.itemsize)
 
+    def padded_bytes(self, shape: Shape) -> int:
+        """A row's data, up to where the next wide access can start."""
+        return round_up(self.data_bytes(shape), 16)
+
     def scale_bytes(self, hidden: int) -> int:
         return self.scale_width(hidden) * self.scale_dtypes[0].itemsize if self.name else 0
 
@@ -61,3 +66,16 @@ def format_named(quant: Any) -> Format:
     if not isinstance(quant, str | None) or quant not in FORMATS:
         raise ValueError(f"quant={quant!r} is not supported; pass one of {list(FORMATS)}")
     return FORMATS[quant]
+
+
+def compiled_formats() -> tuple[Format, ...]:
+    """All of them, unless LL_EP_FORMATS names fewer. Plain rows are always compiled."""
+    if (names := os.environ.get("LL_EP_FORMATS")) is None:
+        return tuple(FORMATS.values())
+    chosen = {None, *names.replace(",", " ").split()}
+    if not chosen <= FORMATS.keys():
+        raise ValueError(
+            f"LL_EP_FORMATS={names!r} is not supported; list some of {list(FORMATS)[1:]}, "
+            "or unset it"
+        )
+    return tuple(format_ for name, format_ in FORMATS.items() if name in chosen)

@@ -1,43 +1,42 @@
-"""Every offset that the host and the kernels share. The kernels get them as constants."""
+"""Every offset that the host and the kernels share.
 
-import zlib
-from typing import NamedTuple
+Regions whose place is the same for any token cap are `fixed`, and become constants of config.h. The
+kernels get the others with each launch, so that one program serves every cap.
+"""
+
+import ctypes
+from typing import Any, NamedTuple
 
 import torch
 
 from .._devices import E4M3
+from .constants import KINDS, LAYOUTS, LINE_BYTES, MAX_ALIGNMENT, MAX_BLOCKS, SLOTS, Half, Listing
 from .formats import FORMATS, PLAIN, Format
 from .regions import RegionTable
-from .shape import DTYPES, LIMITS, Shape, ceil_div, round_up
+from .shape import LIMITS, Shape, ceil_div, round_up
+from .structs import Addresses, ManifestHeader, PlannedRow, Route, RowLayout, TokenBitmap
 
-KINDS = ("dispatch", "combine")
-DISPATCH, COMBINE = range(2)
-LAYOUTS = ("expert", "packed", "rank")
-MAX_ALIGNMENT = 256  # of a packed expert, in rows
-SLOTS = 2
-EPOCH_TICKS = 4096  # what one kernel adds to a counter, two or more from each block
-MAX_BLOCKS = EPOCH_TICKS // 2
-_LINE = 128
+_size: Any = ctypes.sizeof
 
 
-class RowLayout(NamedTuple):
-    """A row of one format as it travels: its data, then its scales."""
+def _lines(nbytes: int) -> int:
+    return round_up(nbytes, LINE_BYTES)
 
-    group: int
-    data_bytes: int
-    scales_at: int
-    scale_bytes: int
-    stride: int
-    routes_at: int  # on the way out, its routes follow
-    token_stride: int
 
-    @staticmethod
-    def of(format_: Format, shape: Shape) -> "RowLayout":
-        data, scales = format_.data_bytes(shape), format_.scale_bytes(shape.hidden)
-        scales_at = round_up(data, 16)
-        end = round_up(scales_at + scales, 16)
-        strides = [round_up(size, _LINE) for size in (end, end + 8 * shape.top_k)]
-        return RowLayout(format_.group, data, scales_at, scales, strides[0], end, strides[1])
+def row_layout(format_: Format, shape: Shape) -> RowLayout:
+    data, scales = format_.data_bytes(shape), format_.scale_bytes(shape.hidden)
+    scales_at = format_.padded_bytes(shape)
+    routes_at = round_up(scales_at + scales, 16)
+    return RowLayout(
+        group=format_.group,
+        data_bytes=data,
+        scales_at=scales_at,
+        scale_bytes=scales,
+        scale_words=ceil_div(scales, 4),
+        stride=_lines(routes_at),
+        routes_at=routes_at,
+        token_stride=_lines(routes_at + _size(Route) * shape.top_k),
+    )
 
 
 class HeapBudget(NamedTuple):
@@ -45,76 +44,90 @@ class HeapBudget(NamedTuple):
 
     manifest: int
     tokens: int  # from one rank
-    answers: int  # to one rank's tokens
+    outputs: int  # for one rank's tokens
     pair_outputs: int  # from one rank to another
 
     def heap(self, world: int, has_put_peers: bool, masking: bool) -> RegionTable:
-        block = RegionTable(alignment=_LINE, gap=_LINE)
-        block.add("progress", _LINE, len(KINDS), 2)
-        for counters in ("arrived", "signals", "credits"):
-            block.add(counters, 8, len(KINDS), world, SLOTS)
-        for flags in ("lost", "heartbeats", "blames", "evicted_by", "waited_ns"):
-            block.add(flags, 8, world)
-        block.add("puts", 8, 2)  # messages and bytes
-        block.add("expert_tokens", 8, ceil_div(LIMITS["num_experts"], world))
-        # All state lies before the manifests. Zeros there make a fresh buffer.
-        block.add("manifests", self.manifest, SLOTS, world)
-        block.add("dispatch_inbox", self.tokens, SLOTS, world)
+        table = RegionTable(alignment=LINE_BYTES, gap=LINE_BYTES)
+        # The state of the protocol. Zeros here make a fresh buffer.
+        table.add("progress", LINE_BYTES, len(KINDS), len(Half))  # this rank's finished halves
+        table.add("arrivals", 8, len(KINDS), world, SLOTS)
+        table.add("signals", 8, len(KINDS), world, SLOTS)  # arrivals by put, until collected
+        table.add("credits", 8, len(KINDS), world, SLOTS)
+        table.add("lost", 8, world)  # peers that timed out or were masked
+        table.add("heartbeats", 8, world)  # from peers that are waiting
+        table.add("blames", 8, world)  # 1 + the rank that a peer gave up on
+        table.add("evicted_by", 8, world)  # peers whose combine input must not be trusted
+        table.add("handovers", 8, len(KINDS), MAX_BLOCKS)
+        table.add("generation", 8)  # resets so far
+        table.add("waited_ns", 8, world)
+        table.add("puts", 8, 2)  # messages and bytes
+        table.add("expert_tokens", 8, ceil_div(LIMITS["num_experts"], world))
+        put_peers, words = has_put_peers * world, ceil_div(LIMITS["max_tokens"], 32)
+        table.add("staged_tags", 4, len(KINDS), put_peers)
+        table.add("staged_bitmaps", _size(TokenBitmap), put_peers, words)
+        table.fix()
+
+        table.add("manifests", self.manifest, SLOTS, world)
+        table.add("dispatch_inbox", self.tokens, SLOTS, world)
         # A masked rank may wake and write at any time, so then each writer has rows of its own.
         if masking:
-            block.add("combine_inbox", self.pair_outputs, SLOTS, world)
+            table.add("combine_inbox", self.pair_outputs, SLOTS, world)
         else:
-            block.add("combine_inbox", self.answers, SLOTS, 1)
-
+            table.add("combine_inbox", self.outputs, SLOTS, 1)
         others = world - 1 if has_put_peers else 0
-        block.add("staged_tags", 4, has_put_peers * world)
-        block.add("staged_bound", 8, has_put_peers * world, LIMITS["max_tokens"] // 32)
-        block.add("staged_manifests", self.manifest, others)
-        block.add("staged_tokens", self.tokens, others)
-        block.add("staged_outputs", self.pair_outputs, others)
-        return block
+        table.add("staged_manifests", self.manifest, others)
+        table.add("staged_tokens", self.tokens, others)
+        table.add("staged_outputs", self.pair_outputs, others)
+        return table
 
 
-def status_block(world: int) -> RegionTable:
-    block = RegionTable(alignment=8)
+def status_layout(world: int) -> RegionTable:
+    """The words in host memory through which kernels report."""
+    table = RegionTable(alignment=8)
     for word in ("alert", "timeout_ns", "timeout_phase", "bad_token", "bad_id"):
-        block.add(word, 8)
-    block.add("timed_out", 8, world)
-    block.add("mismatched", 8, world)
-    return block
+        table.add(word, 8)
+    for by_peer in ("timed_out", "mismatched", "withheld"):
+        table.add(by_peer, 8, world)
+    table.fix()
+    return table
 
 
 class HeapLayout:
+    """The heap, a manifest, a plan and the status, for one shape."""
+
     def __init__(
         self,
         shape: Shape,
-        has_put_peers: bool = False,  # some peer is reached by puts
+        has_put_peers: bool = False,
         masking: bool = False,
         in_place: frozenset[str] = frozenset(),  # the layouts with room in the heap
         replicas: int = 0,  # the width of the expert map
-        budget: HeapBudget
-        | None = None,  # of a heap that several shapes share, for DeepEP's interface
+        budget: HeapBudget | None = None,  # of a heap that several shapes share
         fp8: torch.dtype = E4M3,  # the device's own
     ) -> None:
         self.shape, self.has_put_peers, self.masking = shape, has_put_peers, masking
         self.in_place, self.replicas, self.fp8 = in_place, replicas, fp8
+        self.shares_heap = budget is not None
         self.local_experts = len(shape.experts_of(0))
-        # The most rows that one rank's tokens can give the experts of one other.
-        self.pair_rows = shape.max_tokens * min(shape.top_k, self.local_experts)
-        self.row_layouts = {format_: RowLayout.of(format_, shape) for format_ in FORMATS.values()}
+        # The most rows that one token can give the experts of one rank, and that all of them can.
+        self.rows_per_token = min(shape.top_k, self.local_experts)
+        self.pair_rows = shape.max_tokens * self.rows_per_token
+        self.row_layouts = {format_: row_layout(format_, shape) for format_ in FORMATS.values()}
         self.manifest = self._manifest()
-        row = self.row_layouts[PLAIN].stride
+        stride = self.row_layouts[PLAIN].stride
         self.needs = HeapBudget(
-            self.manifest.nbytes,
-            shape.max_tokens * max(wire.token_stride for wire in self.row_layouts.values()),
-            shape.max_tokens * shape.top_k * row,
-            self.pair_rows * row,
+            _lines(self.manifest.nbytes),
+            shape.max_tokens * max(row.token_stride for row in self.row_layouts.values()),
+            shape.max_tokens * shape.top_k * stride,
+            self.pair_rows * stride,
         )
-        self.deep_ep = budget is not None
         self.heap = (budget or self.needs).heap(shape.world_size, has_put_peers, masking)
-        self._add_inputs(self.heap)
+        self._add_combine_inputs(self.heap)
+        if "rank" in in_place:
+            self._add_rows_in_place(self.heap)
         self.plan = self._plan()
-        self.status = status_block(shape.world_size)
+        self.status = status_layout(shape.world_size)
 
     def packed_rows(self, alignment: int) -> int:
         """Room for any routing. Columns of scales must start on 16 bytes, hence the 4."""
@@ -132,95 +145,55 @@ class HeapLayout:
         return data.offset_of(slot), self.heap[f"rank_scales_{format_.code}"].offset_of(slot)
 
     def _manifest(self) -> RegionTable:
-        block = RegionTable(alignment=16)
-        block.add("first_place", 4)
-        block.add("signature", 4, 2)  # of the call, and of the shape
-        block.add("note", 4)
-        block.add("starts", 4, self.local_experts + 1)
-        block.add("bound", 8, ceil_div(self.shape.max_tokens, 32))
-        block.add("entries", 4, self.pair_rows)
-        return block
+        table = RegionTable(alignment=16)
+        table.add("header", _size(ManifestHeader))
+        table.add("starts", 4, self.local_experts + 1)  # of each expert's entries
+        table.add("bitmaps", _size(TokenBitmap), ceil_div(self.shape.max_tokens, 32))
+        table.fix()
+        table.add("entries", 4, self.pair_rows)
+        return table
 
-    def _add_inputs(self, block: RegionTable) -> None:
+    def _add_combine_inputs(self, table: RegionTable) -> None:
         shape = self.shape
-        writers, answers = (
-            (shape.world_size, self.pair_rows)
-            if self.masking
-            else (1, shape.max_tokens * shape.top_k)
-        )
-        block.add("input_rows", 4, SLOTS, writers, answers if self.in_place else 0)
-        input_rows = max(map(self._most_rows, self.in_place), default=0)
-        block.add("inputs", round_up(input_rows * self.shape.row_bytes, _LINE), SLOTS)
-        if "rank" in self.in_place:
-            self._add_rows_in_place(block)
+        writers = shape.world_size if self.masking else 1
+        outputs = self.pair_rows if self.masking else shape.max_tokens * shape.top_k
+        table.add("input_rows", _lines(4 * outputs) if self.in_place else 0, SLOTS, writers)
+        rows = max(map(self._most_rows, self.in_place), default=0)
+        table.add("inputs", _lines(rows * shape.row_bytes), SLOTS)
 
-    def _add_rows_in_place(self, block: RegionTable) -> None:
+    def _add_rows_in_place(self, table: RegionTable) -> None:
         """Rows of different widths lie apart, so a late write never lands on another rank's."""
-        widths = {
-            f"rank_data_{wire.scales_at}": wire.scales_at for wire in self.row_layouts.values()
-        }
-        for format_, wire in self.row_layouts.items():
-            widths[f"rank_scales_{format_.code}"] = round_up(wire.scale_bytes, 4)
+        widths = {f"rank_data_{row.scales_at}": row.scales_at for row in self.row_layouts.values()}
+        for format_, row in self.row_layouts.items():
+            widths[f"rank_scales_{format_.code}"] = 4 * row.scale_words
         for name, width in widths.items():
-            block.add(name, round_up(self.shape.capacity * width, _LINE), SLOTS)
+            table.add(name, _lines(self.shape.capacity * width), SLOTS)
 
     def _plan(self) -> RegionTable:
-        """What a dispatch leaves with its result, so that the heap is free for the next call."""
-        shape, listings = self.shape, 2
-        block = RegionTable(alignment=_LINE)
-        for per_expert in ("counts", "offsets"):
-            block.add(per_expert, 4, self.local_experts)
-        for per_row in ("src_rank", "src_token", "row_weights"):
-            block.add(per_row, 4, max(map(self._most_rows, LAYOUTS)))
-        block.add("addresses", 4, listings, shape.max_tokens * shape.top_k)
-        block.add("weights", 4, shape.max_tokens * shape.top_k)
-        for word in ("serial", "poisoned", "global_scale"):
-            block.add(word, 4)
-        block.add("starts", 4, listings, shape.world_size + 1)
-        for per_source in ("first_places", "notes"):
-            block.add(per_source, 4, shape.world_size)
-        block.add("rows", 8, shape.world_size * self.pair_rows)
-        block.add("tokens", 8, shape.capacity)
-        block.add("terms", 8, shape.capacity, shape.top_k)
-        block.add("ranges", 8, self.deep_ep * self.local_experts, shape.world_size)
-        block.add("experts", 4, self.deep_ep * shape.max_tokens * shape.top_k)
-        return block
+        """All that a combine needs to know of its dispatch. It is kept with the result, which
+        leaves the heap free for the next call."""
+        shape, world = self.shape, self.shape.world_size
+        table = RegionTable(alignment=LINE_BYTES)
+        table.add("serial", 4)  # names the dispatch, and is the same on all ranks
+        table.add("poisoned", 4)  # the ranks disagreed on an argument
+        table.add("global_scale", 4)
+        table.add("counts", 4, self.local_experts)  # each expert's rows
+        table.add("offsets", 4, self.local_experts)  # where they end, if packed
+        table.add("ranges", 8, self.local_experts, world)  # where each source's begin, and how many
+        table.add("starts", 4, len(Listing), world + 1)  # of each source in `rows` and `tokens`
+        table.add("first_places", 4, world)  # in each source's combine inbox
+        table.add("notes", 4, world)
+        table.add("sent_tags", 4, world)  # what this rank sent to each peer
+        table.fix()
 
-    def declarations(self) -> list[str]:
-        """The layout as lines of C++."""
-        shape = self.shape
-        numbers = {
-            "WORLD": shape.world_size,
-            "EXPERTS": shape.num_experts,
-            "LOCAL_EXPERTS": self.local_experts,
-            "HIDDEN": shape.hidden,
-            "TOP_K": shape.top_k,
-            "MAX_TOKENS": shape.max_tokens,
-            "CAPACITY": shape.capacity,
-            "PAIR_ROWS": self.pair_rows,
-            "ELEMENT_BYTES": shape.dtype.itemsize,
-            "ROW_BYTES": shape.row_bytes,
-            "EPOCH_TICKS": EPOCH_TICKS,
-            "HAS_PUT_PEERS": int(self.has_put_peers),
-            "MASKING": int(self.masking),
-            "IN_PLACE": int(bool(self.in_place)),
-            "REPLICAS": self.replicas,
-            "FNUZ": int(self.fp8 != E4M3),
-            "DEEP_EP": int(self.deep_ep),
-            "SHAPE_DIGEST": zlib.crc32(repr(shape).encode()) >> 1,
-        }
-        dtype = next(name for name, dtype in DTYPES.items() if dtype == shape.dtype)
-        lines = [f"constexpr Dtype DTYPE = {dtype.upper()};"]
-        lines += [f"constexpr int {name} = {value};" for name, value in numbers.items()]
-        row_layouts = ", ".join(
-            f"{{{', '.join(map(str, wire))}}}" for wire in self.row_layouts.values()
-        )
-        lines += [
-            "constexpr RowLayout row_layout(Format f) {",
-            f"RowLayout all[] = {{{row_layouts}}}; return all[f]; }}",
-        ]
-        for space in ("heap", "manifest", "plan", "status"):
-            for name, region in getattr(self, space).items():
-                fields = ", ".join(map(str, [region.offset, *region.strides]))
-                lines += [f"namespace {space} {{ constexpr Region {name.upper()}{{{fields}}}; }}"]
-        return lines
+        # For each choice of this rank's own tokens: its expert, and where its output will arrive.
+        table.add("choices", _size(Route), shape.max_tokens * shape.top_k)
+        table.add("addresses", _size(Addresses), shape.max_tokens * shape.top_k)
+        # For each received entry or token: the row of y to return, and where to.
+        table.add("rows", _size(PlannedRow), world * self.pair_rows)
+        table.add("tokens", _size(PlannedRow), shape.capacity)
+        table.add("terms", _size(Route), shape.capacity, shape.top_k)  # of each token's local sum
+        # For each row of the result, as `Received` shows them.
+        for per_row in ("src_rank", "src_token", "row_weights"):
+            table.add(per_row, 4, max(map(self._most_rows, LAYOUTS)))
+        return table

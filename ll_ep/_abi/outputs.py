@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from .bits import SIGNATURE
+from .constants import LAYOUTS
 from .formats import Format
-from .layout import LAYOUTS, HeapLayout
+from .layout import HeapLayout
 from .shape import ceil_div
 
 _TILE = (32, 4, 4)  # rows modulo 32, then rows by 32, then 4 scales
@@ -33,7 +35,7 @@ class TensorSpec:
         return functools.partial(model.new_empty_strided, size, strides)
 
     def view(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
-        """A tensor of this form that begins `offset` bytes into a heap."""
+        """A tensor like this that begins `offset` bytes into a heap."""
         start = (memory.storage_offset() + offset) // self.dtype.itemsize
         return memory.view(self.dtype).as_strided(self.size, self.strides, start)
 
@@ -55,20 +57,24 @@ class OutputSpec:
         layout: str,
         alignment: int,
     ) -> None:
-        shape, wire = heap.shape, heap.row_layouts[format_]
+        shape = heap.shape
         self.shape, self.experts, self.format = shape, experts, format_
         self.layout, self.alignment, self.by_rank = layout, alignment, layout == "rank"
         self.plan, self._device = heap.plan, device
         count = heap.packed_rows(alignment) if layout == "packed" else shape.capacity
         self.rows = (experts, count) if layout == "expert" else (count,)
-        self.answers = dense((*self.rows, shape.hidden), shape.dtype)
+        self.y = dense((*self.rows, shape.hidden), shape.dtype)
 
         dtype = format_.data_dtypes_with(heap.fp8)[0] if format_.name else shape.dtype
         width = format_.data_width(shape.hidden)
         self.x = dense((*self.rows, width), dtype)
         if self.by_rank:
-            self.x = TensorSpec((count, width), (wire.scales_at // dtype.itemsize, 1), dtype)
-        self.scales = self._scales(ceil_div(wire.scale_bytes, 4)) if format_.name else None
+            self.x = TensorSpec(
+                (count, width), (format_.padded_bytes(shape) // dtype.itemsize, 1), dtype
+            )
+        self.scales = (
+            self._scales(ceil_div(format_.scale_bytes(shape.hidden), 4)) if format_.name else None
+        )
         ids = weights = None
         if self.by_rank:
             ids, weights = (dense((count, shape.top_k), t) for t in (torch.int32, torch.float32))
@@ -76,9 +82,9 @@ class OutputSpec:
             ids = dense((count,), torch.int32)
         self.parts = (self.x, self.scales, ids, weights)
 
-        # As csrc's DispatchReceive takes them.
-        self.geometry = (LAYOUTS.index(layout), count, alignment)
-        self.signature = format_.code | self.by_rank << 8
+        self.layout_code = LAYOUTS.index(layout)
+        self.signature = format_.code << SIGNATURE["FORMAT"].shift
+        self.signature |= self.by_rank << SIGNATURE["BY_RANK"].shift
 
     @functools.cached_property
     def allocators(self) -> list[Callable[[], Any]]:

@@ -26,8 +26,9 @@ class Region:
         return self.offset + index * self.item_bytes
 
     def view(self, memory: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """This region of a byte tensor, as items of `dtype`."""
-        return memory[self.offset : self.end].view(dtype).view(self.dims)
+        """This region of a byte tensor, as items of `dtype`. Wider items are padded."""
+        items = memory[self.offset : self.end].view(dtype)
+        return items[:: self.item_bytes // dtype.itemsize].view(self.dims)
 
 
 class RegionTable(dict[str, Region]):
@@ -36,7 +37,13 @@ class RegionTable(dict[str, Region]):
     def __init__(self, alignment: int, gap: int = 0) -> None:
         self._alignment, self._gap = alignment, gap
         self.nbytes = gap
+        self.fixed: dict[str, Region] = {}
+        self.fixed_bytes = 0
 
     def add(self, name: str, item_bytes: int, *dims: int) -> None:
         self[name] = Region(self.nbytes, dims, item_bytes)
         self.nbytes = round_up(self[name].end, self._alignment) + self._gap
+
+    def fix(self) -> None:
+        """Declares that the regions so far have the same place for every token cap."""
+        self.fixed, self.fixed_bytes = dict(self), self.nbytes

@@ -5,7 +5,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._abi.layout import LAYOUTS, HeapLayout
+from .._abi.constants import LAYOUTS
+from .._abi.layout import HeapLayout
 from .._devices import fp8_on
 from .._errors import Error
 from .._jit import Program, amdgpu, cache, cpu
@@ -35,8 +36,8 @@ def _programs(args: Namespace, arch: str) -> Iterator[tuple[str, Program]]:
     yield "mapped peers", Program(HeapLayout(shape, False, *features, fp8=fp8_on(arch)))
     if shape.world_size == 1:
         return
-    has_put_peers = HeapLayout(shape, True, *features, fp8=fp8_on(arch))
-    yield "puts as copies", Program(has_put_peers)
+    with_puts = HeapLayout(shape, True, *features, fp8=fp8_on(arch))
+    yield "puts as copies", Program(with_puts)
     library = "OpenSHMEM" if arch == "cpu" else "rocSHMEM" if arch in amdgpu.ARCHS else "NVSHMEM"
     if library == "rocSHMEM":
         try:
@@ -44,7 +45,7 @@ def _programs(args: Namespace, arch: str) -> Iterator[tuple[str, Program]]:
         except Error as error:
             print(f"ll-ep: rocSHMEM puts are left out: {error}", file=sys.stderr)
             return
-    yield f"{library} puts", Program(has_put_peers, library.lower())
+    yield f"{library} puts", Program(with_puts, library.lower())
 
 
 def _build(program: Program, arch: str, directory: Path | None) -> Path:

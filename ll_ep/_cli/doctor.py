@@ -14,9 +14,9 @@ from .._buffer import Buffer
 from .._devices import arch_of
 from .._errors import Error
 from .._jit import amdgpu, cache, cpu
+from .._testing import checks
 from .._transports import Site, gpus, nvshmem, openshmem, rocshmem
 from .._version import __version__
-from . import checks
 from .workload import Workload
 
 _AMD = """

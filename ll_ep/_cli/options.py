@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
+from .._abi.constants import LAYOUTS
 from .._abi.formats import FORMATS
-from .._abi.layout import LAYOUTS
 from .._abi.shape import DTYPES
+from .._testing.checks import Recipe
 from .._transports import TRANSPORTS
 from .._version import __version__
-from .checks import Recipe
 from .workload import MODELS
 
 QUANTS = ["none", *filter(None, FORMATS)]

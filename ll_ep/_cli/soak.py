@@ -15,7 +15,8 @@ from .. import reference
 from .._abi.shape import Shape
 from .._buffer import Buffer
 from .._results import Received
-from . import checks
+from .._testing import checks
+from .._testing.delay import delay
 from .job import Job
 from .output import progress_bar
 from .workload import Tokens
@@ -69,7 +70,7 @@ class Burst:
     def _step(self, step: str, rank: int, number: int, state: dict) -> None:
         buffer, count = self.buffers[rank], self.counts[rank][number]
         if self.random.random() < 0.5:
-            buffer._kernels.delay(self.delays[rank, number, int(step in "Cc")])
+            delay(buffer, self.delays[rank, number, int(step in "Cc")])
         if step == "D":
             inputs = [tensor[rank, number, :count] for tensor in self.tokens]
             quant = "fp8" if number % _ROUNDS_PER_CYCLE == _QUANTIZED else None

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from .._buffer import Buffer
-from . import checks, job, options
+from .._testing import checks
+from . import job, options
 from .job import Job
 from .output import progress_bar
 from .setting import describe, setting_of

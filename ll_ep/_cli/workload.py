@@ -3,13 +3,13 @@
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
 
 from .._abi.shape import DTYPES, Shape
+from .._testing.tokens import Tokens
 
 # Hidden size, experts, top-k and the experts' intermediate size.
 MODELS = {
@@ -32,18 +32,6 @@ MAX_TOKENS = 128
 
 def preset(args: Namespace) -> tuple[int, int, int, int]:
     return MODELS[args.model or next(iter(MODELS))]
-
-
-class Tokens(NamedTuple):
-    x: torch.Tensor
-    topk_idx: torch.Tensor
-    topk_weights: torch.Tensor
-
-    def take(self, index: torch.Tensor) -> "Tokens":
-        return Tokens(*(tensor[index] for tensor in self))
-
-    def to(self, device: torch.device) -> "Tokens":
-        return Tokens(*(tensor.to(device) for tensor in self))
 
 
 @dataclass(frozen=True)
@@ -130,6 +118,10 @@ def load_trace(path: Path, num_experts: int | None) -> tuple[Tokens, int]:
     require(
         x.ndim == ids.ndim == 2 and ids.shape == weights.shape and 0 < len(x) == len(ids),
         f"its tensors have shapes {sizes}; they must be [N, H], [N, K] and [N, K], with N above 0",
+    )
+    require(
+        x.shape[1] and ids.shape[1],
+        f"its tensors have shapes {sizes}; a token needs at least one channel and one choice",
     )
     require(x.dtype in DTYPES.values(), f"x is {x.dtype}; save it as one of {list(DTYPES)}")
     require(ids.dtype in (torch.int32, torch.int64), f"topk_idx is {ids.dtype}; save it as int64")

@@ -1,28 +1,25 @@
 """Dispatch and combine as operators, which is how torch.compile sees them.
 
-Each runs the eager call. Each also claims to write to an `order` tensor that all buffers share,
+Each runs one half of a call. Each also claims to write to an `order` tensor that all buffers share,
 so a compiler can neither drop a call nor change the sequence that all ranks must keep.
 """
 
 import functools
-import itertools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._abi.formats import format_named
 from .._abi.outputs import OutputSpec
+from .._arguments import combine_request, dispatch_request
+from .._core.exchange import Exchange
 from .._core.handle import Handle
-from .._core.kernels import Kernels
-from .._results import Pending, Received
-from .._version import __version__
+from .._core.order import Call
+from .._core.requests import DEFERRED
+from .._results import Pending
 
-if TYPE_CHECKING:
-    from .._buffer import Buffer
-
-_KEYS = itertools.count()
 _PORTS: "weakref.WeakValueDictionary[str, Port]" = weakref.WeakValueDictionary()
 
 
@@ -36,26 +33,25 @@ def _order_on(device: torch.device) -> Tensor:
 
 
 class Port:
-    """What operators, whose arguments are tensors and numbers, need of a buffer."""
+    """An exchange as operators reach it, whose arguments can only be tensors and plain values."""
 
-    def __init__(self, buffer: "Buffer", end: Kernels) -> None:
-        # The sizes of results follow from the key, as the compiler's cache on disk assumes.
-        self.key = f"{next(_KEYS)} {__version__} {end.shape} {len(end.experts)}"
-        self.buffer = weakref.proxy(buffer)
-        self.order = _order_on(end.device)
-        self._sent: dict[int, tuple[Tensor, Pending[Any]]] = {}
+    def __init__(self, exchange: Exchange) -> None:
+        self.exchange, self.key, self.order = exchange, exchange.key, _order_on(exchange.device)
+        self._sent: dict[int, Pending[Any]] = {}
         _PORTS[self.key] = self
 
     def spec(self, quant: str | None, layout: str, alignment: int) -> OutputSpec:
-        return self.buffer._kernels.spec(format_named(quant), layout, alignment)
+        return self.exchange.spec(format_named(quant), layout, alignment)
 
-    def ticket_for(self, pending: Pending[Any]) -> Tensor:
+    def ticket_for(self, call: Call[Any]) -> Tensor:
+        """A tensor that stands for the call. If an exception drops it, the call is dropped too."""
         ticket = torch.empty_like(self.order)
-        self._sent[ticket.data_ptr()] = ticket, pending
+        self._sent[ticket.data_ptr()] = self.exchange.pending(call)
+        weakref.finalize(ticket.untyped_storage(), self._sent.pop, ticket.data_ptr(), None)
         return ticket
 
     def redeem(self, ticket: Tensor) -> Any:
-        result = self._sent[ticket.data_ptr()][1].wait()
+        result = self._sent[ticket.data_ptr()].wait()
         del self._sent[ticket.data_ptr()]
         return result
 
@@ -73,17 +69,12 @@ def dispatch_send(
     layout: str,
     alignment: int,
 ) -> Tensor:
-    port = _PORTS[key]
-    out = None
-    if layout == "rank":  # the compiler owns an operator's results, so they cannot be in the heap
-        data, own_scales = (each() for each in port.spec(quant, layout, alignment).allocators[:2])
-        out = data if own_scales is None else (data, own_scales)
-    rows = x if scales is None else (x, scales)
-    options = {"quant": quant, "global_scale": global_scale, "layout": layout, "out": out}
-    pending = port.buffer.dispatch(
-        rows, topk_idx, topk_weights, **options, alignment=alignment, async_op=True
+    port, rows = _PORTS[key], x if scales is None else (x, scales)
+    request = dispatch_request(
+        port.exchange, rows, topk_idx, topk_weights, quant, global_scale, layout, alignment
     )
-    return port.ticket_for(pending)
+    request.may_stay_in_place = False  # the compiler owns an operator's results
+    return port.ticket_for(port.exchange.dispatch(request, DEFERRED))
 
 
 @torch.library.custom_op("ll_ep::dispatch_receive", mutates_args=["order"])
@@ -95,7 +86,7 @@ def dispatch_receive(
     ids = recv.expert_ids if recv.topk_idx is None else recv.topk_idx
     optional = (recv.scales, ids, recv.topk_weights)
     scales, ids, weights = (order.new_empty(0) if part is None else part for part in optional)
-    return recv._call.plan, recv.x, scales, ids, weights
+    return recv._handle.plan, recv.x, scales, ids, weights
 
 
 @torch.library.custom_op("ll_ep::combine_send", mutates_args=["order"])
@@ -114,12 +105,12 @@ def combine_send(
     deferred: bool,
 ) -> Tensor:
     port = _PORTS[key]
-    buffer, spec = port.buffer, port.spec(dispatch_quant, layout, alignment)
-    call = Handle(key, spec, tokens, plan, buffer._kernels.runtime.stream())
+    exchange, spec = port.exchange, port.spec(dispatch_quant, layout, alignment)
+    handle = Handle(key, spec, tokens, plan, exchange.runtime.stream())
     if deferred and topk_weights is not None:  # the compiler may reuse theirs before the receive
         topk_weights = topk_weights.clone()
-    options = {"reduce": reduce, "quant": quant, "async_op": True}
-    return port.ticket_for(buffer.combine(y, Received(call, [None] * 4), topk_weights, **options))
+    request = combine_request(exchange, handle, y, topk_weights, reduce, quant)
+    return port.ticket_for(exchange.combine(request, DEFERRED))
 
 
 @torch.library.custom_op("ll_ep::combine_receive", mutates_args=["order"])
@@ -145,5 +136,5 @@ def _(order: Tensor, key: str, ticket: Tensor, *placement: Any) -> tuple[Tensor,
 
 @combine_receive.register_fake
 def _(order: Tensor, key: str, ticket: Tensor, plan: Tensor, tokens: int) -> Tensor:
-    shape = _PORTS[key].buffer._kernels.shape
+    shape = _PORTS[key].exchange.shape
     return order.new_empty((tokens, shape.hidden), dtype=shape.dtype)

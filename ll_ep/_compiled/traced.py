@@ -7,7 +7,6 @@ import torch
 from .. import _arguments
 from .._abi.outputs import OutputSpec
 from .._core.handle import Handle
-from .._core.kernels import Kernels
 from .._errors import Error
 from .._results import Pending, Received
 from . import operators
@@ -16,7 +15,6 @@ from .operators import Port
 
 def dispatch(
     port: Port,
-    end: Kernels,
     x: Any,
     choices: tuple[torch.Tensor, torch.Tensor | None],
     quant: str | None,
@@ -28,7 +26,9 @@ def dispatch(
     _arguments.check_layout(layout, alignment)
     format_ = _arguments.format_of(x, quant)
     data, scales = x if isinstance(x, tuple) else (x, None)
-    spec = OutputSpec(end.layout, end.device, len(end.experts), format_, layout, alignment)
+    exchange = port.exchange
+    experts = len(exchange.experts)
+    spec = OutputSpec(exchange.layout, exchange.device, experts, format_, layout, alignment)
     place, placement = (port.order, port.key), (format_.name, layout, alignment)
     ticket = operators.dispatch_send(*place, data, scales, *choices, global_scale, *placement)
 
@@ -38,8 +38,8 @@ def dispatch(
         if out is not None:
             for i, given in enumerate(out if isinstance(out, tuple) else (out,)):
                 tensors[i] = given.copy_(tensors[i])
-        call = Handle(port.key, spec, data.shape[0], plan, scaled=global_scale is not None)
-        return Received(call, tensors)
+        handle = Handle(port.key, spec, data.shape[0], plan, scaled=global_scale is not None)
+        return Received(handle, tensors)
 
     return Pending(receive)
 
@@ -47,22 +47,22 @@ def dispatch(
 def combine(
     port: Port,
     y: torch.Tensor,
-    origin: Handle,
+    handle: Handle,
     topk_weights: torch.Tensor | None,
     options: tuple[str, str | None, bool],
     out: torch.Tensor | None,
 ) -> Pending[torch.Tensor]:
     """`options` are reduce, quant and async_op."""
-    if origin.in_place:
+    if handle.in_place:
         raise Error("recv is in place; combine it outside torch.compile, or dispatch inside too")
-    spec, place, plan = origin.spec, (port.order, port.key), origin.plan
+    spec, place, plan = handle.spec, (port.order, port.key), handle.plan
     placement = (spec.format.name, spec.layout, spec.alignment)
     ticket = operators.combine_send(
-        *place, y, plan, topk_weights, origin.tokens, *placement, *options
+        *place, y, plan, topk_weights, handle.tokens, *placement, *options
     )
 
     def receive() -> torch.Tensor:
-        sums = operators.combine_receive(*place, ticket, plan, origin.tokens)
+        sums = operators.combine_receive(*place, ticket, plan, handle.tokens)
         return sums if out is None else out.copy_(sums)
 
     return Pending(receive)

@@ -1,50 +1,37 @@
 """A rank's hold on the heaps, and the state that all shapes which use them share."""
 
+import logging
 import os
-import struct
 import time
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from .. import _jit
-from .._abi.layout import HeapLayout
+from .._abi.constants import COMBINE, DISPATCH, EPOCH_TICKS, KINDS, Path
 from .._abi.regions import RegionTable
+from .._abi.structs import Peer
 from .._errors import Error
 from .._groups import Group
-from .._jit import Program, Runtime
 from .._settings import CommSettings
-from .._transports import Heap, Transport
+from .._transports import Heap
+from . import forks
+from .access import CLOSED, Access
+from .graphs import Graphs
 from .order import CallOrder
+from .programs import Programs
 from .status import Status
+from .streams import StreamChain
 
 HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
-_PEER = struct.Struct("Qii")
+_log = logging.getLogger("ll_ep")
 
 
-class Programs:
-    """The loaded kernels of the links in one process. They are unloaded with the last link."""
-
-    def __init__(self, transport: Transport, comms: int) -> None:
-        self.transport, self._comms = transport, comms
-        self._loaded: dict[tuple[str, ...], tuple[Runtime, bool]] = {}
-
-    def load(self, layout: HeapLayout) -> Runtime:
-        key = tuple(layout.declarations())
-        if key not in self._loaded:
-            runtime = _jit.load(Program(layout, self.transport.puts), self.transport.device)
-            if layout.has_put_peers:
-                self.transport.attach(runtime)
-            self._loaded[key] = runtime, layout.has_put_peers
-        return self._loaded[key][0]
-
-    def release(self) -> None:
-        self._comms -= 1
-        while self._loaded and not self._comms:
-            runtime, attached = self._loaded.popitem()[1]
-            if attached:
-                self.transport.detach(runtime)
-            runtime.unload()
+def _peer_table(heap: Heap, mapped: Sequence[bool], device: torch.device) -> torch.Tensor:
+    paths = [Path.MAPPED_PATH if direct else Path.PUT_PATH for direct in mapped]
+    peers: Any = map(Peer, heap.addresses, paths, heap.pes)
+    return torch.frombuffer(bytearray().join(peers), dtype=torch.uint8).to(device, copy=True)
 
 
 class Comm:
@@ -59,30 +46,46 @@ class Comm:
         has_put_peers: bool,  # some pair of ranks uses puts
         sharers: int = 1,  # processes among which the processors are divided
     ) -> None:
-        self.programs, self.transport, self.rank = programs, programs.transport.name, rank
-        self.device, self.masking = settings.device, settings.masking
-        self.regions, self.mapped, self.has_put_peers, self.sharers = (
-            regions,
-            mapped,
-            has_put_peers,
-            sharers,
-        )
-        self.memory, self._peer_memories = heap.memory, heap.keep_alive
-        self.views: dict[object, torch.Tensor] = {}  # of the heap, which they keep alive
+        self.programs, self.transport = programs, programs.transport.name
+        self.rank, self.world_size = rank, settings.world_size
+        self.device, self.masking, self.sharers = settings.device, settings.masking, sharers
+        self.regions, self.mapped, self.has_put_peers = regions, mapped, has_put_peers
         # Puts to a peer that has an address here are really copies.
         self.copies = any(heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct)
-        self.order = CallOrder(rank)
-        self.status = Status(settings.world_size, rank, self.device, settings.timeout)
-        table = b"".join(map(_PEER.pack, heap.addresses, heap.pes, mapped))
-        self._peers = torch.frombuffer(bytearray(table), dtype=torch.uint8).to(self.device)
-        # As csrc's Rank takes them.
-        self.me = (self.memory.data_ptr(), self._peers.data_ptr(), self.status.address, rank)
-        self.open, self._process = True, os.getpid()
-        self._wipe()
+        self.order, self.graphs = CallOrder(rank), Graphs()
+        self.status = Status(self.world_size, rank, self.device, settings.timeout)
+        self.access = Access(self._fork_policy())
+        self.chains = [StreamChain() for _ in KINDS]
+        if settings.orders_all_launches:
+            self.chains[COMBINE] = self.chains[DISPATCH]
+        self.peers = _peer_table(heap, mapped, self.device)
+        self.views: dict[object, torch.Tensor] = {}  # of the heap, which they keep alive
+        self.kept: list[object] = [heap]  # all that kernels point to
+        self._memory: torch.Tensor | None = heap.memory
+        self._exposed: torch.Tensor | None = None
+        self._exposed_version, self._process = 0, os.getpid()
+        self._wipe(generation=0)
 
-    def require_open(self) -> None:
-        if not self.open:
-            raise Error("this buffer is closed; make a new one")
+    def _fork_policy(self) -> forks.ForkPolicy:
+        if self.device.type == "cpu" and self.transport == "local":
+            return forks.ForkPolicy()
+        if self.transport != "shm":
+            return forks.ParentOnly()
+        comm = weakref.proxy(self)  # a cycle would keep the process group until a collection
+        return forks.OneAtATime(lambda: comm._is_in_step())
+
+    def _is_in_step(self) -> bool:
+        """Whether the heap has as many calls outstanding as this process knows of."""
+        progress = self.region("progress").tolist()
+        under_way = [(sent - received) // EPOCH_TICKS for sent, received in progress]
+        return under_way == list(map(len, self.order.outstanding))
+
+    @property
+    def memory(self) -> torch.Tensor:
+        """This rank's heap."""
+        if (memory := self._memory) is None:
+            raise Error(CLOSED)
+        return memory
 
     def region(self, name: str) -> torch.Tensor:
         """A region of 64-bit words in this rank's heap."""
@@ -100,22 +103,64 @@ class Comm:
             time.sleep(0 if time.monotonic() - start < 0.01 else 0.001)
         torch.cuda.synchronize(self.device)
 
-    def _wipe(self) -> None:
-        self.memory[: self.regions["manifests"].offset].zero_()
+    def set_masked(self, rank: int, masked: bool) -> None:
+        """In stream order. A rank that has missed calls is masked again by the next one."""
+        self.region("lost")[rank].fill_(masked)
+        (self.order.masked.add if masked else self.order.masked.discard)(rank)
+
+    def unmask_all(self) -> None:
+        self.region("lost").zero_()
+        self.order.masked.clear()
+
+    @torch.inference_mode(False)  # where writes to it would go unnoticed
+    def exposed_memory(self) -> torch.Tensor:
+        """The heap, for a caller that starts afresh by zeroing it."""
+        if self._exposed is None:
+            # Unlike a view, this counts only the caller's writes as versions of its own.
+            memory = self.memory
+            self._exposed = memory.new_empty(0)
+            self._exposed.set_(
+                memory.untyped_storage(), memory.storage_offset(), memory.shape, (1,)
+            )
+            self._exposed_version = self._exposed._version
+        return self._exposed
+
+    def notice_zeroing(self) -> None:
+        """Zeros in the heap are the kernels' initial state. The host's has to follow."""
+        if self._exposed is not None and self._exposed._version != self._exposed_version:
+            self._exposed_version = self._exposed._version
+            self.order.restart()
+            self.status.clear()
+
+    def _wipe(self, generation: int) -> None:
+        self.memory[: self.regions.fixed_bytes].zero_()
+        self.region("generation").fill_(generation)
         self.synchronize()
         self.status.clear()
 
     def reset(self, group: Group) -> None:
-        """Collective: returns to the initial state. `Endpoint.drain` must come first."""
+        """Collective: returns to the initial state. This rank's puts must have been drained."""
         self.status.limit_waits(0)
         group.attempt(self.synchronize)
-        group.attempt(self._wipe)
+        generation = max(group.all_gather(self.order.resets)) + 1
+        group.attempt(lambda: self._wipe(generation))
         self.order.restart()
+        _log.info("rank %d is reset", self.rank)
 
     def close(self, patience: float) -> None:
         """Lets enqueued kernels end, each wait getting at most `patience` seconds, and frees."""
-        self.open = False
-        self.status.limit_waits(patience)
+        self.status.limit_waits(min(patience, HURRIED_SECONDS) if self.access.busy else patience)
+        self.access.close(self._release)
+
+    def abandon(self) -> None:
+        """Closes a buffer that was dropped, or is still open at exit."""
+        # Synchronising would ruin a graph capture.
+        if os.getpid() == self._process and not self.capturing():
+            self.close(HURRIED_SECONDS)
+
+    def _release(self) -> None:
+        if os.getpid() != self._process and self.device.type == "cuda":
+            return  # the parent owns all of it
         try:
             self.synchronize()
         except KeyboardInterrupt:
@@ -123,12 +168,12 @@ class Comm:
             self.synchronize()
             raise
         finally:
-            del self.memory, self._peer_memories
-            self.views.clear()
-            self.programs.release()
+            self.graphs.when_gone(self._free)
 
-    def abandon(self) -> None:
-        """Closes a buffer that was dropped, or is still open at exit."""
-        # A forked child owns none of it, and synchronising would ruin a graph capture.
-        if os.getpid() == self._process and not self.capturing():
-            self.close(HURRIED_SECONDS)
+    def _free(self) -> None:
+        self._memory = self._exposed = None
+        self.kept.clear()
+        self.views.clear()
+        self.order.restart()  # lets go of the results of outstanding calls
+        self.programs.release()
+        _log.debug("rank %d has freed its heap", self.rank)

@@ -1,99 +1,227 @@
-"""The halves of dispatch and combine in their order: slots, streams and results.
+"""Dispatch and combine for one shape, which every interface goes through.
 
-Arguments have been checked. Whatever can still be refused is refused before anything is sent.
+Whatever can be refused or can fail, allocating the result included, comes before the send. So an
+error leaves no call half made.
 """
 
-from collections.abc import Callable
+import itertools
+import weakref
+from dataclasses import replace
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 
-from .._abi.layout import COMBINE, KINDS
-from .._arguments import is_aligned
+from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS
+from .._abi.formats import FP8, Format
+from .._abi.layout import HeapLayout
+from .._abi.outputs import OutputSpec, TensorSpec, dense
+from .._abi.structs import CombineMode
 from .._errors import Error
+from .._groups import Group
 from .._results import Pending, Received
-from .handle import Combine, Handle
-from .kernels import Kernels
+from .._tensors import is_aligned
+from .._version import __version__
+from . import nvtx
+from .comm import Comm
+from .halves import Halves
+from .handle import Handle
+from .kernels import Kernels, signature_of
+from .order import Call
+from .requests import AT_ONCE, CombineRequest, DispatchRequest, Schedule
 
 T = TypeVar("T")
-Outputs = tuple[torch.Tensor, torch.Tensor | None]
+_NUMBERS = itertools.count()
 
 
-def admit(end: Kernels, kind: int, async_op: bool) -> int:
-    """The last checks before a send. Returns the stream for it."""
-    end.status.raise_reported()
-    end.order.admit_send(kind, async_op)
-    return end.runtime.stream()
+class Exchange:
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        comm: Comm,
+        layout: HeapLayout,
+        max_sms: int = MAX_BLOCKS,
+        expert_table: torch.Tensor | None = None,
+    ) -> None:
+        self.comm, self.layout, self.shape, self.device = comm, layout, layout.shape, comm.device
+        self.experts = self.shape.experts_of(comm.rank)
+        # The sizes of results follow from the key, as torch.compile's cache on disk assumes.
+        self.key = f"{next(_NUMBERS)} {__version__} {self.shape} {len(self.experts)}"
+        self.expert_table = expert_table
+        if expert_table is not None:
+            self.expert_table = expert_table.to(self.device, copy=True)
+            comm.kept.append(self.expert_table)
+            comm.status.valid_ids = "that expert_map has"
+        self.kernels = Kernels(comm, layout, max_sms, self.expert_table)
+        self.runtime, self._order = self.kernels.runtime, comm.order
+        self._halves = Halves(comm, self.runtime)
+        self.spec = cache(partial(OutputSpec, layout, self.device, len(self.experts)))
+        self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
+        self._new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
+        nvtx.add_ranges(self, "dispatch", "combine", "combine_input", "wait")
 
+    @classmethod
+    def on_shared(cls, comm: Comm, layout: HeapLayout) -> "Exchange":
+        """One more shape for a heap that is in use."""
+        is_loaded = comm.programs.has(comm.programs.program_for(layout))
+        # A SHMEM library synchronises as it takes kernels on.
+        if comm.has_put_peers and comm.capturing() and not is_loaded:
+            raise Error("over puts, dispatch each shape once before capturing it in a graph")
+        return comm.access.run(DISPATCH, cls, comm, layout)
 
-def receive_dispatch(end: Kernels, call: Handle, out: Outputs | None, stream: int) -> Received:
-    spec, order = call.spec, end.order
-    if stream != call.stream:
-        end.runtime.keep([call.plan, *(out or ())])
-    if call.rows_slot is not None:
-        out = end.rows_in_place(spec, call.rows_slot)
-    data, scales, ids, weights = spec.allocators
-    tensors = (*out, ids(), weights()) if out else (data(), scales(), ids(), weights())
-    # In a graph, the wait that `combine_input` needs rides along with this kernel.
-    capture = end.runtime.capture(stream) if spec.layout in end.layout.in_place else 0
-    await_readers = capture != 0 and not order.unfinished_readers()
-    if await_readers:
-        call.readers_awaited = (capture, order.received[COMBINE])
-    end.receive_dispatch(stream, call, tensors, await_readers)
-    return Received(call, tensors)
+    def dispatch(self, request: DispatchRequest, schedule: Schedule = AT_ONCE) -> Call[Received]:
+        return self.comm.access.run(DISPATCH, self._dispatch, request, schedule)
 
+    def combine(self, request: CombineRequest, schedule: Schedule = AT_ONCE) -> Call[torch.Tensor]:
+        return self.comm.access.run(COMBINE, self._combine, request, schedule)
 
-def combine_input(end: Kernels, call: Handle) -> torch.Tensor:
-    if call.input is None:
-        order, stream = end.order, end.runtime.stream()
-        slot = order.inputs.first_free()
-        capture, combines = call.readers_awaited
-        released = order.inputs.released_after[slot]
-        # Outside that capture, a replay that the host knows nothing of may have used the slot.
-        if not capture or capture != end.runtime.capture(stream) or combines < released:
-            order.require_finished_readers()
-            end.await_readers(stream)
-        call.input_slot, call.input = order.inputs.take(), end.combine_input(call.spec, slot)
-        call.resets = order.resets
-    return call.input
+    def combine_input(self, handle: Handle) -> torch.Tensor:
+        """The room in the heap for the outputs of a dispatch's experts."""
+        return self.comm.access.run(COMBINE, self._combine_input, handle)
 
+    def wait(self, call: Call[T], on_its_stream: bool = False) -> T:
+        """Launches the receive of a deferred call, unless that has happened."""
+        self.comm.access.run(call.kind, self._halves.wait, call, on_its_stream)
+        return call.result
 
-def receive_combine(
-    end: Kernels,
-    call: Combine,
-    weights: torch.Tensor | None,
-    out: torch.Tensor | None,
-    sent_on: int,
-    stream: int,
-) -> torch.Tensor:
-    dispatch, order, sums = call.dispatch, end.order, out
-    if stream != sent_on:
-        end.runtime.keep([dispatch.plan, weights, out])
-    if sums is None or not is_aligned(sums):
-        sums = end.new_rows((dispatch.tokens, end.shape.hidden))
-    end.receive_combine(stream, call, weights, sums)
-    if call.releases:  # every peer has answered, and it read this rank's rows before it did
-        order.rows.release(dispatch.rows_slot, order.received[COMBINE])
-        order.inputs.release(dispatch.input_slot, order.received[COMBINE])
-    return sums if out is None or out is sums else out.copy_(sums)
+    def pending(self, call: Call[T]) -> Pending[T]:
+        """While this lives, nothing but its `wait()` receives the call."""
+        pending = Pending(partial(self.wait, call))
+        call.claim = weakref.ref(pending)
+        return pending
 
+    def drain(self) -> None:
+        """Enqueues the receives that nobody has claimed, and a wait for this rank's puts."""
+        for kind in (DISPATCH, COMBINE):
+            self.comm.access.run(kind, self._halves.receive_unclaimed, kind, 0)
+        self.comm.access.run(COMBINE, self.kernels.drain, self.runtime.stream())
 
-def defer(end: Kernels, kind: int, sent_on: int, receive: Callable[[int], T]) -> Pending[T]:
-    runtime, order = end.runtime, end.order
-    ticket, capture = order.latest(kind), runtime.capture(sent_on)
-    runtime.mark(end.events[kind], sent_on)
+    def reset(self, group: Group) -> None:
+        """Collective: returns to the initial state."""
 
-    def finish() -> T:
-        end.comm.require_open()
-        order.admit_receive(kind, ticket)
-        stream = runtime.stream()
-        if runtime.capture(stream) != capture:
-            raise Error(
-                f"only one half of this {KINDS[kind]} is in a graph; capture the call and its "
-                "wait() together (reset() forgets an outstanding call)"
+        def alone() -> None:
+            self.kernels.drain(self.runtime.stream())
+            self.comm.reset(group)
+
+        self.comm.access.run(DISPATCH, self.comm.access.run, COMBINE, alone)
+
+    def _dispatch(self, request: DispatchRequest, schedule: Schedule) -> Call[Received]:
+        self._require_compiled(request.spec.format)
+        self._halves.admit(DISPATCH, schedule)
+        spec, home, scaled = request.spec, self.runtime.stream(), request.global_scale is not None
+        handle = Handle(self.key, spec, request.x.shape[0], self._new_plan(), home, scaled)
+        outputs, is_callers = self._outputs(request, handle), request.out is not None
+        signature, records_ranges = signature_of(request, handle), request.records_ranges
+
+        def receive(stream: int, wanted: bool) -> None:
+            # A caller that has dropped the call may be using its `out` for something else.
+            targets = [new() for new in spec.allocators] if is_callers and not wanted else outputs
+            if stream != home:
+                self.runtime.keep([handle.plan, *targets], stream)
+            waits = self._waits_for_readers(handle, stream)
+            self.kernels.receive_dispatch(stream, handle, targets, signature, waits, records_ranges)
+
+        def send(stream: int) -> None:
+            if stream != home:
+                read = (request.x, request.scales, request.ids, request.weights)
+                self.runtime.keep([handle.plan, *read, request.global_scale], stream)
+            self.kernels.send_dispatch(stream, request, handle)
+
+        call = Call(DISPATCH, handle, Received(handle, outputs), receive)
+        self._halves.start(call, send, home, schedule)
+        return call
+
+    def _outputs(self, request: DispatchRequest, handle: Handle) -> list[torch.Tensor | None]:
+        """The data, the scales, the ids and the weights of a dispatch's result."""
+        spec, (data, scales, ids, weights) = request.spec, request.spec.allocators
+        routes = (ids(), weights())
+        if request.out is not None:
+            return [*request.out, *routes]
+        if not (spec.by_rank and request.may_stay_in_place and "rank" in self.layout.in_place):
+            return [data(), scales(), *routes]
+        handle.rows_slot, handle.resets = self._order.rows.take(), self._order.resets
+        data_at, scales_at = self.layout.rows_in_place(spec.format, handle.rows_slot)
+        in_heap = self._view(spec.scales, scales_at) if spec.scales else None
+        return [self._view(spec.x, data_at), in_heap, *routes]
+
+    def _waits_for_readers(self, handle: Handle, stream: int) -> bool:
+        """In a graph, the wait that `combine_input` needs rides along with a dispatch's receive."""
+        capture = handle.spec.layout in self.layout.in_place and self.runtime.capture(stream)
+        if not capture or self._order.unfinished_readers():
+            return False
+        handle.readers_awaited = (capture, self._order.received[COMBINE])
+        return True
+
+    def _combine_input(self, handle: Handle) -> torch.Tensor:
+        self._require_unspent(handle)
+        if handle.input is None:
+            order, stream = self._order, self.runtime.stream()
+            slot = order.inputs.first_free()
+            capture, combines = handle.readers_awaited
+            is_covered = combines >= order.inputs.released_after[slot]
+            # Outside that capture, a replay that the host knows nothing of may have used the slot.
+            if not (capture and capture == self.runtime.capture(stream) and is_covered):
+                order.require_finished_readers()
+                self._halves.launch(COMBINE, self.kernels.await_readers, stream)
+            handle.input = self._view(handle.spec.y, self.layout.heap["inputs"].offset_of(slot))
+            handle.input_slot, handle.resets = order.inputs.take(), order.resets
+        return handle.input
+
+    def _combine(self, request: CombineRequest, schedule: Schedule) -> Call[torch.Tensor]:
+        handle, out, order = request.handle, request.out, self._order
+        if request.fp8:
+            self._require_compiled(FP8)
+        self._require_unspent(handle)
+        self._halves.admit(COMBINE, schedule)
+        home, size = self.runtime.stream(), (handle.tokens, self.shape.hidden)
+        sums = out if out is not None and is_aligned(out) else self.new_rows(size)
+        mode, releases = self._mode_of(request), handle.in_place
+        later = replace(request, y=None) if schedule.deferred else request  # lets go of y
+
+        def receive(stream: int, wanted: bool) -> None:
+            target = sums if wanted or sums is not out else self.new_rows(size)
+            if stream != home:
+                self.runtime.keep([handle.plan, later.weights, later.ids, target, out], stream)
+            self.kernels.receive_combine(stream, later, mode, target)
+            if releases:  # every peer has answered, and it read this rank's rows before it did
+                order.rows.release(handle.rows_slot, order.received[COMBINE])
+                order.inputs.release(handle.input_slot, order.received[COMBINE])
+            if wanted and out is not None and out is not sums:
+                out.copy_(sums)
+
+        def send(stream: int) -> None:
+            if stream != handle.stream or stream != home:
+                self.runtime.keep([handle.plan, request.y], stream)
+            handle.spent = releases
+            self.kernels.send_combine(stream, request, mode)
+
+        call = Call(COMBINE, handle, sums if out is None else out, receive)
+        self._halves.start(call, send, home, schedule)
+        return call
+
+    def _mode_of(self, request: CombineRequest) -> CombineMode:
+        handle, y, by_rank = request.handle, request.y, request.handle.spec.by_rank
+        mode = CombineMode(listing=request.by_token, by_rank=by_rank, fp8=request.fp8, input=0)
+        if handle.input is not None and handle.input_slot is not None and y is not None:
+            travels_unchanged = not request.fp8 and request.by_token == by_rank
+            if travels_unchanged and handle.input.data_ptr() == y.data_ptr():
+                mode.input = 1 + handle.input_slot
+        return mode
+
+    def _view(self, spec: TensorSpec, offset: int) -> torch.Tensor:
+        if (view := self.comm.views.get((offset, spec))) is None:
+            with torch.inference_mode(False):  # it serves callers in any mode
+                view = self.comm.views[offset, spec] = spec.view(self.comm.memory, offset)
+        return view.detach()  # a caller may reshape its own in place
+
+    def _require_unspent(self, handle: Handle) -> None:
+        if handle.in_place and (handle.spent or handle.resets != self._order.resets):
+            raise ValueError(
+                "recv was in place, and a combine or reset released it; dispatch again"
             )
-        if stream != sent_on:
-            runtime.follow(end.events[kind], stream)
-        return receive(stream)
 
-    return Pending(finish)
+    def _require_compiled(self, format_: Format) -> None:
+        if format_ not in self.kernels.formats:
+            raise ValueError(
+                f"quant={format_.name!r} was not compiled; add it to LL_EP_FORMATS, or unset that"
+            )

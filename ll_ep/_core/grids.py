@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .._abi.constants import BLOCK_SIZES, NARROW_SUM_WIDTH, routing_blocks, sum_width
 from .._abi.layout import HeapLayout
 from .._abi.shape import ceil_div
 
-_BLOCK_SIZES = (256, 512, 1024)
 _BLOCK_BYTES = 4096  # the least work that is worth another block
 _FEW_BYTES = 2**18
+_SLOW_LINK_BYTES_PER_NS = 16
 
 
 class Work(NamedTuple):
@@ -20,7 +21,7 @@ class Work(NamedTuple):
         blocks = max(1, min(self.blocks, most_blocks))
         # A wave more than the work takes is left free to watch the peers.
         wanted = max(self.threads // blocks + wave, self.least_threads)
-        return blocks, next((size for size in _BLOCK_SIZES if size >= wanted), _BLOCK_SIZES[-1])
+        return blocks, next((size for size in BLOCK_SIZES if size >= wanted), BLOCK_SIZES[-1])
 
 
 Sizing = Callable[[HeapLayout, int], Work]  # given the number of this rank's tokens
@@ -35,14 +36,21 @@ def each_peer(layout: HeapLayout, tokens: int) -> Work:
 
 
 def copies(layout: HeapLayout, tokens: int) -> Work:
-    return Work(layout.shape.world_size, 0, _BLOCK_SIZES[-1])
+    return Work(layout.shape.world_size, 0, BLOCK_SIZES[-1])
 
 
 def dispatch_send(layout: HeapLayout, tokens: int) -> Work:
     shape = layout.shape
     moved = tokens * shape.row_bytes
-    clerks = shape.world_size + 1
-    return Work(clerks + ceil_div(moved, _BLOCK_BYTES), moved // 32, tokens * shape.top_k)
+    blocks = routing_blocks(shape.world_size) + ceil_div(moved, _BLOCK_BYTES)
+    return Work(blocks, moved // 32, tokens * shape.top_k)
+
+
+def first_copy_block(layout: HeapLayout, tokens: int, blocks: int) -> int:
+    """Routing blocks copy no rows, unless that would leave too few others to do so."""
+    routing = routing_blocks(layout.shape.world_size)
+    wanted = min(ceil_div(tokens * layout.shape.row_bytes, _BLOCK_BYTES), 3 * routing)
+    return routing if blocks >= routing + wanted else 0
 
 
 def copied_rows(layout: HeapLayout, tokens: int) -> Work:
@@ -61,7 +69,7 @@ def encoded_rows(layout: HeapLayout, tokens: int) -> Work:
 
 def row_numbers(layout: HeapLayout, tokens: int) -> Work:
     """A combine that is read in place sends a number for each row; peers likely sent as many."""
-    return Work(ceil_div(max(tokens, 32) * layout.shape.top_k, _BLOCK_SIZES[0]), 0)
+    return Work(ceil_div(max(tokens, 32) * layout.shape.top_k, BLOCK_SIZES[0]), 0)
 
 
 def few_tokens(layout: HeapLayout) -> int:
@@ -71,10 +79,16 @@ def few_tokens(layout: HeapLayout) -> int:
 
 def spread_sums(layout: HeapLayout, tokens: int) -> Work:
     moved = tokens * layout.shape.row_bytes
-    return Work(ceil_div(moved * layout.shape.top_k, _BLOCK_BYTES), moved // 8)
+    return Work(ceil_div(moved * layout.shape.top_k, _BLOCK_BYTES), moved // NARROW_SUM_WIDTH)
 
 
 def sums(layout: HeapLayout, tokens: int) -> Work:
-    """A thread takes twice the bytes, unless a token's many answers fill its registers."""
-    blocks, threads, _ = spread_sums(layout, tokens)
-    return Work(blocks, threads // 2 if layout.shape.top_k <= 8 else threads)
+    blocks = spread_sums(layout, tokens).blocks
+    return Work(blocks, tokens * layout.shape.row_bytes // sum_width(layout.shape.top_k))
+
+
+def long_wait_ns(layout: HeapLayout) -> int:
+    """After this long, most blocks of a waiting kernel leave their work to the rest. That slows the
+    work, so the wait must be longer than the most rows can take on a slow link."""
+    shape = layout.shape
+    return 1_000_000 + shape.max_tokens * shape.top_k * shape.row_bytes // _SLOW_LINK_BYTES_PER_NS

@@ -1,7 +1,35 @@
 """The host's record of a rank's calls. It refuses those that could only end in a timeout."""
 
-from .._abi.layout import COMBINE, KINDS, SLOTS
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from .._abi.constants import COMBINE, KINDS, SLOTS
 from .._errors import Error, name_ranks
+from .handle import Handle
+
+T = TypeVar("T")
+Receive = Callable[[int, bool], None]  # given a stream, and whether anybody wants the result
+
+
+@dataclass(slots=True, eq=False)
+class Call(Generic[T]):
+    """A call that has been sent. Its result exists, and is valid once it has been received."""
+
+    kind: int
+    handle: Handle
+    result: T
+    receive: Receive | None  # None once it has been launched
+    stream: int = 0  # of the send
+    capture: int = 0  # that the send is part of
+    observer: Callable[[Handle, int], AbstractContextManager[None]] | None = None
+    claim: Callable[[], object] | None = None  # a weak reference to its Pending
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.claim is not None and self.claim() is not None
 
 
 class Slots:
@@ -44,6 +72,7 @@ class CallOrder:
     def restart(self) -> None:
         self.resets += 1
         self.sent, self.received = [0 for _ in KINDS], [0 for _ in KINDS]
+        self.outstanding: list[deque[Call[Any]]] = [deque() for _ in KINDS]
         self.rows, self.inputs = Slots("results in place"), Slots("combine inputs")
         self.masked: set[int] = set()
         self.stream: int | None = None  # of the latest launch
@@ -51,7 +80,7 @@ class CallOrder:
 
     def admit_send(self, kind: int, async_op: bool) -> None:
         name, sent = KINDS[kind], self.sent[kind]
-        outstanding = sent - self.received[kind]
+        outstanding = len(self.outstanding[kind])
         if outstanding >= (SLOTS if async_op else 1):
             raise Error(
                 f"{name} with async_op={async_op} is refused with {outstanding} outstanding, as "
@@ -68,12 +97,35 @@ class CallOrder:
         if not async_op:
             self._require_sent(kind)
 
-    def admit_receive(self, kind: int, ticket: tuple[int, int]) -> None:
-        if ticket[0] != self.resets:
-            raise Error(f"this {KINDS[kind]} was sent before reset(); send it again")
-        if ticket[1] != self.received[kind]:
-            raise Error(f"an earlier {KINDS[kind]} is outstanding; call wait() in the order sent")
-        self._require_sent(kind)
+    def note_sent(self, call: Call[Any]) -> None:
+        self.sent[call.kind] += 1
+        self.outstanding[call.kind].append(call)
+
+    def is_outstanding(self, call: Call[Any]) -> bool:
+        """False once it has been received, or forgotten by a reset."""
+        return call in self.outstanding[call.kind]
+
+    def require_current(self, call: Call[Any]) -> None:
+        if not self.is_outstanding(call):
+            raise Error(f"this {KINDS[call.kind]} was sent before reset(); send it again")
+
+    def sent_since(self, call: Call[Any]) -> int:
+        """How many outstanding calls there are from this one on."""
+        outstanding = self.outstanding[call.kind]
+        return len(outstanding) - outstanding.index(call)
+
+    def admit_receive(self, call: Call[Any]) -> None:
+        if self.outstanding[call.kind][0] is not call:
+            name = KINDS[call.kind]
+            raise Error(f"an earlier {name} is outstanding; call wait() in the order sent")
+        self._require_sent(call.kind)
+
+    def note_received(self, call: Call[Any]) -> Receive:
+        """Hands the call's receive over, to be launched once."""
+        self.received[call.kind] += 1
+        receive: Any = self.outstanding[call.kind].popleft().receive
+        call.receive = None
+        return receive
 
     def unfinished_readers(self) -> list[int]:
         """The siblings that have yet to wait for a combine that this rank has waited for."""
@@ -82,10 +134,6 @@ class CallOrder:
 
     def require_finished_readers(self) -> None:
         self._require(self.unfinished_readers(), "an earlier combine is not yet waited for by")
-
-    def latest(self, kind: int) -> tuple[int, int]:
-        """The ticket with which the call that was sent last is received."""
-        return self.resets, self.sent[kind] - 1
 
     def runs_beside_siblings(self, stream: int, captured: bool, sending: bool) -> bool:
         """Notes a launch, and says whether it may have to wait for a kernel on another stream."""

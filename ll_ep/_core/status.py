@@ -1,28 +1,51 @@
 """The words in host memory through which kernels report, and the errors that they stand for."""
 
 import ctypes
+from enum import IntEnum
 
 import torch
 
-from .._abi.layout import KINDS, status_block
-from .._errors import ConfigMismatch, PeerTimeout, RoutingError, name_ranks
+from .._abi.constants import KINDS, Field, Withheld
+from .._abi.layout import status_layout
+from .._errors import ConfigMismatch, Error, PeerTimeout, RoutingError, name_ranks
+from . import pauses
 
-# In the order of csrc's Field.
-_FIELDS = [
-    ("dispatch", "quant", "the same format"),
-    ("dispatch", "layout", '"rank", with or without out, either on none or'),
-    ("combine", "recv", "the result of the same dispatch"),
-    ("combine", "reduce", "the same value"),
-    ("combine", "quant", "the same value"),
-    ("dispatch", "shape", "the same most tokens, hidden size, experts, top-k and dtype"),
-]
+# The call, its argument, and what to pass instead.
+_FIELDS = {
+    Field.DISPATCH_QUANT: ("dispatch", "quant", "the same format"),
+    Field.LAYOUT: ("dispatch", "layout", '"rank", with or without out, either on none or'),
+    Field.RECV: ("combine", "recv", "the result of the same dispatch"),
+    Field.REDUCE: ("combine", "reduce", "the same value"),
+    Field.COMBINE_QUANT: ("combine", "quant", "the same value"),
+    Field.SHAPE: (
+        "dispatch",
+        "shape",
+        "the same most tokens, hidden size, experts, top-k and dtype",
+    ),
+    Field.GLOBAL_SCALE: ("dispatch", "global_scale", "the same value"),
+    Field.OVERLAP: ("the layer", "overlap", "the same value"),
+}
+_WITHHELD = {
+    Withheld.DISPATCH_MISSED: "it had missed this rank's tokens, through a timeout or a mask; "
+    "dispatch them again",
+    Withheld.EXPERTS_FAILED: "its experts raised an exception; see the error on that rank",
+}
+
+
+class Reports(IntEnum):
+    """Which errors to raise. Each level includes those before it."""
+
+    TIMEOUTS = 1
+    SHARED = 2  # those that every rank gets
+    ALL = 4  # also those that spoil some tokens of this rank alone
 
 
 class Status:
     def __init__(self, world: int, rank: int, device: torch.device, timeout: float) -> None:
         self._rank, self._timeout = rank, timeout
         self.valid_ids = "below num_experts"
-        block, pinned = status_block(world), device.type == "cuda"
+        block, pinned = status_layout(world), device.type == "cuda"
+        self._pauses = pauses.watch() if pinned else None
         memory = torch.zeros(block.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.address = memory.data_ptr()
         self._words = {name: part.view(memory, torch.int64).numpy() for name, part in block.items()}
@@ -38,37 +61,50 @@ class Status:
         """Takes effect on running kernels too."""
         self._words["timeout_ns"].fill(int(min(seconds, self._timeout) * 1e9))
 
-    def raise_reported(self) -> None:
+    @property
+    def has_reports(self) -> bool:
+        names = ("mismatched", "bad_token", "withheld")
+        return bool(self._alert.value) and any(self._words[name].any() for name in names)
+
+    def raise_reported(self, which: Reports = Reports.ALL) -> None:
         """Raises a timeout until `clear`, and any other error once."""
         if not self._alert.value:
             return
-        self._alert.value = 0  # before reading, so that no later report is missed
-        error = self._timed_out() or self._mismatch() or self._bad_route()
-        if error:
-            self._alert.value = 1  # there may be more
-            raise error
+        if which == Reports.ALL:
+            self._alert.value = 0  # before reading, so that no later report is missed
+        readers = (self._timed_out, self._mismatch, self._bad_route, self._withheld)
+        for read in readers[:which]:
+            if error := read():
+                self._alert.value = 1  # there may be more
+                raise error
+
+    def _take_lowest(self, name: str) -> tuple[int, list[int]]:
+        """The lowest code that is reported for any peer, and those peers."""
+        codes = self._words[name]
+        code = int(codes[codes > 0].min()) if codes.any() else 0
+        ranks = (codes == code).nonzero()[0].tolist() if code else []
+        codes[ranks] = 0
+        return code, ranks
 
     def _timed_out(self) -> PeerTimeout | None:
         ranks = self._words["timed_out"].nonzero()[0].tolist()
         if not ranks:
             return None
         phase = KINDS[int(self._words["timeout_phase"]) - 1]
+        pause = self._pauses.explanation(self._timeout) if self._pauses else ""
         return PeerTimeout(
             f"rank {self._rank} gave up waiting for {name_ranks(ranks)} in {phase} "
-            f"(timeout={self._timeout:g} s). If all ranks are alive, call reset() on each of them; "
-            'to go on without a dead rank, make the buffer with on_timeout="mask"',
+            f"(timeout={self._timeout:g} s).{pause} If all ranks are alive, call reset() on "
+            'each of them; to go on without a dead rank, make the buffer with on_timeout="mask"',
             ranks,
             phase,
         )
 
     def _mismatch(self) -> ConfigMismatch | None:
-        codes = self._words["mismatched"]
-        if not codes.any():
+        code, ranks = self._take_lowest("mismatched")
+        if not ranks:
             return None
-        code = int(codes[codes > 0].min())
-        ranks = (codes == code).nonzero()[0].tolist()
-        codes[ranks] = 0
-        call, field, same = _FIELDS[code - 1]
+        call, field, same = _FIELDS[Field(code)]
         return ConfigMismatch(
             f"rank {self._rank} and {name_ranks(ranks)} called {call} with different {field}, "
             f"so the combined tokens are NaN; pass {same} on every rank",
@@ -86,4 +122,13 @@ class Status:
             f"combines to NaN; use ids {self.valid_ids}, or a negative id for no expert",
             token,
             expert,
+        )
+
+    def _withheld(self) -> Error | None:
+        code, ranks = self._take_lowest("withheld")
+        if not ranks:
+            return None
+        return Error(
+            f"the tokens of rank {self._rank} that chose experts on {name_ranks(ranks)} combined "
+            f"to NaN, because {_WITHHELD[Withheld(code)]}"
         )

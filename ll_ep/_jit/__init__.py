@@ -3,11 +3,11 @@
 import torch
 
 from .._devices import platform_of
-from .base import Kernel, Program, Runtime, Values
+from .base import Kernel, Program, Runtime
 from .cpu import CpuRuntime
 from .hip import HipRuntime
 
-__all__ = ["Kernel", "Program", "Runtime", "Values", "load", "require_cuda"]
+__all__ = ["Kernel", "Program", "Runtime", "load", "require_cuda"]
 
 
 def load(program: Program, device: torch.device) -> Runtime:

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import re
 import shutil
 from pathlib import Path
 
 from .._errors import Error
-from . import cache
+from . import cache, dump
 from .base import Program, compile_with
 
 ARCHS = ("gfx942", "gfx950")
@@ -17,6 +18,8 @@ FLAGS = (
     "-fno-strict-aliasing -ffp-contract=off -mllvm -amdgpu-scalarize-global-loads=false "
     "-mllvm -amdgpu-early-inline-all=true -mllvm -amdgpu-function-calls=false"
 )
+# The lines of a listing that name a kernel, and that give its registers and memory.
+_RESOURCES = re.compile(rb"^(?:ll_ep_\w+:|; (?:\w*Num\wgprs|ScratchSize|LDSByteSize):).*\n", re.M)
 
 
 def _rocm() -> Path:
@@ -49,7 +52,7 @@ def rocshmem_bitcode(arch: str) -> Path:
 def build(program: Program, arch: str, directory: Path | None = None) -> Path:
     if arch not in ARCHS:
         raise ValueError(f"arch={arch!r} is not supported; AMD's must be one of {list(ARCHS)}")
-    config, flags = program.config("hip", "gpu"), [*FLAGS.split(), f"--offload-arch={arch}"]
+    config, flags = program.config("hip"), [*FLAGS.split(), f"--offload-arch={arch}"]
     inputs = [*flags, config, *program.sources()]
     if program.library == "rocshmem":
         bitcode = rocshmem_bitcode(arch)
@@ -57,7 +60,12 @@ def build(program: Program, arch: str, directory: Path | None = None) -> Path:
         # Linking only what is called would hide the variables that rocSHMEM fills in.
         flags += ["-Xclang", "-mlink-bitcode-file", "-Xclang", str(bitcode)]
 
-    def compile_() -> bytes:
-        return compile_with([compiler(), *flags], program, config)
+    def compile_(*extra: str) -> bytes:
+        return compile_with([compiler(), *flags, *extra], program, config)
 
+    def listings() -> dict[str, bytes]:
+        assembly = compile_("-S")
+        return {"kernels.s": assembly, "registers.txt": b"".join(_RESOURCES.findall(assembly))}
+
+    dump.write(arch, config, listings)
     return cache.fetch(inputs, f".{arch}.hsaco", compile_, directory)

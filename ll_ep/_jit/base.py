@@ -1,26 +1,27 @@
 """What all runtimes have in common: the program, and the way to run it."""
 
 import shlex
-import struct
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._abi.config import config_header
+from .._abi.formats import Format, compiled_formats
 from .._abi.layout import HeapLayout
+from .._abi.structs import Rank
 from .._errors import Error
 
 _PACKAGE = Path(__file__).parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-Values = tuple[int, ...]
-# kernel(blocks, threads, stream, alone, parameters). `alone`: it may fill the whole device.
-Kernel = Callable[[int, int, int, bool, Values], None]
+# kernel(blocks, threads, stream, alone, arguments). `alone`: it may fill the whole device.
+Kernel = Callable[[int, int, int, bool, Any], None]
 
 
 @dataclass(frozen=True)
@@ -30,23 +31,15 @@ class Program:
     layout: HeapLayout
     puts: str = "copy"
     csrc: Path = CSRC
+    formats: tuple[Format, ...] = field(default_factory=compiled_formats)
 
     @property
     def library(self) -> str:
         """The transport that gets compiled in: none is needed if every peer is mapped."""
         return self.puts if self.layout.has_put_peers else "copy"
 
-    def config(self, platform: str, rows: str) -> str:
-        lines = [
-            f'#define LL_EP_PLATFORM "platform/{platform}.h"',
-            f'#define LL_EP_ROWS "platform/{rows}_rows.h"',
-            f'#define LL_EP_TRANSPORT "transport/{self.library}.h"',
-            f"#define LL_EP_HAS_PUT_PEERS {int(self.layout.has_put_peers)}",
-            "namespace ll_ep {",
-            *self.layout.declarations(),
-            "}",
-        ]
-        return "\n".join(lines) + "\n"
+    def config(self, platform: str) -> str:
+        return config_header(self.layout, self.formats, platform, self.library)
 
     def sources(self) -> list[str]:
         files = sorted([*self.csrc.rglob("*.h"), *self.csrc.rglob("*.cpp")])
@@ -75,7 +68,8 @@ class Runtime(ABC):
         self.device = device
 
     @abstractmethod
-    def kernel(self, name: str, parameters: struct.Struct) -> Kernel: ...
+    def kernel(self, name: str, me: Rank) -> Kernel:
+        """A launcher for one thread at a time. Each launch passes `me` before its own arguments."""
 
     def stream(self) -> int:
         return 0
@@ -93,8 +87,12 @@ class Runtime(ABC):
     def follow(self, event: Any, stream: int) -> None:  # noqa: B027
         """Orders `stream` after the last `mark` of the same event."""
 
-    def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:  # noqa: B027
-        """Keeps the memory of tensors from another stream until the current one has used it."""
+    def keep(self, tensors: Sequence[torch.Tensor | None], stream: int) -> None:  # noqa: B027
+        """Keeps the memory of tensors from another stream until `stream` has used it."""
+
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        """A test of whether the graph that `stream` is capturing can still be replayed."""
+        return lambda: False
 
     def unload(self) -> None:  # noqa: B027
         pass

@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import filelock
 
 from .._errors import Error
 
+_log = logging.getLogger("ll_ep")
 _DIGEST_BYTES = 32
 _LOCK_SECONDS = 60
 
@@ -32,12 +35,15 @@ def fetch(
         if not _is_sound(path):
             with turn(path):  # saves the other ranks the work; without it they are only slower
                 if not _is_sound(path):
+                    start = time.monotonic()
                     _publish(path, build())
+                    _log.info("compiled %s in %.1f s", path, time.monotonic() - start)
     except OSError as error:
         raise Error(
             f"cannot use the kernel cache {directory}: {error}; "
             "set LL_EP_CACHE to a folder that you can write to"
         ) from error
+    _log.debug("using %s", path)
     return path
 
 

@@ -6,14 +6,14 @@ import os
 import platform
 import shlex
 import shutil
-import struct
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .._errors import Error
-from . import cache
-from .base import Kernel, Program, Runtime, Values, compile_with
+from . import cache, dump
+from .base import Kernel, Program, Runtime, compile_with
 
 # Symbols are hidden because the loader would merge the static data of two shapes' libraries.
 _FLAGS = (
@@ -42,11 +42,12 @@ def _processor() -> str:
 
 
 def build(program: Program, directory: Path | None = None) -> Path:
-    config = program.config("cpu", "cpu")
+    config = program.config("cpu")
 
-    def compile_() -> bytes:
-        return compile_with([*compiler(), *_FLAGS.split()], program, config)
+    def compile_(*flags: str) -> bytes:
+        return compile_with([*compiler(), *_FLAGS.split(), *flags], program, config)
 
+    dump.write("cpu", config, lambda: {"kernels.s": compile_("-S")})
     inputs = [_processor(), os.environ.get("CXX", ""), _FLAGS, config, *program.sources()]
     return cache.fetch(inputs, ".cpu.so", compile_, directory)
 
@@ -57,11 +58,11 @@ class CpuRuntime(Runtime):
         # The kernels release the interpreter lock themselves, and retake it to notice Ctrl-C.
         self.library = ctypes.PyDLL(str(build(program)))
 
-    def kernel(self, name: str, parameters: struct.Struct) -> Kernel:
-        function = self.library[name]
-        function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_int], None
+    def kernel(self, name: str, me: Any) -> Kernel:
+        function: Any = self.library[name]
+        function.restype = None
 
-        def launch(blocks: int, threads: int, stream: int, alone: bool, values: Values) -> None:
-            function(parameters.pack(*values), blocks)
+        def launch(blocks: int, threads: int, stream: int, alone: bool, arguments: Any) -> None:
+            function(ctypes.byref(me), ctypes.byref(arguments), blocks)
 
         return launch

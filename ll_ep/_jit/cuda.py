@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ import torch
 from .._devices import arch_of
 from .._errors import Error
 from . import nvrtc
-from .base import Kernel, Program, Values
+from .base import Kernel, Program
 from .gpu import GpuRuntime
 
 from cuda.bindings import driver  # isort: skip (nvrtc explains a missing package)
 
 _LAUNCH_CONFIG = "7I4xQQI4x"  # CUlaunchConfig
+_SEMAPHORE_BYTES = 64  # at least a sem_t
 _NO_CONTEXT = int(driver.CUresult.CUDA_ERROR_INVALID_CONTEXT)
 
 
@@ -63,24 +64,25 @@ class CudaRuntime(GpuRuntime):
         self._attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._attribute.value.programmaticStreamSerializationAllowed = 1
 
-    def kernel(self, name: str, parameters: struct.Struct) -> Kernel:
+    def kernel(self, name: str, me: Any) -> Kernel:
         with current(self._context):
             function = int(checked(driver.cuModuleGetFunction(self._module, name.encode())))
-        # One buffer holds the launch's configuration, a pointer to the parameters, and those.
-        fields = struct.Struct(f"{_LAUNCH_CONFIG}Q{parameters.format}")
+        # One buffer holds the launch's configuration, and then the addresses of the two parameters.
+        fields = struct.Struct(f"{_LAUNCH_CONFIG}QQ")
         packed = ctypes.create_string_buffer(fields.size)
-        config = ctypes.addressof(packed)
-        pointers = config + struct.calcsize(_LAUNCH_CONFIG)
-        arguments = (*map(ctypes.c_void_p, (config, function, pointers)), None)
-        attribute, early_start = self._attribute.getPtr(), self._has_early_start
-        pack, call = functools.partial(fields.pack_into, packed, 0), self._call
-        launcher, values_at = _libcuda().cuLaunchKernelEx, pointers + 8
+        address_of, pack = ctypes.addressof, functools.partial(fields.pack_into, packed, 0)
+        config = address_of(packed)
+        parameters = config + struct.calcsize(_LAUNCH_CONFIG)
+        pointers = (*map(ctypes.c_void_p, (config, function, parameters)), None)
+        attribute, has_early_start = self._attribute.getPtr(), self._has_early_start
+        launch_packed = functools.partial(self._call, _libcuda().cuLaunchKernelEx, *pointers)
 
-        def launch(blocks: int, threads: int, stream: int, alone: bool, values: Values) -> None:
+        def launch(blocks: int, threads: int, stream: int, alone: bool, arguments: Any) -> None:
             # A kernel that starts early holds room that a rank sharing the GPU may be waiting for.
-            count = alone and early_start
-            pack(blocks, 1, 1, threads, 1, 1, 0, stream, attribute, count, values_at, *values)
-            call(launcher, *arguments)
+            attributes = alone and has_early_start
+            first, second = address_of(me), address_of(arguments)
+            pack(blocks, 1, 1, threads, 1, 1, 0, stream, attribute, attributes, first, second)
+            launch_packed()
 
         return launch
 
@@ -99,6 +101,30 @@ class CudaRuntime(GpuRuntime):
         if stream == 0 or not checked(driver.cuStreamIsCapturing(stream)):
             return 0
         return 1 + int(driver.cuStreamGetCaptureInfo(stream)[2] or 0)
+
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        """The graph and its executables hold an object whose destructor posts a semaphore. That has
+        to be a C function: the driver's thread must never wait for the interpreter."""
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        semaphore = ctypes.c_void_p(libc.malloc(_SEMAPHORE_BYTES))
+        libc.sem_init(semaphore, 0, 0)
+        graph = ctypes.c_void_p(int(driver.cuStreamGetCaptureInfo(stream)[3]))
+        token, cuda = ctypes.c_void_p(), _libcuda()
+        no_sync = int(driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+        move = int(driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+        self._call(
+            cuda.cuUserObjectCreate, ctypes.byref(token), semaphore, libc.sem_post, 1, no_sync
+        )
+        self._call(cuda.cuGraphRetainUserObject, graph, token, 1, move)
+
+        def is_alive() -> bool:
+            if semaphore and libc.sem_trywait(semaphore) == 0:
+                libc.free(semaphore)
+                semaphore.value = None
+            return bool(semaphore)
+
+        return is_alive
 
     def new_event(self) -> ctypes.c_void_p:
         with current(self._context):

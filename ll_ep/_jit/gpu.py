@@ -7,6 +7,12 @@ import torch
 from .base import Runtime
 
 
+def torch_stream(device: torch.device, stream: int) -> torch.cuda.Stream:
+    if stream == 0:
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(stream, device)
+
+
 class GpuRuntime(Runtime):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -16,8 +22,8 @@ class GpuRuntime(Runtime):
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._index)
 
-    def keep(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        stream = torch.cuda.current_stream(self.device)
+    def keep(self, tensors: Sequence[torch.Tensor | None], stream: int) -> None:
+        user = torch_stream(self.device, stream)
         for tensor in tensors:
             if tensor is not None:
-                tensor.record_stream(stream)
+                tensor.record_stream(user)

@@ -1,7 +1,6 @@
 """The HIP runtime: loads the kernels on an AMD GPU and launches them on torch's stream."""
 
 import ctypes
-import struct
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from .._devices import arch_of
 from .._errors import Error
 from . import amdgpu
-from .base import Kernel, Program, Values
+from .base import Kernel, Program
 from .gpu import GpuRuntime
 from .hip_api import CONSTANTS, call, get
 
@@ -37,14 +36,12 @@ class HipRuntime(GpuRuntime):
         with torch.cuda.device(self._index):
             call(name, *arguments)
 
-    def kernel(self, name: str, parameters: struct.Struct) -> Kernel:
+    def kernel(self, name: str, me: Any) -> Kernel:
         with torch.cuda.device(self._index):
             function = get("hipModuleGetFunction", self.module, name.encode())
-        packed = ctypes.create_string_buffer(parameters.size)
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(packed))
 
-        def launch(blocks: int, threads: int, stream: int, alone: bool, values: Values) -> None:
-            parameters.pack_into(packed, 0, *values)
+        def launch(blocks: int, threads: int, stream: int, alone: bool, arguments: Any) -> None:
+            pointers = (ctypes.c_void_p * 2)(ctypes.addressof(me), ctypes.addressof(arguments))
             sizes = (blocks, 1, 1, threads, 1, 1, 0)
             self._call("hipModuleLaunchKernel", function, *sizes, stream, pointers, None)
 

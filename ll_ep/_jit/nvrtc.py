@@ -1,11 +1,12 @@
 """Compiles the kernels for an NVIDIA GPU. It needs no GPU, no driver and no nvcc."""
 
+import functools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import Error
-from . import cache
+from . import cache, dump
 from .base import Program
 
 INSTALL = "install ll_ep with its cuda extra: pip install '.[cuda]' in a checkout"
@@ -16,7 +17,7 @@ try:
 except ImportError as error:
     raise Error(f"the GPU kernels need cuda-python ({error}); {INSTALL}") from error
 
-_OPTIONS = ["-std=c++17", "-default-device"]
+_OPTIONS = ["-std=c++17", "-default-device", "--no-cache", "--ptxas-options=-v"]
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:
@@ -54,7 +55,19 @@ def nvshmem_archive() -> Path:
     raise Error(f"libnvshmem_device.a was not found beside {include}; {INSTALL}")
 
 
-def _compile(program: Program, config: str, options: list[str]) -> bytes:
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: bytes
+    log: bytes  # with each kernel's registers and spills
+
+
+def _output(unit: Any, kind: str) -> bytes:
+    output = bytes(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(unit)))
+    _checked(getattr(nvrtc, f"nvrtcGet{kind}")(unit, output))
+    return output
+
+
+def _compile(program: Program, config: str, options: list[str]) -> Compiled:
     source = (program.csrc / "kernels.cpp").read_bytes()
     unit = _checked(
         nvrtc.nvrtcCreateProgram(source, b"kernels.cpp", 1, [config.encode()], [b"config.h"])
@@ -62,13 +75,10 @@ def _compile(program: Program, config: str, options: list[str]) -> bytes:
     try:
         encoded = [option.encode() for option in [*options, f"-I{program.csrc}"]]
         (status,) = nvrtc.nvrtcCompileProgram(unit, len(encoded), encoded)
+        log = _output(unit, "ProgramLog").replace(b"\0", b"")
         if status:
-            log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(unit)))
-            nvrtc.nvrtcGetProgramLog(unit, log)
-            raise Error(f"NVRTC {version()} failed with {' '.join(options)}:\n{log[:-1].decode()}")
-        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(unit)))
-        _checked(nvrtc.nvrtcGetCUBIN(unit, cubin))
-        return cubin
+            raise Error(f"NVRTC {version()} failed with {' '.join(options)}:\n{log.decode()}")
+        return Compiled(_output(unit, "CUBIN"), _output(unit, "PTX")[:-1], log)
     finally:
         nvrtc.nvrtcDestroyProgram(unit)
 
@@ -94,16 +104,22 @@ def build(program: Program, arch: str, directory: Path | None = None) -> Path:
     if not (match := re.fullmatch(r"sm_(\d+)", arch)) or int(match[1]) < 80:
         raise ValueError(f"arch={arch!r} is not supported; name sm_80 or a later one, as in sm_90")
     linked = program.library == "nvshmem"
-    config = program.config("cuda", "gpu")
+    config = program.config("cuda")
     options = [*_OPTIONS, f"-arch={arch}"]
     inputs = [version(), *options, config, *program.sources()]
     if linked:
         inputs += [file.read_text() for file in sorted(headers("nvshmem").rglob("*version*.h"))]
 
-    def compile_() -> bytes:
-        if not linked:
-            return _compile(program, config, options)
-        includes = [f"-I{headers(library)}" for library in ("nvshmem", "cudart", "cccl")]
-        return _link_nvshmem(_compile(program, config, [*options, "-rdc=true", *includes]), arch)
+    @functools.cache
+    def compiled() -> Compiled:
+        libraries = ("nvshmem", "cudart", "cccl")
+        extra = ["-rdc=true", *(f"-I{headers(name)}" for name in libraries)] if linked else []
+        return _compile(program, config, [*options, *extra])
 
-    return cache.fetch(inputs, f".{arch}.cubin", compile_, directory)
+    def cubin() -> bytes:
+        return _link_nvshmem(compiled().cubin, arch) if linked else compiled().cubin
+
+    dump.write(
+        arch, config, lambda: {"kernels.ptx": compiled().ptx, "registers.txt": compiled().log}
+    )
+    return cache.fetch(inputs, f".{arch}.cubin", cubin, directory)

@@ -1,5 +1,7 @@
 """Transports allocate the heap and say how each peer is reached."""
 
+import logging
+
 import torch
 
 from .._devices import platform_of
@@ -37,5 +39,8 @@ def choose(name: str, group: Group, device: torch.device, sites: list[Site]) -> 
             return transport
         ranks = [rank for rank, obstacle in enumerate(obstacles) if obstacle == first]
         where = "" if len(ranks) == group.size else f" (on {name_ranks(ranks)})"
+        logging.getLogger("ll_ep").debug(
+            "transport %s is unsuitable%s: %s", kind.name, where, first
+        )
         reasons.append(f"\n  {kind.name}{where}: {first}")
     raise Error(f"transport={name!r} cannot connect these ranks:{''.join(reasons)}")

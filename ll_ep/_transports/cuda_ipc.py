@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from .._abi.shape import ceil_div
-from .._errors import Error
+from .._errors import heap_does_not_fit
 from . import descriptors, gpus
 from .base import Heap
 
@@ -38,10 +38,7 @@ class CudaIpc(gpus.Ipc):
         def create() -> int:
             status, handle = driver.cuMemCreate(size, properties, 0)
             if status:
-                raise Error(
-                    f"cannot allocate a heap of {size / 1e6:.0f} MB on {self.device} "
-                    f"({status.name}); free some memory or lower max_tokens"
-                )
+                raise heap_does_not_fit(size, self.device, status.name)
             descriptor = int(
                 checked(driver.cuMemExportToShareableHandle(hold(handle), shareable, 0))
             )

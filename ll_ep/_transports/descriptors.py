@@ -4,6 +4,8 @@ Memory shared this way has no name: nobody else can open it, it outlives a rank 
 peers have it mapped, and it vanishes with the last of them.
 """
 
+import contextlib
+import functools
 import os
 import secrets
 import socket
@@ -14,30 +16,39 @@ from .._errors import Error
 from .._groups import Group
 
 _PATIENCE_SECONDS = 30
+_MOST_IN_FLIGHT = 256  # over all ranks: the kernel counts them against `ulimit -n`
 _RANK = struct.Struct("i")
 _CREDENTIALS = struct.Struct("iII")
 
 
 def exchange(group: Group, descriptor: int, use: Callable[[int, int], None]) -> None:
     """Collective: calls `use(rank, descriptor)` with the descriptor of each rank."""
-    with _new_socket() as listener:
-        # The abstract namespace leaves no file behind.
-        name = f"\0ll_ep-{secrets.token_hex(16)}"
+    # The abstract namespace leaves no file behind.
+    name = f"\0ll_ep-{secrets.token_hex(16)}"
 
-        def listen() -> str:
-            listener.bind(name)
-            listener.listen(group.size)
-            return name
+    def listen() -> socket.socket:
+        use(group.rank, descriptor)
+        listener = cleanup.enter_context(_new_socket())
+        listener.bind(name)
+        listener.listen(group.size)
+        return listener
 
-        def trade() -> None:
-            use(group.rank, descriptor)
-            # Alternating keeps few descriptors in flight, which the kernel limits.
-            for shift in range(1, group.size):
-                _send(names[(group.rank + shift) % group.size], group.rank, descriptor)
-                _receive(listener, use)
+    def send_to(shifts: range) -> None:
+        for shift in shifts:
+            _send(names[(group.rank + shift) % group.size], group.rank, descriptor)
 
-        names = group.share(listen)
-        group.attempt(trade)
+    def receive_from(shifts: range) -> None:
+        for _ in shifts:
+            _receive(listener, use)
+
+    with contextlib.ExitStack() as cleanup:
+        listener, names = group.attempt(listen), group.all_gather(name)
+        batch = max(1, _MOST_IN_FLIGHT // group.size)
+        for first in range(1, group.size, batch):
+            # Ranks meet in between, so none waits for a descriptor that a peer failed to send.
+            shifts = range(first, min(first + batch, group.size))
+            group.attempt(functools.partial(send_to, shifts))
+            group.attempt(functools.partial(receive_from, shifts))
 
 
 def _new_socket() -> socket.socket:
@@ -66,7 +77,7 @@ def _receive(listener: socket.socket, use: Callable[[int, int], None]) -> None:
         connection.settimeout(_PATIENCE_SECONDS)
         message, descriptors, _, _ = socket.recv_fds(connection, _RANK.size, 1)
     if not descriptors:
-        raise Error("a peer's memory did not arrive; if no rank has died, raise `ulimit -n`")
+        raise Error("a peer's memory was dropped, with too many open files; raise `ulimit -n`")
     try:
         use(_RANK.unpack(message)[0], descriptors[0])
     finally:

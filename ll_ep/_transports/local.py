@@ -4,14 +4,26 @@ import mmap
 
 import torch
 
+from .._errors import heap_does_not_fit
 from .base import Heap, Transport
+
+
+def map_memory(descriptor: int, nbytes: int, flags: int) -> torch.Tensor:
+    """Host memory that is aligned, and backed only where it is touched."""
+    try:
+        return torch.frombuffer(mmap.mmap(descriptor, nbytes, flags), dtype=torch.uint8)
+    except OSError as error:
+        raise heap_does_not_fit(nbytes, "cpu", error) from error
 
 
 def heaps(count: int, nbytes: int, device: torch.device) -> list[Heap]:
     def allocate() -> torch.Tensor:
-        if device.type == "cpu":  # aligned, and backed only where it is touched
-            return torch.frombuffer(mmap.mmap(-1, nbytes), dtype=torch.uint8)
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        if device.type == "cpu":  # private, so that a forked child gets a copy
+            return map_memory(-1, nbytes, mmap.MAP_PRIVATE)
+        try:
+            return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError as error:
+            raise heap_does_not_fit(nbytes, device, "out of memory") from error
 
     memories = [allocate() for _ in range(count)]
     addresses = [memory.data_ptr() for memory in memories]

@@ -9,6 +9,7 @@ import torch
 
 from . import descriptors
 from .base import Heap, Transport
+from .local import map_memory
 
 _CLOSE_ON_EXEC = 1
 
@@ -38,7 +39,7 @@ class Shm(Transport):
             return descriptor
 
         def map_(rank: int, descriptor: int) -> None:
-            memories[rank] = torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
+            memories[rank] = map_memory(descriptor, nbytes, mmap.MAP_SHARED)
 
         with contextlib.ExitStack() as cleanup:
             descriptors.exchange(self.group, self.group.attempt(create), map_)

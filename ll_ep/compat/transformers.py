@@ -1,5 +1,6 @@
 """Expert parallelism for the MoE models of Hugging Face transformers 5.17 and later."""
 
+import contextlib
 import copy
 from types import TracebackType
 from typing import Any, Self
@@ -53,10 +54,15 @@ class Shards:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is not None:
-            return self.buffer.__exit__(kind, error, traceback)
-        with self.buffer:
-            self.finish()
+        if error is None:
+            with self.buffer:
+                return self.finish()
+        try:
+            if isinstance(error, Exception):  # the other ranks still need this one's experts
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    self.finish()
+        finally:
+            self.buffer.__exit__(kind, error, traceback)
 
 
 def shard(

@@ -10,36 +10,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._buffer import Buffer
 from .._errors import Error
+from .._results import Received
+from .._tensors import unwrapped
+from ._trips import Trips
 
 
-def _chunk_gradients(
-    buffer: Buffer, experts: nn.Module, parameters: Sequence[Tensor], *chunk: Tensor
+def _through_experts(
+    experts: nn.Module, parameters: Sequence[Tensor], recv: Received, back: Any
 ) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
-    x, ids, weights, grad_out = chunk
-    # A token that names an expert several times has one row there.
-    same = ids[:, :, None] == ids[:, None, :]
-    merged, first = torch.where(same, weights[:, None], 0).sum(2), ~same.tril(-1).any(2)
-
-    recv = buffer.dispatch(x, ids, layout="packed")
-    back: Any = buffer.dispatch(grad_out, ids, merged, layout="packed")
+    """The experts' outputs, and the gradients of their rows and of their parameters."""
     unused = back.expert_ids[:, None] < 0
-    grad_y = (back.x * back.row_weights[:, None]).to(x.dtype).masked_fill_(unused, 0)
+    grad_y = (back.x * back.row_weights[:, None]).to(back.x.dtype).masked_fill_(unused, 0)
     with torch.enable_grad():
         rows = recv.x.masked_fill_(unused, 0).requires_grad_()
         y = experts((rows, None), recv, None)
     grads: Sequence[Tensor | None] = [None] * (1 + len(parameters))
     if y.requires_grad:  # it does not if no row came
         grads = torch.autograd.grad(y, [rows, *parameters], grad_y, allow_unused=True)
-
     grad_rows = torch.zeros_like(rows) if grads[0] is None else grads[0].contiguous()
-    grad_x = buffer.combine(grad_rows, recv, first.float())
+    return y.detach(), grad_rows, grads[1:]
+
+
+def _chunk_gradients(
+    trips: Trips, experts: nn.Module, parameters: Sequence[Tensor], *chunk: Tensor
+) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
+    x, ids, weights, grad_out = chunk
+    # A token that names an expert several times has one row there.
+    same = ids[:, :, None] == ids[:, None, :]
+    merged, first = torch.where(same, weights[:, None], 0).sum(2), ~same.tril(-1).any(2)
+
+    recv = trips.dispatch(x, ids, layout="packed").result
+    back = trips.dispatch(grad_out, ids, merged, layout="packed").result
+    computed = trips.attempt(lambda: _through_experts(experts, parameters, recv, back))
+    # After a failure the combines still go out, and tell the peers of it.
+    y, grad_rows, grads = computed or (None, None, [None] * len(parameters))
+    grad_x = trips.combine(recv, lambda: grad_rows, first.float()).result
     grad_weights = torch.zeros_like(weights)
     for k, choice in enumerate(torch.eye(ids.shape[1], device=x.device)):
-        answers = buffer.combine(y.detach(), recv, choice.expand_as(weights).contiguous())
-        grad_weights[:, k] = (answers.float() * grad_out).sum(1)
-    return grad_x, grad_weights, grads[1:]
+        outputs = trips.combine(recv, lambda: y, choice.expand_as(weights).contiguous()).result
+        grad_weights[:, k] = (outputs.float() * grad_out).sum(1)
+    return grad_x, grad_weights, grads
 
 
 class Routed(torch.autograd.Function):
@@ -56,16 +67,18 @@ class Routed(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        layer, inputs = ctx.layer, (*ctx.saved_tensors[:3], grad_out.contiguous())
+        grad_out = unwrapped("the gradient", grad_out).contiguous()
+        layer, inputs = ctx.layer, (*ctx.saved_tensors[:3], grad_out)
         if layer.quant is not None:
             raise Error(f"quant={layer.quant!r} has no gradient; train with quant=None")
-        size, totals = layer._chunk_size, [torch.zeros_like(p) for p in ctx.parameters]
+        size, totals = layer.buffer.max_tokens, [torch.zeros_like(p) for p in ctx.parameters]
         by_chunk = []
-        for first in range(0, ctx.chunks * size, size):
-            chunk = [tensor[first : first + size] for tensor in inputs]
-            *own, grads = _chunk_gradients(layer.buffer, layer.experts, ctx.parameters, *chunk)
-            by_chunk.append(own)
-            for total, grad in zip(totals, grads, strict=True):
-                total += 0 if grad is None else grad
+        with Trips(layer.buffer._open()) as trips:
+            for first in range(0, ctx.chunks * size, size):
+                chunk = [tensor[first : first + size] for tensor in inputs]
+                *own, grads = _chunk_gradients(trips, layer.experts, ctx.parameters, *chunk)
+                by_chunk.append(own)
+                for total, grad in zip(totals, grads, strict=True):
+                    total += 0 if grad is None else grad
         grad_x, grad_weights = map(torch.cat, zip(*by_chunk, strict=True))
         return None, None, grad_x, None, grad_weights, *totals

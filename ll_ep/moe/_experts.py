@@ -73,6 +73,6 @@ class Experts(nn.Module):
                 )
 
     def forward(self, x: Input, rows: Rows, out: torch.Tensor | None = None) -> torch.Tensor:
-        """The answers to `x`, unweighted. The arguments are those of the GEMMs."""
+        """The outputs for `x`, unweighted. The arguments are those of the GEMMs."""
         inner = self._first(x, self.up.weights(), rows, activation=self.activation)
         return down_gemm(inner, self.down.weights(), rows, out=out)

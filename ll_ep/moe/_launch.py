@@ -9,9 +9,10 @@ import triton.language as tl
 
 from .._abi.shape import ceil_div
 from .._devices import platform_of
+from .._tensors import unwrapped, with_memory
 from ._kernel import gemm_on_runs, gemm_on_sorted
 from ._product import Product
-from ._rows import SortedRows
+from ._rows import Runs, SortedRows
 from ._weights import BLOCK, IntegerWeights, Weights
 
 _ROWS = 64  # of a tile
@@ -73,9 +74,15 @@ def _constants(*values: Any) -> Constants:
     return Constants(*map(tl.constexpr, values))
 
 
+def _addressable(tensor: torch.Tensor) -> torch.Tensor:
+    name = "an operand of the GEMM"
+    return with_memory(name, tensor if type(tensor) is torch.Tensor else unwrapped(name, tensor))
+
+
 def _strided(tensor: torch.Tensor | None) -> Any:
     if tensor is None:
         return None
+    tensor = _addressable(tensor)
     expert, row, column = (0, *tensor.stride())[-3:]
     return Strided(tensor, expert, row, column if tensor.shape[-1] > 1 else 0)
 
@@ -110,8 +117,9 @@ def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
     """Also their `bits` and `group`."""
     bias = _by_row(w.bias)
     if isinstance(w, IntegerWeights):
-        expert, stride, row, column = w.values.stride()
-        items, pairs = Strided(w.values, expert, row, column), w.scales.view(torch.int32)[..., 0]
+        values = _addressable(w.values)
+        expert, stride, row, column = values.stride()
+        items, pairs = Strided(values, expert, row, column), w.scales.view(torch.int32)[..., 0]
         return Matrices(items, stride, _strided(pairs.mT), bias), w.bits, w.group
     by_block = w.scales is not None and w.scales.ndim == 3
     items, scales = _strided(w.values), (_strided if by_block else _by_row)(w.scales)
@@ -128,9 +136,12 @@ def multiply(p: Product) -> None:
     groups: Any
     kernel, groups, rows = gemm_on_runs, p.rows, _ROWS
     if isinstance(sort := p.rows, SortedRows):
-        ids, block = sort.sorted_token_ids, sort.block_size
+        ids, block = _addressable(sort.sorted_token_ids), sort.block_size
         kernel, rows, room = gemm_on_sorted, math.gcd(block, _ROWS), len(ids) - len(ids) % block
-        groups = Order(ids, sort.expert_ids, sort.num_tokens_post_pad, room, block, p.fan_out)
+        owners, used = map(_addressable, (sort.expert_ids, sort.num_tokens_post_pad))
+        groups = Order(ids, owners, used, room, block, p.fan_out)
+    else:
+        groups = Runs(_addressable(sort.counts), sort.ends)
     problem = (experts, width, depth, p.x.ndim == 2, p.gated, p.activation)
     numbers = (_TYPES[p.out.dtype], bits, group, platform_of(p.x.device) == "cuda")
     constants = _constants(*problem, *numbers, rows, outputs, step, stages)

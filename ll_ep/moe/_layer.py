@@ -1,18 +1,23 @@
 """Dispatch, experts and combine as one module."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._abi.shape import ceil_div, whole_number
 from .._buffer import Buffer
+from .._core.order import Call
 from .._errors import Error
 from .._results import Received
+from .._tensors import unwrapped, with_memory
 from . import _notes
 from ._backward import Routed
 from ._experts import Experts
+from ._trips import Trips
 from ._weights import FLOATS, check_strided
 
 _QUANTS = (None, "fp8", "fp8_pow2")
@@ -47,8 +52,7 @@ class MoE(nn.Module):
             raise ValueError(f"quant={quant!r} is not for a layer; pass one of {list(_QUANTS)}")
         self.buffer, self.experts, self.shared = buffer, experts, shared
         self.quant, self.overlap, self._number = quant, overlap, 0
-        self._chunk_size = buffer._kernels.shape.max_tokens
-        rooms = buffer._kernels.layout.in_place
+        rooms = buffer._exchange.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place = self._layout in rooms
 
@@ -67,84 +71,113 @@ class MoE(nn.Module):
                 None means as many as this rank needs.
         """
         batch = self._checked(x, topk_idx, topk_weights)
-        needed = max(1, ceil_div(len(x), self._chunk_size))
+        needed = max(1, ceil_div(len(x), self.buffer.max_tokens))
         if chunks is not None:
             needed = whole_number("chunks", chunks, needed, 2**31)
-        deaf = chunks is not None or self.buffer._comm.capturing()
+        is_fixed = chunks is not None or self.buffer._comm.capturing()
 
         if torch.is_grad_enabled():
             inputs = (*batch, *(p for p in self.experts.parameters() if p.requires_grad))
-            out = Routed.apply(self, lambda: self._route(batch, needed, deaf), *inputs)
-            return out if self.shared is None else out + self.shared(x)
+            out = Routed.apply(self, lambda: self._route(batch, needed, is_fixed), *inputs)
+            return out if self.shared is None else out + self.shared(batch[0])
         shared: list[Tensor] = []
-        beside = None if (module := self.shared) is None else lambda: shared.append(module(x))
-        out, _ = self._route(batch, needed, deaf, beside)
+        beside = (
+            None if (module := self.shared) is None else lambda: shared.append(module(batch[0]))
+        )
+        out, _ = self._route(batch, needed, is_fixed, beside)
         return out.add_(*shared) if shared else out
 
     def _checked(self, x: Tensor, ids: Tensor, weights: Tensor) -> Sequence[Tensor]:
         """All chunks at once, so that none is sent before a later one is refused."""
-        end = self.buffer._open()
-        check_strided("x", x, (-1, end.shape.hidden), (end.shape.dtype,), end, "[tokens, hidden]")
-        size, meaning = (len(x), end.shape.top_k), "[tokens, top_k]"
-        check_strided("topk_idx", ids, size, (torch.int64, torch.int32), end, meaning)
-        check_strided("topk_weights", weights, size, FLOATS[::-1], end, meaning)
+        buffer = self.buffer
+        buffer._open()
+
+        def checked(name: str, given: Any, *form: Any) -> Tensor:
+            tensor = unwrapped(name, given, differentiable=True)
+            check_strided(name, tensor, *form)
+            return with_memory(name, tensor).contiguous()
+
+        x = checked("x", x, (-1, buffer.hidden), (buffer.dtype,), buffer, "[tokens, hidden]")
+        size, meaning = (len(x), buffer.top_k), "[tokens, top_k]"
+        ids = checked("topk_idx", ids, size, (torch.int64, torch.int32), buffer, meaning)
+        weights = checked("topk_weights", weights, size, FLOATS[::-1], buffer, meaning)
         if isinstance(self.experts, Experts):
-            self.experts._require_fit(end.experts, x)
-        return x.contiguous(), ids.contiguous(), weights.float().contiguous()
+            self.experts._require_fit(buffer.local_experts, x)
+        return x, ids, weights.float()
 
     def _route(
         self,
         batch: Sequence[Tensor],
         needed: int,
-        deaf: bool,
+        is_fixed: bool,  # the number of chunks, so that the ranks need not agree on it
         beside: Callable[[], None] | None = None,
     ) -> tuple[Tensor, int]:
         """The routed sum, and the number of chunks that it took."""
-        out, size = torch.empty_like(batch[0]), self._chunk_size
-        for done in itertools.count(1):
-            chunk = [tensor[(done - 1) * size : done * size] for tensor in (*batch, out)]
-            note = _notes.Note(self._number, done < needed, deaf)
-            recv = self._round_trip(chunk, note, beside if done == 1 else None)
-            agreed = note if deaf else _notes.read(self.buffer, recv)
-            if not (agreed and agreed.more):
-                break
+        out, size = torch.empty_like(batch[0]), self.buffer.max_tokens
+        with Trips(self.buffer._open()) as trips:
+            for done in itertools.count(1):
+                first = (done - 1) * size
+                chunk = [tensor[first : first + size] for tensor in (*batch, out)]
+                note = _notes.Note(self._number, done < needed, is_fixed)
+                recv = self._round_trip(trips, chunk, first, note, beside if done == 1 else None)
+                notes = {} if is_fixed else _notes.read(recv)
+                trips.raise_timeout()
+                if not (note.more if is_fixed else _notes.more_follow(notes)):
+                    break
         return out, done
 
     def _round_trip(
-        self, chunk: Sequence[Tensor], note: _notes.Note, beside: Callable[[], None] | None
+        self,
+        trips: Trips,
+        chunk: Sequence[Tensor],
+        first_token: int,
+        note: _notes.Note,
+        beside: Callable[[], None] | None,
     ) -> Received:
         """Every send goes ahead of the work that does not depend on it."""
         halves = (tensor.tensor_split(2 if self.overlap else 1) for tensor in chunk)
-        parts = list(zip(*halves, strict=True))
-        note.attach(self.buffer)
-        options = {"quant": self.quant, "layout": self._layout}
-        sent = [self.buffer.dispatch(*part[:3], **options, async_op=True) for part in parts]
+        parts, sent = list(zip(*halves, strict=True)), []
+        for number, part in enumerate(parts, start=1 if self.overlap else 0):
+            fields = {"note": note.word(), "micro_batch": number, "first_token": first_token}
+            sent.append(self._dispatch(trips, *part[:3], deferred=True, **fields))
+            first_token += len(part[0])
         if beside:
-            beside()
+            trips.attempt(beside)
         returning = []
-        for pending, part in zip(sent, parts, strict=True):
-            y = self._answers(recv := pending.wait())
-            returning.append(self.buffer.combine(y, recv, out=part[3], async_op=True))
-        for answers in returning:
-            answers.wait()
-        return sent[0].wait()
+        for call, part in zip(sent, parts, strict=True):
+            recv = trips.exchange.wait(call)
+            outputs = functools.partial(self._expert_outputs, recv)
+            returning.append(trips.combine(recv, outputs, out=part[3], deferred=True))
+        for combine in returning:
+            trips.exchange.wait(combine)
+        return sent[0].result
 
-    def _answers(self, recv: Received) -> Tensor:
+    def _dispatch(self, trips: Trips, *choices: Tensor, **options: Any) -> Call[Received]:
+        return trips.dispatch(*choices, quant=self.quant, layout=self._layout, **options)
+
+    def _expert_outputs(self, recv: Received) -> Tensor:
         out = self.buffer.combine_input(recv) if self._in_place else None
         return self.experts((recv.x, recv.scales), recv, out)
 
 
+def _outputs_in_layer(
+    layers: Sequence[MoE], notes: dict[int, _notes.Note], recv: Received
+) -> Tensor:
+    if (number := _notes.layer_in(notes)) >= len(layers):
+        raise Error(f"another rank is in layer {number}; shard the same model on all ranks")
+    return layers[number]._expert_outputs(recv)
+
+
 @torch.no_grad()
 def serve(layers: Sequence[MoE]) -> None:
-    """Answers the other ranks, in whichever layer they are, until none of them is in any.
+    """Runs the other ranks' tokens, in whichever layer they are, until none of them is in any.
 
     The layers share a buffer and their options, do not overlap, and are numbered by their place.
     """
-    buffer, quant, layout = layers[0].buffer, layers[0].quant, layers[0]._layout
-    shape, device = buffer._open().shape, buffer.device
-    x = torch.empty((0, shape.hidden), dtype=shape.dtype, device=device)
-    ids = torch.empty((0, shape.top_k), dtype=torch.int64, device=device)
-    while note := _notes.read(buffer, recv := buffer.dispatch(x, ids, quant=quant, layout=layout)):
-        if note.layer >= len(layers):
-            raise Error(f"another rank is in layer {note.layer}; shard the same model on all ranks")
-        buffer.combine(layers[note.layer]._answers(recv), recv)
+    buffer = layers[0].buffer
+    x = torch.empty((0, buffer.hidden), dtype=buffer.dtype, device=buffer.device)
+    ids = torch.empty((0, buffer.top_k), dtype=torch.int64, device=buffer.device)
+    with Trips(buffer._open()) as trips:
+        while notes := _notes.read(recv := layers[0]._dispatch(trips, x, ids).result):
+            trips.combine(recv, functools.partial(_outputs_in_layer, layers, notes, recv))
+            trips.raise_timeout()

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._abi.shape import whole_number
-from .._arguments import check_tensor
 from .._results import Received
+from .._tensors import check_tensor
 
 _INT32 = (torch.int32,)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._abi.shape import DTYPES, ceil_div, round_up
-from .._arguments import check_tensor
+from .._tensors import check_tensor
 
 BLOCK = 128  # channels that share an FP8 scale
 _STEP = 64  # channels of integers that the kernel takes at a time

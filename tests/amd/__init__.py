@@ -50,7 +50,7 @@ def _hip_library():
 
 def _emulation(program, wave):
     """What stands for a code object: a file with the path of a library for this processor."""
-    config = program.config("emulated", "gpu")
+    config = program.config("hip").replace("platform/hip.h", "platform/emulated.h")
 
     def compile_():
         with tempfile.TemporaryDirectory() as folder:

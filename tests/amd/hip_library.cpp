@@ -56,7 +56,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
                                  unsigned threads, unsigned thread_y, unsigned thread_z,
                                  unsigned shared, hipStream_t, void** parameters, void** extra) {
   if (y * z * thread_y * thread_z != 1 || shared || extra) return hipErrorInvalidValue;
-  ((void (*)(int, int, void*))function)(blocks, threads, parameters[0]);
+  ((void (*)(int, int, void**))function)(blocks, threads, parameters);
   return DONE;
 }
 hipError_t hipModuleUnload(hipModule_t) { return DONE; }

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import trials
 from wheels import StandIn
 
-from ll_ep._cli.workload import Tokens
+from ll_ep._testing.tokens import Tokens
 
 PACKAGE, VERSION = "sglang", "1.0.1"
 REAL = [

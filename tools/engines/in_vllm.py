@@ -14,7 +14,7 @@ import torch.distributed as dist
 import trials
 from wheels import StandIn
 
-from ll_ep._cli.workload import Tokens
+from ll_ep._testing.tokens import Tokens
 
 PACKAGE, VERSION = "vllm", "0.35.0"
 _MOE = "model_executor.layers.fused_moe"

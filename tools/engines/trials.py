@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from ll_ep import reference
 from ll_ep._abi.shape import Shape
-from ll_ep._cli.checks import differences, distinct
 from ll_ep._cli.workload import Tokens, random_tokens
+from ll_ep._testing.checks import differences, distinct
 
 LAYERS = 2
 Forward = Callable[[Sequence[Tokens]], Sequence[torch.Tensor]]  # an output for each batch

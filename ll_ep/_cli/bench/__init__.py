@@ -10,8 +10,8 @@ import torch
 
 from ..._abi.shape import LIMITS
 from ..._devices import check_device
+from ..._testing.checks import Recipe
 from .. import job, options
-from ..checks import Recipe
 from ..job import Job
 from ..output import progress_bar
 from ..workload import Workload, preset

@@ -17,10 +17,10 @@ def _encode(x: torch.Tensor, quant: str | None) -> torch.Tensor:
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1)
 
 
-def _weighted_sum(answers: torch.Tensor, order: torch.Tensor, tokens: Tokens) -> torch.Tensor:
-    """`answers[i]` belongs to the choice `order[i]`."""
-    rows = answers[order.argsort()].view(*tokens.topk_idx.shape, answers.shape[1])
-    return (rows * tokens.topk_weights.unsqueeze(2)).sum(1).to(answers.dtype)
+def _weighted_sum(outputs: torch.Tensor, order: torch.Tensor, tokens: Tokens) -> torch.Tensor:
+    """`outputs[i]` belongs to the choice `order[i]`."""
+    rows = outputs[order.argsort()].view(*tokens.topk_idx.shape, outputs.shape[1])
+    return (rows * tokens.topk_weights.unsqueeze(2)).sum(1).to(outputs.dtype)
 
 
 class OneRank:
@@ -30,12 +30,12 @@ class OneRank:
 
     def __init__(self, shape: Shape, tokens: Tokens, quant: str | None) -> None:
         self.shape, self.tokens, self.quant = shape, tokens, quant
-        self.answers = tokens.x.repeat(shape.top_k, 1)
+        self.outputs = tokens.x.repeat(shape.top_k, 1)
 
     def round_trip(self) -> tuple[torch.Tensor, torch.Tensor]:
         order = self.tokens.topk_idx.flatten().argsort(stable=True)
         rows = _encode(self.tokens.x, self.quant)[order // self.shape.top_k]
-        return rows, _weighted_sum(self.answers, order, self.tokens)
+        return rows, _weighted_sum(self.outputs, order, self.tokens)
 
 
 class AllToAll:
@@ -55,7 +55,7 @@ class AllToAll:
         runs = map(shape.experts_of, range(shape.world_size))
         places = [rank * self.local + i for rank, run in enumerate(runs) for i in range(len(run))]
         self.ids = tokens.topk_idx.new_tensor(places)[tokens.topk_idx.flatten().clamp(min=0)]
-        self.answers: torch.Tensor | None = None
+        self.outputs: torch.Tensor | None = None
 
     def dispatch(self) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's rows as bytes, and how many each expert has."""
@@ -67,12 +67,12 @@ class AllToAll:
         rows = fastmoe.global_scatter(rows, *self.counts, int(self.counts[1].sum()), **self.place)
         return rows, arriving.view(-1, self.local).sum(0, dtype=torch.int32)
 
-    def combine(self, answers: torch.Tensor) -> torch.Tensor:
-        answers = fastmoe.global_gather(answers, *self.counts, len(self.ids), **self.place)
-        return _weighted_sum(answers, self.order, self.tokens)
+    def combine(self, outputs: torch.Tensor) -> torch.Tensor:
+        outputs = fastmoe.global_gather(outputs, *self.counts, len(self.ids), **self.place)
+        return _weighted_sum(outputs, self.order, self.tokens)
 
     def round_trip(self) -> torch.Tensor:
         rows, _ = self.dispatch()
-        if self.answers is None:
-            self.answers = self.tokens.x.new_empty((len(rows), self.shape.hidden)).normal_()
-        return self.combine(self.answers)
+        if self.outputs is None:
+            self.outputs = self.tokens.x.new_empty((len(rows), self.shape.hidden)).normal_()
+        return self.combine(self.outputs)

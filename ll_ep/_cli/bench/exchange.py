@@ -11,8 +11,9 @@ import torch.distributed as dist
 from ..._abi.shape import Shape
 from ..._buffer import Buffer
 from ..._errors import Error
+from ..._testing import checks
+from ..._testing.delay import delay
 from ...compat import deep_ep
-from .. import checks
 from ..job import Job
 from ..setting import setting_of
 from ..workload import Tokens
@@ -109,7 +110,7 @@ class Measurement:
     def _floor(self, buffer: Buffer, moved: int) -> float:
         """The time to copy as many bytes, or to launch four empty kernels if that is longer."""
         zero = torch.zeros(1, dtype=torch.int32, device=buffer.device)
-        launches = [lambda: buffer._kernels.delay(zero)] * 4
+        launches = [lambda: delay(buffer, zero)] * 4
         sharing = self.shape.world_size if self.streams else 1
         copying = sharing * moved * microseconds_per_byte(buffer.device)
         return round(max(copying, min(self._clock().total(launches))), 2)

@@ -32,7 +32,7 @@ def _chained(*calls: Any) -> list[Step]:
 def _own_steps(layer: moe.MoE, tokens: Tokens) -> list[Step]:
     return _chained(
         lambda: [layer.buffer.dispatch(*tokens, quant=layer.quant, layout="packed")],
-        lambda recv: [layer._answers(recv), recv],
+        lambda recv: [layer._expert_outputs(recv), recv],
         layer.buffer.combine,
     )
 
@@ -40,7 +40,7 @@ def _own_steps(layer: moe.MoE, tokens: Tokens) -> list[Step]:
 def _baseline_steps(exchange: AllToAll, experts: moe.Experts, count: int) -> list[Step]:
     hidden, dtype = exchange.shape.hidden, exchange.shape.dtype
 
-    def answers(rows: torch.Tensor, counts: torch.Tensor) -> list[torch.Tensor]:
+    def outputs(rows: torch.Tensor, counts: torch.Tensor) -> list[torch.Tensor]:
         if not exchange.quant:
             return [experts(rows.view(dtype), counts[:count])]
         data, scales = (part.contiguous() for part in rows.tensor_split([hidden], 1))
@@ -48,7 +48,7 @@ def _baseline_steps(exchange: AllToAll, experts: moe.Experts, count: int) -> lis
             experts((data.view(fp8_of(rows.device)), scales.view(torch.float32)), counts[:count])
         ]
 
-    return _chained(exchange.dispatch, answers, exchange.combine)
+    return _chained(exchange.dispatch, outputs, exchange.combine)
 
 
 def _require_same(job: Job, out: torch.Tensor, steps: Sequence[Step], tokens: Tokens) -> None:

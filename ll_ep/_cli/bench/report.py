@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..checks import Recipe
+from ..._testing.checks import Recipe
 from ..setting import describe
 
 FORMAT = 1  # of the JSON report

@@ -7,7 +7,7 @@ import torch
 from ..._abi.formats import FORMATS
 from ..._abi.layout import HeapLayout
 from ..._abi.shape import Shape
-from ..checks import Recipe
+from ..._testing.checks import Recipe
 
 
 class Traffic:
@@ -22,7 +22,7 @@ class Traffic:
             chosen.scatter_(1, ids.long().clamp(min=-1) + 1, True)
             rows = torch.stack([run.sum(1) for run in chosen[:, 1:].split(runs, 1)], 1)
             self.tokens[rank], self.entries[rank] = (rows > 0).sum(0), rows.sum(0)
-        self.answers = self.tokens if recipe.sums_locally else self.entries
+        self.outputs = self.tokens if recipe.sums_locally else self.entries
         self.pulled = recipe.combine_input and not recipe.combine_quant
         self.pulled &= recipe.layout == "rank" or recipe.reduce == "exact"
 
@@ -35,7 +35,7 @@ class Traffic:
         entries = self.layout.manifest["entries"]
         dispatch = self.tokens * (self._row_bytes(self.recipe.quant) + 8 * self.shape.top_k)
         dispatch += entries.offset + entries.item_bytes * self.entries
-        combine = self.answers * self._row_bytes(self.recipe.combine_quant)
+        combine = self.outputs * self._row_bytes(self.recipe.combine_quant)
         return {
             kind: int((table.sum() - table.trace()) / self.shape.world_size)
             for kind, table in (("dispatch", dispatch), ("combine", combine))
@@ -45,13 +45,13 @@ class Traffic:
         """The least that the kernels read and write."""
         recipe, plain = self.recipe, self.shape.row_bytes
         sent, returned = self._row_bytes(recipe.quant), self._row_bytes(recipe.combine_quant)
-        tokens, entries, answers = (
+        tokens, entries, outputs = (
             float(table.sum()) / self.shape.world_size
-            for table in (self.tokens, self.entries, self.answers)
+            for table in (self.tokens, self.entries, self.outputs)
         )
         rows = tokens if recipe.layout == "rank" else entries
         moved = self.count * (sent if recipe.prequantized else plain) + tokens * sent
         if not (recipe.layout == "rank" and recipe.combine_input):
             moved += (tokens + rows) * sent
-        moved += rows * plain + (0 if self.pulled else 2 * answers * returned) + self.count * plain
+        moved += rows * plain + (0 if self.pulled else 2 * outputs * returned) + self.count * plain
         return int(moved)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..._buffer import Buffer
-from .. import checks
-from ..checks import Recipe
+from ..._testing import checks
+from ..._testing.checks import Recipe
 from ..workload import Tokens
 from .timing import Step
 
@@ -41,7 +41,7 @@ class RoundTrip:
         self.send_dispatch()
         self.receive_dispatch()
         self.y = self._on_each(
-            lambda i: checks.Arrivals(buffers[i], self.received[i]).answers(checks.identity, recipe)
+            lambda i: checks.Arrivals(buffers[i], self.received[i]).outputs(checks.identity, recipe)
         )
         self.first_received = self.received
         self.send_combine()

@@ -1,28 +1,32 @@
 """DeepEP's `Buffer`."""
 
+import functools
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 
 from ... import _groups
-from ..._abi.layout import COMBINE, DISPATCH
 from ..._abi.shape import Shape, whole_number
-from ..._arguments import check_tensor
 from ..._core.comm import Comm
 from ..._core.connect import connect, connect_in_process
-from ..._core.kernels import Kernels
+from ..._core.exchange import Exchange
+from ..._core.order import Call
+from ..._core.owner import CommOwner
+from ..._core.requests import Schedule
 from ..._errors import Error
+from ..._tensors import for_kernel
 from . import _sizes
-from ._calls import Calls, call_of, format_for
 from ._events import EventHandle, EventOverlap
 from ._high_throughput import HighThroughput, refuse
-from ._timeline import Hook, Timeline
+from ._statistics import observer_for
+from ._translation import Translation, format_for, handle_in
+
+Hook = Callable[[], None]
 
 
-class Buffer(HighThroughput):
+class Buffer(HighThroughput, CommOwner):
     """A heap of `num_rdma_bytes` for any shapes that fit. Making one is collective.
 
     The arguments are DeepEP's. `device`, `transport` and `timeout` are those of `ll_ep.Buffer`.
@@ -76,10 +80,10 @@ class Buffer(HighThroughput):
         return buffers
 
     def _adopt(self, comm: Comm, settings: _sizes.HeapSettings, ranks: _groups.Group) -> None:
-        self._comm, self._settings, self._ranks = comm, settings, ranks
-        self._finalizer = weakref.finalize(self, comm.abandon)
-        self._timeline = Timeline(comm, settings.nbytes)
-        self._shapes: dict[tuple[Any, ...], Calls] = {}
+        self._own(comm)
+        self._settings, self._ranks = settings, ranks
+        self._by_shape: dict[tuple[Any, ...], Translation] = {}
+        self._by_key: dict[str, Translation] = {}
         self.rank, self.group_size = comm.rank, settings.world_size
         self.num_rdma_bytes, self.enable_shrink = settings.nbytes, settings.masking
         self.low_latency_mode = True
@@ -102,34 +106,53 @@ class Buffer(HighThroughput):
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """The stream of `async_finish`. The CPU has none."""
-        return self._timeline.side_stream
+        return self._side_stream
+
+    @functools.cached_property
+    def _side_stream(self) -> torch.cuda.Stream | None:
+        device = self._comm.device
+        return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def destroy(self) -> None:
-        if self._finalizer.detach():
-            self._comm.close(math.inf)
+        self._close(math.inf)
 
-    def _calls_for(self, x: Any, topk_idx: Any, max_tokens: int, num_experts: int) -> Calls:
+    def _for_shape(self, x: Any, topk_idx: Any, max_tokens: int, num_experts: int) -> Translation:
         for name, tensor in (("x", x), ("topk_idx", topk_idx)):
             if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2:
                 found = getattr(tensor, "shape", type(tensor).__name__)
                 raise TypeError(f"{name} is {found}; pass a tensor with a row for each token")
         key = (num_experts, x.shape[1], topk_idx.shape[1], max_tokens, x.dtype)
-        if (calls := self._shapes.get(key)) is None:
-            comm = self._comm
-            comm.require_open()
-            layout = self._settings.layout(Shape(self.group_size, *key), comm.has_put_peers)
-            if (
-                comm.has_put_peers and comm.capturing()
-            ):  # the library synchronises as it takes kernels on
-                raise Error("over puts, dispatch each shape once before capturing it in a graph")
-            calls = self._shapes[key] = Calls(Kernels(comm, layout))
-        return calls
+        if (translation := self._by_shape.get(key)) is None:
+            layout = self._settings.layout(Shape(self.group_size, *key), self._comm.has_put_peers)
+            translation = self._by_shape[key] = Translation(Exchange.on_shared(self._comm, layout))
+            self._by_key[translation.exchange.key] = translation
+        return translation
 
-    def _owner_of(self, handle: Any) -> Calls:
-        owner = call_of(handle).owner
-        if not isinstance(owner, Calls) or owner.end.comm is not self._comm:
+    def _for_handle(self, handle: Any) -> Translation:
+        if (translation := self._by_key.get(handle_in(handle).owner)) is None:
             raise ValueError("handle is from another buffer; use it on the one that returned it")
-        return owner
+        return translation
+
+    def _schedule(self, async_finish: bool, return_recv_hook: bool, observer: Any) -> Schedule:
+        if async_finish and return_recv_hook:
+            raise ValueError("async_finish and return_recv_hook are both True; pass one of them")
+        if not async_finish or (side := self._side_stream) is None:
+            return Schedule(deferred=bool(return_recv_hook), observer=observer)
+        side.wait_stream(torch.cuda.current_stream(side.device))
+        return Schedule(stream=side.cuda_stream, observer=observer)
+
+    def _completion(
+        self, exchange: Exchange, call: Call[Any], async_finish: bool, return_recv_hook: bool
+    ) -> tuple[EventOverlap, Hook | None]:
+        def hook() -> None:
+            self._comm.notice_zeroing()
+            if self._comm.order.is_outstanding(call) or not self._comm.access.open:
+                exchange.wait(call, on_its_stream=True)
+
+        if not async_finish:
+            return EventOverlap(), hook if return_recv_hook else None
+        with torch.cuda.stream(self._side_stream):
+            return EventOverlap(EventHandle()), None
 
     def low_latency_dispatch(
         self,
@@ -150,15 +173,21 @@ class Buffer(HighThroughput):
     ) -> tuple[Any, ...]:
         """Returns `(recv_x, recv_count, handle, event, hook)`. A new shape compiles its kernels."""
         format_ = format_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
-        calls = self._calls_for(x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
-        statistics = (cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats)
-        results, halves, tensors = calls.dispatch(x, topk_idx, format_, x_global_scale, *statistics)
-        completion = (async_finish, return_recv_hook)
-        return *results, *self._timeline.run(calls.end, DISPATCH, halves, tensors, *completion)
+        shape = self._for_shape(x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
+        exchange, request = (
+            shape.exchange,
+            shape.dispatch_request(x, topk_idx, format_, x_global_scale),
+        )
+        observer = observer_for(
+            exchange, "dispatch", dispatch_wait_recv_cost_stats, cumulative_local_expert_recv_stats
+        )
+        call = exchange.dispatch(request, self._schedule(async_finish, return_recv_hook, observer))
+        completion = self._completion(exchange, call, async_finish, return_recv_hook)
+        return *shape.dispatch_results(call.result), *completion
 
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
         """The tensor that the next combine with `zero_copy=True` reads in place of its `x`."""
-        return self._owner_of(handle).next_input()
+        return self._for_handle(handle).next_input()
 
     def low_latency_combine(
         self,
@@ -189,12 +218,14 @@ class Buffer(HighThroughput):
                 "overlap=True sends rows while their GEMM still runs, which ll_ep does not offer; "
                 "start SGLang without --enable-single-batch-overlap"
             )
-        calls = self._owner_of(handle)
-        sums, halves, tensors = calls.combine(
-            call_of(handle), x, topk_idx, topk_weights, zero_copy, out, combine_wait_recv_cost_stats
-        )
-        completion = (async_finish, return_recv_hook)
-        return sums, *self._timeline.run(calls.end, COMBINE, halves, tensors, *completion)
+        shape = self._for_handle(handle)
+        exchange, choices = shape.exchange, (topk_idx, topk_weights)
+        request = shape.combine_request(handle_in(handle), x, *choices, zero_copy, out)
+        observer = observer_for(exchange, "combine", combine_wait_recv_cost_stats)
+        call = exchange.combine(request, self._schedule(async_finish, return_recv_hook, observer))
+        if zero_copy:
+            shape.forget_next_input()
+        return call.result, *self._completion(exchange, call, async_finish, return_recv_hook)
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
@@ -205,12 +236,11 @@ class Buffer(HighThroughput):
         while one is masked.
         """
         comm = self._comm
-        comm.require_open()
+        comm.access.require()
         if comm.capturing():
             return
-        self._timeline.receive_all()
-        for calls in list(self._shapes.values())[:1]:
-            calls.end.drain(calls.end.runtime.stream())
+        for shape in list(self._by_key.values())[:1]:  # any one of them reaches all calls
+            shape.exchange.drain()
         comm.synchronize()
         if not (comm.masking and comm.region("lost").any()):
             comm.reset(self._ranks)
@@ -226,7 +256,7 @@ class Buffer(HighThroughput):
         """The heap from byte `offset` on. Zeroing it on all live ranks starts afresh."""
         if not use_rdma_buffer:
             refuse("use_rdma_buffer=False")
-        self._comm.require_open()
+        self._comm.access.require()
         nbytes, width = self.num_rdma_bytes, dtype.itemsize
         room = (nbytes - whole_number("offset", offset, 0, nbytes)) // width
         count = room if size is None else math.prod(size)
@@ -235,30 +265,27 @@ class Buffer(HighThroughput):
                 f"size={size} of {dtype} at offset={offset} is misaligned or beyond "
                 f"num_rdma_bytes={nbytes}; ask for less, at a multiple of {width}"
             )
-        part = self._timeline.raw_memory()[offset : offset + count * width].view(dtype)
+        part = self._comm.exposed_memory()[offset : offset + count * width].view(dtype)
         return part if size is None else part.view(*size)
 
-    def _masks(self, method: str) -> torch.Tensor:
-        self._comm.require_open()
+    def _with_masks(self, method: str) -> Comm:
+        self._comm.access.require()
         if not self.enable_shrink:
             raise Error(f"{method}() needs a buffer that was made with enable_shrink=True")
-        return self._comm.region("lost")
+        self._comm.notice_zeroing()
+        return self._comm
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        masks, masked = self._masks("low_latency_update_mask_buffer"), self._comm.order.masked
+        comm = self._with_masks("low_latency_update_mask_buffer")
         rank = whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)
         if mask and rank == self.rank:
             raise ValueError(f"rank_to_mask={rank} is this buffer's own; mask it on the others")
-        masks[rank].fill_(bool(mask))
-        (masked.add if mask else masked.discard)(rank)
+        comm.set_masked(rank, bool(mask))
 
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
-        masks = self._masks("low_latency_query_mask_buffer")
-        check_tensor(
-            "mask_status", mask_status, masks.shape, (torch.int32,), masks.device, "[num_ranks]"
-        )
-        torch.ne(masks, 0, out=mask_status)
+        lost = self._with_masks("low_latency_query_mask_buffer").region("lost")
+        form = (lost.shape, (torch.int32,), lost.device, "[num_ranks]")
+        torch.ne(lost, 0, out=for_kernel("mask_status", mask_status, *form))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks("low_latency_clean_mask_buffer").zero_()
-        self._comm.order.masked.clear()
+        self._with_masks("low_latency_clean_mask_buffer").unmask_all()

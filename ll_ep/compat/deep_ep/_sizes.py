@@ -11,38 +11,42 @@ from ..._abi.regions import RegionTable
 from ..._abi.shape import LIMITS, Shape, ceil_div, round_up, whole_number
 from ..._settings import CommSettings
 
-_ANSWERS = 11  # units, which is DeepEP's largest top-k
+_OUTPUTS = 11  # units, which is DeepEP's largest top-k
 _NARROW = 2**16  # the hint also covers any top-k up to this many channels over the hidden size
 _MANIFESTS = 64  # in a unit
 _GRAIN = _MANIFESTS * 128
 
 
-def _room(unit: int, local_experts: int = _ANSWERS) -> HeapBudget:
+def _budget(unit: int, local_experts: int = _OUTPUTS) -> HeapBudget:
     return HeapBudget(
-        unit // _MANIFESTS, unit, _ANSWERS * unit, min(_ANSWERS, local_experts) * unit
+        unit // _MANIFESTS, unit, _OUTPUTS * unit, min(_OUTPUTS, local_experts) * unit
     )
 
 
 def _bytes_for(unit: int, world_size: int) -> int:
-    return _room(unit).heap(world_size, has_put_peers=False, masking=False).nbytes
+    """Those of the rows and manifests. The heap's few counters come on top."""
+    whole, counters = (_budget(n).heap(world_size, False, False).nbytes for n in (unit, 0))
+    return whole - counters
 
 
 def bytes_needed(shape: Shape) -> int:
     needs = HeapLayout(shape).needs
-    unit = max(needs.tokens, needs.manifest * _MANIFESTS, ceil_div(needs.answers, _ANSWERS))
+    unit = max(needs.tokens, needs.manifest * _MANIFESTS, ceil_div(needs.outputs, _OUTPUTS))
     return _bytes_for(round_up(unit, _GRAIN), shape.world_size)
 
 
 def size_hint(max_tokens: int, hidden: int, world_size: int, num_experts: int) -> int:
     hidden = whole_number("hidden", hidden, 1, LIMITS["hidden"])
-    top_k = min(max(_ANSWERS, _NARROW // hidden), LIMITS["top_k"])
+    top_k = min(max(_OUTPUTS, _NARROW // hidden), LIMITS["top_k"])
     return bytes_needed(Shape(world_size, num_experts, hidden, top_k, max_tokens))
 
 
 class HeapSettings(CommSettings):
+    orders_all_launches = True  # as DeepEP's own stream does
+
     def __init__(self, world_size: int, nbytes: int, local_experts: int, **comm: Any) -> None:
         super().__init__(world_size, **comm)
-        fixed, least = _bytes_for(0, world_size), _bytes_for(_GRAIN, world_size)
+        least = _bytes_for(_GRAIN, world_size)
         self.nbytes = whole_number("num_rdma_bytes", nbytes, 0, 2**48)
         if nbytes < least:
             raise ValueError(
@@ -50,16 +54,16 @@ class HeapSettings(CommSettings):
                 "pass what Buffer.get_low_latency_rdma_size_hint returns"
             )
         self.local_experts = whole_number("num_qps_per_rank", local_experts, 1, 2**31)
-        self.budget = _room((nbytes - fixed) // (least - fixed) * _GRAIN, local_experts)
+        self.budget = _budget(nbytes // least * _GRAIN, local_experts)
 
     def shared_fields(self) -> dict[str, Any]:
         own = {"num_rdma_bytes": self.nbytes, "num_qps_per_rank": self.local_experts}
         return super().shared_fields() | own
 
     def heap(self, has_put_peers: bool) -> RegionTable:
-        block = self.budget.heap(self.world_size, has_put_peers, self.masking)
-        block.nbytes = max(block.nbytes, self.nbytes)
-        return block
+        table = self.budget.heap(self.world_size, has_put_peers, self.masking)
+        table.nbytes = max(table.nbytes, self.nbytes)
+        return table
 
     def layout(self, shape: Shape, has_put_peers: bool) -> HeapLayout:
         if (needed := bytes_needed(shape)) > self.nbytes:

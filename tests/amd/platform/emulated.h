@@ -9,6 +9,8 @@
 #include <time.h>
 #include <ucontext.h>
 
+#include "config.h"
+
 extern "C" char __start_shared_memory[], __stop_shared_memory[];
 
 namespace emulated {
@@ -18,8 +20,8 @@ struct Meeting {
 };
 
 static int thread, threads, block, blocks, running, idle_turns;
-static void (*kernel)(const void*);
-static const void* parameters;
+static void (*kernel)(void**);
+static void** parameters;
 static jmp_buf scheduler, fibers[1024];
 static Meeting block_meeting, wave_meetings[32], *awaited[1024];
 static int awaited_round[1024], offers[1024];
@@ -136,10 +138,12 @@ static void run_block() {
 #include "platform/hip.h"
 
 #undef KERNEL
-#define KERNEL(name, Params, ...)                                                                 \
+#define KERNEL(name, ...)                                                                         \
   extern "C" __attribute__((visibility("default"))) void ll_ep_##name(int blocks, int threads,    \
-                                                                      const void* parameters) {   \
-    emulated::kernel = [](const void* p) { ll_ep::__VA_ARGS__(*(const ll_ep::Params*)p); };       \
+                                                                      void** parameters) {        \
+    emulated::kernel = [](void** p) {                                                             \
+      ll_ep::__VA_ARGS__(*(ll_ep::Rank*)p[0], *(ll_ep::arguments::name*)p[1]);                    \
+    };                                                                                            \
     emulated::parameters = parameters, emulated::blocks = blocks, emulated::threads = threads;    \
     for (emulated::block = 0; emulated::block < blocks; ++emulated::block) emulated::run_block(); \
   }

@@ -1,0 +1,196 @@
+// Combine, second half: the weighted sum of each token's outputs, in the order of its choices.
+#pragma once
+
+#include "heap.h"
+#include "paths/path.h"
+#include "platform/grid.h"
+#include "routing/combine_mode.h"
+#include "routing/manifest.h"
+#include "routing/placement.h"
+#include "rows/movers.h"
+#include "sync/arrivals.h"
+#include "sync/failures.h"
+#include "sync/handover.h"
+#include "sync/readers.h"
+
+namespace ll_ep {
+
+enum PeerState : u8 {
+  DELIVERED,
+  MASKED,     // its experts contribute nothing
+  MISSING,    // tokens that chose its experts are NaN
+  UNTRUSTED,  // it may have written over anybody's outputs, so all tokens are NaN
+};
+
+// A lost peer can still write the combines that it had credit for. Until those slots come round
+// again, it writes only where its own outputs belong.
+DEVICE PeerState state_of_lost(const Rank& me, int peer, u32 epoch) {
+  if (MASKING) return MASKED;
+  const u64 lost = load_flag(at<u64>(me.heap, heap::LOST, peer));
+  return lost != 0 && epoch - u32(lost) >= SLOTS ? UNTRUSTED : MISSING;
+}
+
+DEVICE PeerState state_of_arrived(u32 tag, u32 own_tag) {
+  if (differing_field(tag, own_tag) != NO_FIELD) return UNTRUSTED;
+  return combine_tag::WITHHELD.in(tag) == NOT_WITHHELD ? DELIVERED : MISSING;
+}
+
+DEVICE u32 own_tag_of(const CombineReceive& args) {
+  return tag_of(args.mode, *at<u32>(args.plan, plan::SERIAL), NOT_WITHHELD);
+}
+
+// Tells the host why a peer whose combine has arrived did not deliver.
+DEVICE void report_undelivered(const Rank& me, const CombineReceive& args, int peer, u32 tag) {
+  const Field field = differing_field(tag, own_tag_of(args));
+  if (field != NO_FIELD) return report(me, status::MISMATCHED, peer, field);
+  const bool was_needed = size_in(*at<u32>(args.plan, plan::SENT_TAGS, peer), BY_TOKEN) > 0;
+  if (was_needed && peer != me.index)
+    report(me, status::WITHHELD, peer, combine_tag::WITHHELD.in(tag));
+}
+
+// Where the outputs from each peer are, in shared memory.
+struct ExpertOutputs {
+  RecvState recv;
+  PeerState states[WORLD];
+
+  // Returns whether all tokens are to be NaN. Includes a barrier.
+  DEVICE bool wait(const Rank& me, const CombineReceive& args) {
+    const u32 own_tag = own_tag_of(args), plan_is_poisoned = *at<u32>(args.plan, plan::POISONED);
+    bool poisoned = false;
+    const auto note = [&](int peer, PeerState state) {
+      states[peer] = state;
+      poisoned |= plan_is_poisoned || state == UNTRUSTED;
+    };
+    wait_for_arrivals(
+        me, COMBINE, recv,
+        [&](int peer, u32, u32 tag) { note(peer, state_of_arrived(tag, own_tag)); },
+        [&](int peer, u32 epoch) { note(peer, state_of_lost(me, peer, epoch)); });
+    return sync_block_or(poisoned);
+  }
+
+  DEVICE void report_faults(const Rank& me, const CombineReceive& args) const {
+    each_watched_peer([&](int peer) {
+      const u32 tag = recv.tags[peer];
+      if (states[peer] != DELIVERED && tag != ABSENT) report_undelivered(me, args, peer, tag);
+    });
+  }
+
+  DEVICE bool is_in_place(const Rank& me, int peer) const {
+    return states[peer] == DELIVERED && input_in(recv.tags[peer]) &&
+           shares_memory(me, peer, recv.peers[peer]);
+  }
+
+  DEVICE const u8* row(const Rank& me, const CombineMode& mode, Address address, int token) const {
+    const int peer = rank_in(address), place = place_in(address);
+    if (!is_in_place(me, peer)) {
+      return combine_inbox(me, me.heap, peer, recv.epoch) + place * stride_of(mode);
+    }
+    const u64 row = mode.by_rank ? me.index * me.max_tokens + token
+                                 : input_row_numbers(me, me.heap, peer, recv.epoch)[place];
+    const u64 input = offset_in(me.regions.inputs, input_in(recv.tags[peer]) - 1);
+    return recv.peers[peer].heap + input + row * ROW_BYTES;
+  }
+};
+
+// The terms of one token's sum.
+struct Terms {
+  WaveArray<Address, TOP_K> addresses;
+  WaveArray<float, TOP_K> weights;
+
+  // Ids that are given again may drop a choice. They cannot name another expert.
+  static DEVICE Address revise(Address address, i64 id, u32 dispatched) {
+    return id < 0 ? UNROUTED : id == dispatched ? address : MISROUTED;
+  }
+
+  DEVICE void load(const Rank& me, const CombineReceive& args, int token) {
+    addresses.each([&](int k, Address& address) {
+      const u32 choice = token * TOP_K + k;
+      const Addresses* both = at(args.plan, me.plan.addresses, choice);
+      const Route* dispatched = at(args.plan, me.plan.choices, choice);
+      const float* weight = args.weights ? args.weights + choice : &dispatched->weight;
+      const bool summed = args.mode.listing == BY_TOKEN;
+      address = *(summed ? &both->by_token : &both->by_entry);
+      weights.mine[k / WAVE] = summed ? 1.0f : *weight;
+      if (args.ids) address = revise(address, args.ids[choice], dispatched->target);
+    });
+  }
+
+  // A rank's sum for a token counts once, at the first choice of that rank.
+  DEVICE void drop_repeats() {
+    const WaveArray<Address, TOP_K> all = addresses;
+    UNROLLED
+    for (int earlier = 0; earlier < TOP_K - 1; ++earlier) {
+      const Address taken = all[earlier];
+      addresses.each([&](int k, Address& address) {
+        if (k > earlier && address == taken && taken >= 0) address = UNROUTED;
+      });
+    }
+  }
+
+  // The row of each term, or null for none. A term that cannot be had gets any row and a NaN
+  // weight, so that the sum cannot pass for right.
+  DEVICE auto locate(const Rank& me, const CombineMode& mode, const ExpertOutputs& outputs,
+                     int token, bool poisoned) {
+    if (mode.listing == BY_TOKEN) drop_repeats();
+    WaveArray<const u8*, TOP_K> rows;
+    addresses.each([&](int k, Address address) {
+      const PeerState state = address >= 0 ? outputs.states[rank_in(address)] : MASKED;
+      if (poisoned || address == MISROUTED || state == MISSING) {
+        rows.mine[k / WAVE] = combine_inbox(me, me.heap, 0, outputs.recv.epoch);
+        weights.mine[k / WAVE] = float_of(MAGNITUDE);
+      } else {
+        rows.mine[k / WAVE] = state == MASKED ? nullptr : outputs.row(me, mode, address, token);
+      }
+    });
+    return rows;
+  }
+};
+
+// A lane has all of a token's outputs in flight at once, if its registers allow.
+constexpr int SUM_BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
+
+// `terms` holds those of the wave's first piece.
+template <Format FORMAT, class Mover>
+DEVICE void sum_outputs(const Rank& me, const CombineReceive& args, const ExpertOutputs& outputs,
+                        Terms& terms, bool poisoned) {
+  for (PieceCursor<Mover::PIECES> cursor; cursor.row < args.tokens;) {
+    const int token = cursor.row, piece = cursor.piece;
+    const auto rows = terms.locate(me, args.mode, outputs, token, poisoned);
+    const auto weights = terms.weights;
+    cursor.advance();
+    if (cursor.row < args.tokens) terms.load(me, args, cursor.row);
+    Mover mover;
+    load_sum<FORMAT, SUM_BATCH>(mover, piece, rows, weights);
+    mover.store(args.out + u64(token) * ROW_BYTES, nullptr, piece);
+  }
+}
+
+// A lane sums WIDTH bytes of a row.
+template <Format FORMAT, int WIDTH>
+DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
+  using Mover = RowCopy<ROW_BYTES, 1, true, WIDTH>;
+  constexpr bool MAY_READ_IN_PLACE = IN_PLACE && FORMAT == PLAIN;
+  SHARED ExpertOutputs outputs;
+  SHARED Leases leases;
+  wait_for_earlier_kernels();
+
+  // These loads are in flight during the wait.
+  Terms terms = {};
+  if (const PieceCursor<Mover::PIECES> first; first.row < args.tokens)
+    terms.load(me, args, first.row);
+  if (MAY_READ_IN_PLACE) leases.take(me);
+  bool poisoned = outputs.wait(me, args);
+  if (!stays_after_wait()) return;
+
+  // If an input was refilled while it was read, a second pass overwrites the sums with NaN.
+  const auto was_read = [&](int peer) { return outputs.is_in_place(me, peer); };
+  ROLLED
+  do {
+    sum_outputs<FORMAT, Mover>(me, args, outputs, terms, poisoned);
+  } while (MAY_READ_IN_PLACE && !poisoned &&
+           (poisoned = leases.were_broken(me, outputs.recv.epoch, was_read)));
+  if (block() == 0) outputs.report_faults(me, args);
+  return_credit(me, COMBINE, outputs.recv);
+}
+
+}  // namespace ll_ep

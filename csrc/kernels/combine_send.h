@@ -1,0 +1,143 @@
+// Combine, first half: each expert output goes to the place that its token's rank chose for it.
+#pragma once
+
+#include "heap.h"
+#include "platform/grid.h"
+#include "routing/combine_mode.h"
+#include "routing/placement.h"
+#include "rows/movers.h"
+#include "sync/credits.h"
+#include "sync/handover.h"
+
+namespace ll_ep {
+
+// A block's view of where the outputs go, in shared memory.
+struct OutputTargets {
+  SendState send;
+  u8* rows[WORLD];          // null if the peer gets no rows
+  u32* row_numbers[WORLD];  // null unless it reads the combine input in place
+
+  // A barrier and stays_after_wait() must follow.
+  DEVICE void open(const Rank& me, const CombineSend& args) {
+    u32 serial = 0, first_places[WATCHED];
+    each_watched_peer([&](int peer) {
+      serial = *at<u32>(args.plan, plan::SERIAL);
+      first_places[peer / MIN_THREADS] = *at<u32>(args.plan, plan::FIRST_PLACES, peer);
+      rows[peer] = nullptr;
+      if (IN_PLACE) row_numbers[peer] = nullptr;
+    });
+    wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch) {
+      const u32 first = first_places[peer / MIN_THREADS];
+      // The peer would otherwise sum whatever an earlier combine has left in its inbox.
+      const Withheld withheld = args.failed       ? EXPERTS_FAILED
+                                : first == ABSENT ? DISPATCH_MISSED
+                                                  : NOT_WITHHELD;
+      if (block() == 0) path.set_tag(COMBINE, epoch, tag_of(args.mode, serial, withheld));
+      if constexpr (IN_PLACE && path.SHARES_MEMORY) {
+        if (args.mode.input) {
+          row_numbers[peer] = input_row_numbers(me, path.heap, me.index, epoch) + first;
+          return;
+        }
+      }
+      rows[peer] = path.outputs_target(epoch, first * stride_of(args.mode));
+    });
+  }
+};
+
+// The index is clamped, so this load can be in flight before the number of outputs is known.
+DEVICE PlannedRow planned_row(const Rank& me, const CombineSend& args, u32 listed) {
+  if (args.mode.listing == BY_TOKEN) {
+    return *at(args.plan, me.plan.tokens, lesser(listed, capacity(me) - 1));
+  }
+  return *at(args.plan, me.plan.rows, lesser(listed, capacity(me) * ROWS_PER_TOKEN - 1));
+}
+
+// One piece of one output: a row of y, or if SUMMING the weighted sum of a token's rows.
+template <Format FORMAT, bool SUMMING>
+struct OutputPiece {
+  using Mover = Choose<FORMAT == FP8, RowQuantizer<FP8>, RowCopy<ROW_BYTES, SUMMING ? 2 : 8>>;
+  static constexpr u32 PIECES = Mover::PIECES;
+  Mover mover;
+  PlannedRow planned;
+  WaveArray<Route, TOP_K> terms;
+
+  DEVICE void look_up(const Rank& me, const CombineSend& args, u32 listed) {
+    planned = planned_row(me, args, listed);
+    if constexpr (SUMMING) {
+      const u32 first = TOP_K * lesser(listed, capacity(me) - 1);
+      terms.each([&](int k, Route& term) { term = *at(args.plan, me.plan.terms, first + k); });
+    }
+  }
+
+  DEVICE void load(const CombineSend& args, int piece) {
+    const auto row_of_y = [&](u32 row) { return args.y + u64(row) * args.pitch; };
+    if constexpr (SUMMING) {
+      WaveArray<const u8*, TOP_K> rows;
+      WaveArray<float, TOP_K> weights;
+      terms.each([&](int k, Route term) {
+        rows.mine[k / WAVE] = term.target < 0 ? nullptr : row_of_y(term.target);
+        weights.mine[k / WAVE] = term.weight;
+      });
+      load_sum<PLAIN, lesser(TOP_K, 2)>(mover, piece, rows, weights);
+    } else {
+      mover.load(row_of_y(planned.row), piece);
+    }
+  }
+};
+
+// Returns how many blocks had rows. The others need not signal, which spares the peers atomics.
+template <Format FORMAT, bool SUMMING>
+DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTargets& targets,
+                        u32 outputs) {
+  using Piece = OutputPiece<FORMAT, SUMMING>;
+  Piece piece;
+  PieceCursor<Piece::PIECES> cursor;
+  piece.look_up(me, args, cursor.row);
+  if (cursor.row < outputs) piece.load(args, cursor.piece);  // in flight while the wait ends
+  sync_block();
+  if (!stays_after_wait()) return 0;
+  while (cursor.row < outputs) {
+    const Address address = piece.planned.address;
+    const int current = cursor.piece;
+    cursor.advance();
+    piece.look_up(me, args, cursor.row);
+    piece.mover.encode(1);
+    if (u8* rows = targets.rows[rank_in(address)]) {
+      u8* row = rows + u64(place_in(address)) * row_layout(FORMAT).stride;
+      piece.mover.store(row, row + row_layout(FORMAT).scales_at, current);
+    }
+    if (cursor.row < outputs) piece.load(args, cursor.piece);
+  }
+  return lesser<u64>(blocks(), greater<u64>(u64(outputs) * Piece::PIECES, 1));
+}
+
+// Tells the peers that read the combine input in place which rows to read.
+DEVICE void send_row_numbers(const Rank& me, const CombineSend& args, const OutputTargets& targets,
+                             u32 outputs) {
+  u32 listed = block() * threads() + thread();
+  PlannedRow planned = planned_row(me, args, listed);
+  sync_block();
+  if (!stays_after_wait()) return;
+  for (; listed < outputs; listed += grid_threads(), planned = planned_row(me, args, listed)) {
+    if (u32* numbers = targets.row_numbers[rank_in(planned.address)]) {
+      numbers[place_in(planned.address)] = planned.row;
+    }
+  }
+}
+
+template <Format FORMAT, bool SUMMING>
+DEVICE void combine_send(const Rank& me, const CombineSend& args) {
+  SHARED OutputTargets targets;
+  wait_for_earlier_kernels();
+
+  const u32 outputs = args.failed ? 0 : *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
+  targets.open(me, args);
+  const bool in_place = IN_PLACE && FORMAT == PLAIN && !SUMMING && args.mode.input;
+  // By rank, a reader knows the rows of its tokens already.
+  if (in_place) send_row_numbers(me, args, targets, args.mode.by_rank ? 0 : outputs);
+  const bool copies = !in_place || HAS_PUT_PEERS;
+  const int copy_blocks = copies ? send_outputs<FORMAT, SUMMING>(me, args, targets, outputs) : 0;
+  if (!has_left()) signal_arrival(me, COMBINE, targets.send, in_place ? blocks() : copy_blocks);
+}
+
+}  // namespace ll_ep

@@ -1,0 +1,220 @@
+// Dispatch, second half. A wave takes a piece of one row and finds its place in the result from the
+// manifests alone, so blocks never wait for each other.
+#pragma once
+
+#include "heap.h"
+#include "paths/path.h"
+#include "platform/grid.h"
+#include "routing/manifest.h"
+#include "routing/placement.h"
+#include "routing/plan.h"
+#include "routing/received.h"
+#include "rows/formats.h"
+#include "rows/scaled_copy.h"
+#include "sync/arrivals.h"
+#include "sync/handover.h"
+#include "sync/readers.h"
+
+namespace ll_ep {
+
+// Scales lie as GEMMs read them: 32-bit ones in columns, 8-bit ones in tiles of 128 rows by 4.
+template <Format FORMAT>
+DEVICE u64 scale_word_index(u64 plane, u64 rows, u64 row, u32 word) {
+  constexpr u64 WORDS = row_layout(FORMAT).scale_words;
+  if constexpr (FORMAT != MXFP8 && FORMAT != NVFP4) return (plane * WORDS + word) * rows + row;
+  const u64 tile = plane * ceil_div(rows, 128) + row / 128;
+  return (tile * WORDS + word) * 128 + row % 32 * 4 + row % 128 / 32;
+}
+
+// Enters a token in the plan's list of received tokens, and returns its place there.
+DEVICE u32 record_token(const Rank& me, u8* plan, const Manifests& manifests, int source, int token,
+                        TokenBitmap bitmap) {
+  const u32 index = index_of(bitmap, token), listed = manifests.starts[BY_TOKEN][source] + index;
+  *at(plan, me.plan.tokens, listed) = {u32(source * me.max_tokens + token),
+                                       address_of(source, index)};
+  return listed;
+}
+
+// The weight of a row. A token that names an expert several times counts that row as often, so its
+// weight is the mean of theirs.
+DEVICE float mean_weight(WaveArray<Route, TOP_K>& routes, int expert) {
+  static_assert(TOP_K <= 32, "a word has a bit for each choice");
+  WaveArray<float, TOP_K> weights = {};
+  u32 choices = 0;
+  routes.each([&](int k, Route route) {
+    weights.mine[k / WAVE] = route.weight;
+    if (route.target == expert) choices |= 1u << k;
+  });
+  choices = wave_or(choices);
+  float sum = 0;
+  ROLLED
+  for (u32 rest = choices; rest; rest &= rest - 1) sum = add(sum, weights[lowest_bit(rest)]);
+  if ((choices & (choices - 1)) == 0) return sum;
+  // Dividing floats is a call, around which registers would be spilled.
+  return multiply(sum, multiply((1u << 31) / count_bits(choices), 0x1p-31f));
+}
+
+// One entry of the manifests, which becomes one row of the result.
+struct ReceivedRow {
+  u32 listed, index;  // among all entries, and among those of its source
+  int source, expert, token;
+  WaveArray<Route, TOP_K> routes;
+  TokenBitmap bitmap;
+
+  // Notes all that combine and the caller need to know of the row. Done by one wave.
+  DEVICE void record(const Rank& me, u8* plan, const Manifests& manifests, u32 result_row) {
+    // A combine that sums on this rank first finds each token's rows among its terms.
+    const u32 first_term = TOP_K * record_token(me, plan, manifests, source, token, bitmap);
+    routes.each([&](int k, Route route) {
+      if (route.target >= 0 && route.target != expert) return;  // that expert's row enters itself
+      *at(plan, me.plan.terms, first_term + k) = {route.target < 0 ? -1 : int(result_row),
+                                                  route.weight};
+    });
+    const float weight = mean_weight(routes, expert);
+    if (lane() != 0) return;
+    *at(plan, me.plan.row_weights, result_row) = weight;
+    *at(plan, me.plan.src_rank, result_row) = source;
+    *at(plan, me.plan.src_token, result_row) = token;
+    *at(plan, me.plan.rows, listed) = {result_row, address_of(source, index)};
+  }
+};
+
+// `firsts` holds each expert's first row if the result is packed, and is null otherwise.
+template <Format FORMAT>
+DEVICE void unpack_by_expert(const Rank& me, const DispatchReceive& args,
+                             const Manifests& manifests, const u32* firsts) {
+  constexpr RowLayout ROW = row_layout(FORMAT);
+  ScaledCopy<FORMAT, 8> mover;
+  each_piece<mover.PIECES>(manifests.starts[BY_ENTRY][WORLD], [&](u32 listed, int piece) {
+    const int source = manifests.source_of(listed);
+    const u32 index = listed - manifests.starts[BY_ENTRY][source];
+    const u32 word = *at(manifests.of(me, source), me.entries, index);
+    const int expert = entry::EXPERT.in(word), token = entry::TOKEN.in(word);
+    const u8* from = manifests.inbox_row(me, source, token, ROW.token_stride);
+    mover.load(from, from + ROW.scales_at, piece);
+    ReceivedRow received = {listed, index, source, expert, token, {}, {}};
+    if (piece == 0) {
+      received.routes.each(
+          [&](int k, Route& route) { route = ((const Route*)(from + ROW.routes_at))[k]; });
+      received.bitmap = manifests.bitmap(me, source, token);
+    }
+
+    const u32 first_entry = manifests.first_entry(me, source, expert);
+    const u32 place = manifests.rows_before(me, source, expert) + index - first_entry;
+    const u32 plane = firsts ? 0 : expert, row = firsts ? firsts[expert] + place : place;
+    const u32 result_row = plane * args.rows + row;
+    mover.data.store(args.x + u64(result_row) * ROW.data_bytes, nullptr, piece);
+    mover.each_word(piece, [&](int word, u32 bits) {
+      args.scales[scale_word_index<FORMAT>(plane, args.rows, row, word)] = bits;
+    });
+    if (piece == 0) received.record(me, args.plan, manifests, result_row);
+  });
+}
+
+// Copies the rows of a result by rank that their senders have not stored in place.
+template <Format FORMAT>
+DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args,
+                           const Manifests& manifests) {
+  constexpr RowLayout ROW = row_layout(FORMAT);
+  const bool in_place = signature::SLOT.in(args.signature);
+  if (in_place && !HAS_PUT_PEERS) return;
+  ScaledCopy<FORMAT, 4> mover;
+  each_piece<mover.PIECES>(capacity(me), [&](u32 row, int piece) {
+    const int source = row / me.max_tokens, token = row % me.max_tokens;
+    if (in_place && shares_memory(me, source, manifests.recv.peers[source])) return;
+    if (!has_token(manifests.bitmap(me, source, token), token)) return;
+    const u8* from = manifests.inbox_row(me, source, token, ROW.token_stride);
+    mover.load(from, from + ROW.scales_at, piece);
+    mover.store(args.x + u64(row) * ROW.scales_at, (u8*)(args.scales + u64(row) * ROW.scale_words),
+                piece);
+  });
+}
+
+// Fills in the ids and the weights of a result by rank.
+template <Format FORMAT>
+DEVICE void unpack_routes(const Rank& me, const DispatchReceive& args, const Manifests& manifests) {
+  constexpr RowLayout ROW = row_layout(FORMAT);
+  const u32 first = (wave() * blocks() + block()) * WAVE + lane();
+  ROLLED
+  for (u32 choice = first; choice < capacity(me) * TOP_K; choice += grid_threads()) {
+    const int source = choice / TOP_K / me.max_tokens, token = choice / TOP_K % me.max_tokens;
+    const TokenBitmap bitmap = manifests.bitmap(me, source, token);
+    // Loaded before it is known to be wanted, so that both loads are in flight together.
+    const u8* row = manifests.inbox_row(me, source, token, ROW.token_stride);
+    const Route route = ((const Route*)(row + ROW.routes_at))[choice % TOP_K];
+    const bool sent = has_token(bitmap, token);
+    const bool here = sent & (u32(route.target) < experts_on(me.index));
+    args.ids[choice] = here ? route.target : -1;
+    args.weights[choice] = here ? route.weight : 0;
+    if (sent && choice % TOP_K == 0) record_token(me, args.plan, manifests, source, token, bitmap);
+  }
+}
+
+// Works out where each expert of a packed result begins. Every block does so for itself, which
+// spares a barrier over the grid. Includes barriers.
+DEVICE void pack_experts(const Rank& me, const DispatchReceive& args, const Manifests& manifests,
+                         u32* firsts) {
+  const int experts = experts_on(me.index);
+  for (int expert = wave(); expert < experts; expert += waves()) {
+    const u32 rows = manifests.rows_before(me, WORLD, expert);
+    if (lane() == 0)
+      firsts[expert + 1] = (rows + args.expert_alignment - 1) & -args.expert_alignment;
+  }
+  sync_block();
+  if (wave() == 0) {
+    running_totals<LOCAL_EXPERTS>(firsts, experts, 0, [&](int i) { return firsts[i + 1]; });
+  }
+  sync_block();
+  for (u32 row = firsts[experts] + spare_thread(); row < args.rows; row += grid_threads()) {
+    args.ids[row] = -1;
+  }
+}
+
+// Writes each expert's count, and in a packed result its offset and the ids of its rows.
+DEVICE void count_rows(const Rank& me, const DispatchReceive& args, const Manifests& manifests,
+                       const u32* firsts) {
+  const int grid_waves = grid_threads() / WAVE;
+  for (int expert = spare_thread() / WAVE; expert < experts_on(me.index); expert += grid_waves) {
+    const u32 rows = manifests.rows_before(me, WORLD, expert);
+    if (lane() == 0) {
+      *at<u32>(args.plan, plan::COUNTS, expert) = rows;
+      add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, expert), rows);
+      if (firsts) *at<u32>(args.plan, plan::OFFSETS, expert) = firsts[expert + 1];
+    }
+    if (args.records_ranges) record_ranges(me, args.plan, manifests, expert);
+    if (!firsts) continue;
+    ROLLED
+    for (u32 row = firsts[expert] + lane(); row < firsts[expert + 1]; row += WAVE) {
+      args.ids[row] = row < firsts[expert] + rows ? expert : -1;
+    }
+  }
+}
+
+// With few tokens only the first blocks have rows, so side jobs go to later ones.
+DEVICE bool is_recording_wave() {
+  return block() == blocks() / 2 && wave() == bookkeeping_thread() / WAVE;
+}
+DEVICE bool is_readers_block() { return block() == blocks() / 3; }
+
+DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
+  SHARED Manifests manifests;
+  SHARED u32 packed_firsts[LOCAL_EXPERTS + 1];
+  wait_for_earlier_kernels();
+
+  if (IN_PLACE && args.waits_for_readers && is_readers_block()) wait_for_readers(me);
+  manifests.wait(me);
+  if (!stays_after_wait()) return;
+  const u32* firsts = args.layout == PACKED_LAYOUT ? packed_firsts : nullptr;
+  if (firsts) pack_experts(me, args, manifests, packed_firsts);
+  with_format(signature::FORMAT.in(args.signature), [&](auto tag) {
+    constexpr Format FORMAT = decltype(tag)::VALUE;
+    if (args.layout != RANK_LAYOUT) return unpack_by_expert<FORMAT>(me, args, manifests, firsts);
+    unpack_by_rank<FORMAT>(me, args, manifests);
+    unpack_routes<FORMAT>(me, args, manifests);
+  });
+  count_rows(me, args, manifests, firsts);
+  if (is_recording_wave()) record_call(me, args.plan, manifests, args.signature);
+  return_credit(me, DISPATCH, manifests.recv);
+}
+
+}  // namespace ll_ep

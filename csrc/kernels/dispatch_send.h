@@ -1,0 +1,206 @@
+// Dispatch, first half. Routing blocks each write one peer's manifest. Meanwhile copy blocks read
+// every token once, and store it once for each rank that it goes to.
+#pragma once
+
+#include "heap.h"
+#include "platform/data.h"
+#include "platform/grid.h"
+#include "routing/manifest.h"
+#include "routing/placement.h"
+#include "routing/routes.h"
+#include "routing/sorter.h"
+#include "rows/formats.h"
+#include "rows/movers.h"
+#include "rows/scaled_copy.h"
+#include "sync/credits.h"
+#include "sync/failures.h"
+#include "sync/handover.h"
+
+namespace ll_ep {
+
+DEVICE float global_scale_of(const DispatchSend& args) {
+  return args.global_scale ? *args.global_scale : 1.0f;
+}
+
+DEVICE void report_bad_id(const Rank& me, const DispatchSend& args, u32 choice) {
+  u64* token = at<u64>(me.status, status::BAD_TOKEN);
+  if (load_flag(token) != 0) return;
+  store_flag(at<u64>(me.status, status::BAD_ID), given_id(args.routes, choice));
+  release_fence();  // a host that sees the token must see the id
+  store_flag(token, args.first_token + choice / TOP_K + 1);
+  alert_host(me);
+}
+
+// Saves each choice in the plan, marks those that no manifest will list, and reports the first id
+// that names no expert.
+DEVICE void record_choices(const Rank& me, const DispatchSend& args) {
+  SHARED u32 first_bad;
+  const Routes& routes = args.routes;
+  if (routes.weights && thread() < choices_in(routes)) prefetch((u8*)(routes.weights + thread()));
+  if (thread() == 0) {
+    first_bad = ~0u;
+    *at<float>(args.plan, plan::GLOBAL_SCALE) = global_scale_of(args);
+  }
+  sync_block();
+  if (!stays_after_wait()) return;
+  ROLLED
+  for (u32 choice = thread(); choice < choices_in(routes); choice += threads()) {
+    const u32 expert = chosen_expert(routes, choice);
+    *at(args.plan, me.plan.choices, choice) = {int(expert), weight_of(routes, choice)};
+    if (expert < EXPERTS) continue;
+    const Address none = expert == EXPERTS ? MISROUTED : UNROUTED;
+    *at(args.plan, me.plan.addresses, choice) = {none, none};
+    if (expert == EXPERTS) shared_min(&first_bad, choice);
+  }
+  sync_block();
+  if (thread() == 0 && first_bad != ~0u) report_bad_id(me, args, first_bad);
+}
+
+DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer, const SendState& send,
+                          Sorter& sorter) {
+  const auto locate = [&] {
+    u8* manifest = nullptr;
+    if (!stays_after_wait()) return manifest;
+    send.if_open(me, peer, [&](auto path) { manifest = path.manifest_target(send.epoch); });
+    return manifest;
+  };
+  const u32 tag = sorter.sort(me, args.routes, peer, args.plan, locate);
+  if (!is_bookkeeping_thread()) return;
+  *at<u32>(args.plan, plan::SENT_TAGS, peer) = tag;
+  u8* manifest = locate();
+  if (!manifest) return;
+  send.if_open(me, peer, [&](auto path) { path.set_tag(DISPATCH, send.epoch, tag); });
+  *header_of(manifest) = {sorter.first_place, args.signature, args.note,
+                          bits_of(global_scale_of(args)), me.shape_digest};
+}
+
+// This block's part of the routing: a job for each peer's manifest, and one for the plan.
+// The sorter must be clear.
+DEVICE void send_routing(const Rank& me, const DispatchSend& args, const SendState& send,
+                         Sorter& sorter) {
+  for (int job = block(); job < ROUTING_BLOCKS; job += blocks()) {
+    if (job == WORLD) {
+      record_choices(me, args);
+    } else {
+      if (job != block()) sync_block(), sorter.clear(args.routes);
+      send_manifest(me, args, job, send, sorter);
+    }
+  }
+}
+
+// One piece of one token, on its way through a wave's registers.
+template <Format FORMAT, bool QUANTIZING>
+struct TokenPiece {
+  static constexpr RowLayout ROW = row_layout(FORMAT);
+  using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, 2>>;
+  static constexpr u32 PIECES = Mover::PIECES;
+  Mover mover;
+  WaveArray<i64, TOP_K> ids;
+  WaveArray<float, TOP_K> weights;
+
+  DEVICE void load(const DispatchSend& args, u32 item) {
+    const u64 token = item / PIECES;
+    if constexpr (QUANTIZING) {
+      mover.load(args.x + token * ROW_BYTES, item % PIECES);
+    } else {
+      mover.load(args.x + token * ROW.data_bytes, args.scales + token * ROW.scale_bytes,
+                 item % PIECES);
+    }
+    ids.each([&](int k, i64& id) {
+      id = given_id(args.routes, token * TOP_K + k);
+      weights.mine[k / WAVE] = weight_of(args.routes, token * TOP_K + k);
+    });
+  }
+
+  // A bit for each of the 32 ranks from `first` on: whether it holds one of the token's experts.
+  static DEVICE u32 destinations(WaveArray<u32, TOP_K>& experts, int first) {
+    u32 ranks = 0;
+    experts.each([&](int, u32 expert) {
+      const u32 bit = rank_of(expert) - first;
+      if (expert < EXPERTS && bit < 32) ranks |= 1u << bit;
+    });
+    return wave_or(ranks);
+  }
+
+  // A row goes to the dispatch inbox, unless the result is read in place.
+  static DEVICE TokenOffsets offsets_of(const Rank& me, const DispatchSend& args, u32 epoch,
+                                        int token) {
+    const u64 inbox = dispatch_inbox_offset(me, me.index, epoch) + u64(token) * ROW.token_stride;
+    if (!IN_PLACE || !args.data_in_place)
+      return {inbox, inbox + ROW.scales_at, inbox + ROW.routes_at};
+    const u64 row = me.index * me.max_tokens + token;
+    return {args.data_in_place + row * ROW.scales_at,
+            args.scales_in_place + row * 4 * ROW.scale_words, inbox + ROW.routes_at};
+  }
+
+  DEVICE void store_routes(Route* routes, WaveArray<u32, TOP_K>& experts, int peer) const {
+    experts.each([&](int k, u32 expert) {
+      const u32 local = expert - first_expert(peer);
+      const bool there = local < experts_on(peer);
+      routes[k] = there ? Route{int(local), weights.mine[k / WAVE]} : Route{-1, 0};
+    });
+  }
+
+  DEVICE void store(const Rank& me, const DispatchSend& args, const SendState& send, u32 item) {
+    const int token = item / PIECES, piece = item % PIECES;
+    const TokenOffsets offsets = offsets_of(me, args, send.epoch, token);
+    mover.encode(FORMAT == NVFP4 ? global_scale_of(args) : 1.0f);
+    WaveArray<u32, TOP_K> experts;
+    ids.each([&](int k, i64 id) { experts.mine[k / WAVE] = expert_for(args.routes, id, token); });
+    for (int first = 0; first < WORLD; first += 32) {
+      ROLLED
+      for (u32 ranks = destinations(experts, first); ranks; ranks &= ranks - 1) {
+        const int peer = first + lowest_bit(ranks);
+        send.if_open(me, peer, [&](auto path) {
+          const TokenTarget target = path.token_target(offsets, token, row_layout(FORMAT));
+          mover.store(target.data, target.scales, piece);
+          if (piece == 0) store_routes((Route*)target.routes, experts, peer);
+        });
+      }
+    }
+  }
+};
+
+template <class Piece>
+DEVICE void send_pieces(const Rank& me, const DispatchSend& args, const SendState& send) {
+  const u32 copy_blocks = blocks() - args.first_copy_block;
+  const u32 items = args.routes.tokens * Piece::PIECES;
+  u32 item = wave() * copy_blocks + block() - args.first_copy_block;
+  Piece piece;
+  if (item < items) piece.load(args, item);  // in flight while the wait for credit ends
+  sync_block();
+  if (!stays_after_wait()) return;
+  while (item < items) {
+    piece.store(me, args, send, item);
+    item += waves() * copy_blocks;
+    if (item < items) piece.load(args, item);
+  }
+}
+
+// This block's part of the rows. It does not depend on the manifests.
+DEVICE void send_tokens(const Rank& me, const DispatchSend& args, const SendState& send) {
+  with_format(signature::FORMAT.in(args.signature), [&](auto tag) {
+    constexpr Format FORMAT = decltype(tag)::VALUE;
+    if constexpr (FORMAT != PLAIN) {
+      if (!args.scales) return send_pieces<TokenPiece<FORMAT, true>>(me, args, send);
+    }
+    send_pieces<TokenPiece<FORMAT, false>>(me, args, send);
+  });
+}
+
+DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {
+  SHARED SendState send;
+  SHARED Sorter sorter;
+  if (block() < WORLD) sorter.clear(args.routes);
+  wait_for_earlier_kernels();
+
+  if (block() < ROUTING_BLOCKS && thread() < choices_in(args.routes)) {
+    prefetch(args.routes.ids + thread() * args.routes.id_bytes);
+  }
+  wait_for_credit(me, DISPATCH, send, [](int, auto, u32) {});
+  send_routing(me, args, send, sorter);
+  if (block() >= args.first_copy_block) send_tokens(me, args, send);
+  if (!has_left()) signal_arrival(me, DISPATCH, send, blocks());
+}
+
+}  // namespace ll_ep

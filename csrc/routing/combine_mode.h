@@ -1,0 +1,29 @@
+// How a combine's outputs travel, and the tag that tells the peers.
+#pragma once
+
+#include "platform/device.h"
+
+namespace ll_ep {
+
+// From one output to the next in the combine inbox.
+DEVICE u64 stride_of(const CombineMode& mode) {
+  return mode.fp8 ? row_layout(FP8).stride : row_layout(PLAIN).stride;
+}
+
+DEVICE u32 tag_of(const CombineMode& mode, u32 serial, Withheld withheld) {
+  using namespace combine_tag;
+  return (SERIAL.pack(serial) & SERIAL.mask()) | LISTING.pack(mode.listing) |
+         QUANTIZED.pack(mode.fp8) | INPUT.pack(mode.input) | WITHHELD.pack(withheld);
+}
+
+// The first argument of the combine in which two tags differ, or NO_FIELD.
+DEVICE Field differing_field(u32 tag, u32 other) {
+  using namespace combine_tag;
+  if (SERIAL.in(tag ^ other)) return RECV;
+  return QUANTIZED.in(tag ^ other) ? COMBINE_QUANT : LISTING.in(tag ^ other) ? REDUCE : NO_FIELD;
+}
+
+// 0, or 1 + the slot of the combine input from which the peer's outputs are to be read.
+DEVICE int input_in(u32 tag) { return IN_PLACE ? combine_tag::INPUT.in(tag) : 0; }
+
+}  // namespace ll_ep

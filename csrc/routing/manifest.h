@@ -1,0 +1,39 @@
+// A manifest tells one destination which of a rank's tokens its experts get. It has an entry for
+// each pair of an expert and a token, sorted by expert and then by token.
+#pragma once
+
+#include "platform/device.h"
+
+namespace ll_ep {
+
+DEVICE u32 entry_of(int local_expert, int token) {
+  return entry::EXPERT.pack(local_expert) | entry::TOKEN.pack(token);
+}
+
+DEVICE ManifestHeader* header_of(u8* manifest) {
+  return at<ManifestHeader>(manifest, manifest::HEADER);
+}
+
+// The bitmap that covers a token.
+DEVICE TokenBitmap* bitmap_in(u8* manifest, int token) {
+  return at<TokenBitmap>(manifest, manifest::BITMAPS, token / 32);
+}
+
+DEVICE bool has_token(TokenBitmap bitmap, u32 token) { return bitmap.bits >> token % 32 & 1; }
+
+// A token's index among those that go to the same destination.
+DEVICE u32 index_of(TokenBitmap bitmap, u32 token) {
+  return bitmap.earlier + count_bits(bitmap.bits & low_bits(token % 32));
+}
+
+// The tag of a dispatch gives the sizes of its manifest.
+DEVICE u32 sizes_tag(u32 entries, u32 tokens) {
+  return dispatch_tag::TOKENS.pack(tokens) | dispatch_tag::ENTRIES.pack(entries);
+}
+
+DEVICE u32 size_in(u32 tag, int listing) {
+  if (tag == ABSENT) return 0;
+  return listing == BY_TOKEN ? dispatch_tag::TOKENS.in(tag) : dispatch_tag::ENTRIES.in(tag);
+}
+
+}  // namespace ll_ep

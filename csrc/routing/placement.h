@@ -1,0 +1,31 @@
+// Which rank holds which experts, and where their outputs go.
+#pragma once
+
+#include "platform/device.h"
+
+namespace ll_ep {
+
+// Experts lie in consecutive runs, and the first ranks hold one more than the rest.
+constexpr int SHORT_RUN = EXPERTS / WORLD, LONG_RUNS = EXPERTS % WORLD;
+
+DEVICE int first_expert(int rank) { return rank * SHORT_RUN + lesser(rank, LONG_RUNS); }
+DEVICE int experts_on(int rank) { return SHORT_RUN + (rank < LONG_RUNS); }
+
+DEVICE int rank_of(u32 expert) {
+  if (expert < LONG_RUNS * (SHORT_RUN + 1)) return expert / (SHORT_RUN + 1);
+  return (expert - LONG_RUNS) / greater(SHORT_RUN, 1);
+}
+
+// Names an expert's output for a token by the other rank and a place in the combine inbox. Negative
+// values stand for choices that have no output.
+using Address = int;
+constexpr Address UNROUTED = -1;   // the id was negative
+constexpr Address MISROUTED = -2;  // the id names no expert
+
+DEVICE Address address_of(int rank, u32 place) {
+  return address::RANK.pack(rank) | address::PLACE.pack(place);
+}
+DEVICE int rank_in(Address word) { return address::RANK.in(word); }
+DEVICE int place_in(Address word) { return address::PLACE.in(word); }
+
+}  // namespace ll_ep

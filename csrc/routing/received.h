@@ -1,0 +1,86 @@
+// The manifests that a dispatch has received. End to end, they list every row of the result.
+#pragma once
+
+#include "heap.h"
+#include "paths/path.h"
+#include "platform/wave.h"
+#include "routing/manifest.h"
+#include "sync/arrivals.h"
+
+namespace ll_ep {
+
+// Set-up compares the ranks' shapes, unless several take turns in one heap.
+DEVICE bool has_other_shape(const Rank& me, u8* manifest) {
+  return SHARED_HEAP && header_of(manifest)->shape_digest != me.shape_digest;
+}
+
+// In shared memory.
+struct Manifests {
+  RecvState recv;
+  u32 starts[2][WORLD + 1];  // by listing: where each source begins among all entries, or tokens
+
+  // Includes a barrier.
+  DEVICE void wait(const Rank& me) {
+    const auto arrived = [&](int peer, u32 epoch, u32) {
+      if (has_other_shape(me, manifest_from(me, me.heap, peer, epoch))) {
+        recv.tags[peer] = sizes_tag(0, 0);  // its entries could point anywhere
+      }
+    };
+    wait_for_arrivals(me, DISPATCH, recv, arrived, [](int, u32) {});
+    WORLD > WAVE ? sync_block() : sync_wave();  // the last wave has watched the first peers
+    if (wave() == waves() - 1) {
+      UNROLLED
+      for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
+        running_totals<WORLD>(starts[listing], WORLD, 0, [&](int i) { return size(i, listing); });
+      }
+    }
+    sync_block();
+  }
+
+  DEVICE u32 size(int source, int listing) const { return size_in(recv.tags[source], listing); }
+
+  DEVICE u8* of(const Rank& me, int source) const {
+    return manifest_from(me, me.heap, source, recv.epoch);
+  }
+
+  DEVICE TokenBitmap bitmap(const Rank& me, int source, int token) const {
+    if (size(source, BY_TOKEN) == 0) return {};
+    return *bitmap_in(of(me, source), token);
+  }
+
+  DEVICE const u8* inbox_row(const Rank& me, int source, int token, u64 stride) const {
+    const u32 index = with_path(me, source, recv.peers[source], [&](auto path) {
+      return path.PACKS_ROWS ? index_of(bitmap(me, source, token), token) : token;
+    });
+    return me.heap + dispatch_inbox_offset(me, source, recv.epoch) + index * stride;
+  }
+
+  DEVICE u32 first_entry(const Rank& me, int source, int expert) const {
+    return *at<u32>(of(me, source), manifest::STARTS, expert);
+  }
+
+  DEVICE u32 rows_for(const Rank& me, int source, int expert) const {
+    if (size(source, BY_ENTRY) == 0) return 0;
+    return first_entry(me, source, expert + 1) - first_entry(me, source, expert);
+  }
+
+  // The rank that an entry of the whole list came from. All lanes of a wave ask together.
+  DEVICE int source_of(u32 entry) const {
+    u32 passed = 0;
+    for (int first = 0; first < WORLD; first += WAVE) {
+      passed += first + lane() < WORLD && starts[BY_ENTRY][first + lane() + 1] <= entry;
+    }
+    return wave_sum(passed);
+  }
+
+  // An expert's rows from the ranks below `source`. All lanes of a wave ask together.
+  DEVICE u32 rows_before(const Rank& me, int source, int expert) const {
+    u32 rows = 0;
+    for (int first = 0; first < WORLD; first += WAVE) {
+      if (first + lane() < source) rows += rows_for(me, first + lane(), expert);
+    }
+    return wave_sum(rows);
+  }
+};
+
+}  // namespace ll_ep

@@ -1,0 +1,34 @@
+// The experts that a call's tokens choose. Choice number token * TOP_K + k is a token's kth.
+#pragma once
+
+#include "platform/device.h"
+
+namespace ll_ep {
+
+static_assert(limit::WORLD_SIZE <= 1 << 8 * sizeof(Routes::rank),
+              "Routes::rank cannot hold a rank");
+
+DEVICE u32 choices_in(const Routes& routes) { return routes.tokens * TOP_K; }
+
+DEVICE i64 given_id(const Routes& routes, u32 choice) {
+  return routes.id_bytes == 8 ? ((const i64*)routes.ids)[choice] : ((const int*)routes.ids)[choice];
+}
+
+// The expert that an id stands for. EXPERTS stands for any id that is too large, and ~0 for any
+// negative one. Tokens take an expert's replicas in turn, and each rank begins with another.
+DEVICE u32 expert_for(const Routes& routes, i64 id, u32 token) {
+  if (u64(id) >= EXPERTS) return id < 0 ? ~0u : EXPERTS;
+  if (REPLICAS == 0) return id;
+  const int* replicas = routes.expert_map + id * (1 + REPLICAS);
+  return replicas[0] == 0 ? EXPERTS : replicas[1 + (token + routes.rank) % replicas[0]];
+}
+
+DEVICE u32 chosen_expert(const Routes& routes, u32 choice) {
+  return expert_for(routes, given_id(routes, choice), choice / TOP_K);
+}
+
+DEVICE float weight_of(const Routes& routes, u32 choice) {
+  return routes.weights ? routes.weights[choice] : 1.0f;
+}
+
+}  // namespace ll_ep

@@ -1,0 +1,228 @@
+// Row movers for GPUs. A row is cut into PIECES; a wave holds one piece in its registers, so
+// loading early and storing later overlaps the load with whatever comes between.
+//
+// Registers start as zeros. One that is only sometimes loaded would otherwise count as in use from
+// the kernel's start, all round the loop of run_half(), and others would be spilled.
+#pragma once
+
+#include "platform/data.h"
+#include "platform/soft_float.h"
+#include "platform/wave.h"
+#include "rows/formats.h"
+
+namespace ll_ep {
+
+// The widest access that stays aligned in every row of this many bytes.
+constexpr int access_width(int row_bytes) { return lesser(16, row_bytes & -row_bytes); }
+
+template <int BYTES>
+struct Packet {
+  static constexpr int ELEMENTS = BYTES / ELEMENT_BYTES;
+  u32 word[ceil_div(BYTES, 4)];
+
+  DEVICE void load(const u8* from) {
+    if constexpr (BYTES >= 8) load_words(word, from);
+    if constexpr (BYTES == 4) word[0] = *(const u32*)from;
+    if constexpr (BYTES == 2) word[0] = *(const u16*)from;
+    if constexpr (BYTES == 1) word[0] = *from;
+  }
+
+  template <bool STREAMING>
+  DEVICE void store(u8* to) const {
+    if constexpr (BYTES >= 8) store_words<STREAMING>(to, word);
+    if constexpr (BYTES == 4) *(u32*)to = word[0];
+    if constexpr (BYTES == 2) *(u16*)to = word[0];
+    if constexpr (BYTES == 1) *to = word[0];
+  }
+
+  DEVICE float element(int i) const {
+    if constexpr (DTYPE == FP32) return float_of(word[i]);
+    if constexpr (DTYPE == FP16) return from_fp16(word[i / 2] >> i % 2 * 16);
+    return float_of(i % 2 ? word[i / 2] & 0xffff0000 : word[i / 2] << 16);
+  }
+
+  // Reads an even number of values unless the elements are 32 bits wide.
+  DEVICE void set_elements(const float* values) {
+    UNROLLED
+    for (int i = 0; i < ceil_div(BYTES, 4); ++i) {
+      if constexpr (DTYPE == FP32) word[i] = bits_of(with_gpu_nan(values[i]));
+      if constexpr (DTYPE == FP16) word[i] = to_fp16x2(values[2 * i], values[2 * i + 1]);
+      if constexpr (DTYPE == BF16) word[i] = to_bf16x2(values[2 * i], values[2 * i + 1]);
+    }
+  }
+};
+
+// A lane has up to MAX_DEPTH loads in flight. Stores are STREAMING unless one of these kernels is
+// about to read them back.
+template <int BYTES, int MAX_DEPTH, bool STREAMING = false, int MAX_WIDTH = 16>
+struct RowCopy {
+  static constexpr int WIDTH = lesser(MAX_WIDTH, access_width(BYTES));
+  static constexpr int PIECES = ceil_div(BYTES, WIDTH * WAVE * MAX_DEPTH);
+  static constexpr int DEPTH = ceil_div(BYTES, WIDTH * WAVE * PIECES);
+  Packet<WIDTH> packets[DEPTH] = {};
+
+  static DEVICE int offset(int piece, int i) {
+    return ((piece * DEPTH + i) * WAVE + lane()) * WIDTH;
+  }
+
+  static DEVICE bool inside(int piece, int i) {
+    return PIECES * DEPTH * WAVE * WIDTH == BYTES || offset(piece, i) < BYTES;
+  }
+
+  DEVICE void load(const u8* row, int piece) {
+    UNROLLED
+    for (int i = 0; i < DEPTH; ++i) {
+      if (inside(piece, i)) packets[i].load(row + offset(piece, i));
+    }
+  }
+
+  DEVICE void encode(float) {}
+
+  DEVICE void store(u8* row, u8*, int piece) const {
+    UNROLLED
+    for (int i = 0; i < DEPTH; ++i) {
+      if (inside(piece, i)) packets[i].template store<STREAMING>(row + offset(piece, i));
+    }
+  }
+};
+
+// A lane takes 16 consecutive channels, whose codes fill one store.
+template <Format FORMAT>
+struct RowQuantizer {
+  static constexpr RowLayout ROW = row_layout(FORMAT);
+  static constexpr int CHANNELS = 16;
+  static constexpr int WIDTH = access_width(ROW_BYTES);
+  static constexpr int PIECES = ceil_div(HIDDEN, WAVE* CHANNELS);
+  static constexpr int DEPTH = CHANNELS * ELEMENT_BYTES / WIDTH;
+  Packet<WIDTH> packets[DEPTH] = {};
+  Packet<FORMAT == NVFP4 ? 8 : 16> codes;
+  u32 scale;
+
+  static DEVICE int offset(int piece, int i) {
+    return ((piece * WAVE + lane()) * DEPTH + i) * WIDTH;
+  }
+
+  static DEVICE bool inside(int piece, int i) {
+    return HIDDEN % (CHANNELS * WAVE) == 0 || offset(piece, i) < ROW_BYTES;
+  }
+
+  DEVICE float value(int i) const {
+    return packets[i / Packet<WIDTH>::ELEMENTS].element(i % Packet<WIDTH>::ELEMENTS);
+  }
+
+  DEVICE void load(const u8* row, int piece) {
+    UNROLLED
+    for (int i = 0; i < DEPTH; ++i) {
+      packets[i] = {};
+      if (inside(piece, i)) packets[i].load(row + offset(piece, i));
+    }
+  }
+
+  DEVICE void encode(float global_scale) {
+    u32 amax = 0;
+    UNROLLED
+    for (int i = 0; i < CHANNELS; ++i) amax = greater(amax, bits_of(value(i)) & MAGNITUDE);
+    UNROLLED
+    for (int step = 1; step < ROW.group / CHANNELS; step *= 2) {
+      amax = greater(amax, from_lane(amax, lane() ^ step));
+    }
+    const Scaling scaling = scaling_for<FORMAT>(amax, global_scale);
+    scale = scaling.scale;
+    codes = {};
+    UNROLLED
+    for (int i = 0; i < CHANNELS; i += 2) {
+      const float low = multiply(value(i), scaling.gain);
+      const float high = multiply(value(i + 1), scaling.gain);
+      if constexpr (FORMAT == NVFP4) {
+        codes.word[i / 8] |= (soft::to_e2m1(low) | soft::to_e2m1(high) << 4) << i % 8 * 4;
+      } else {
+        codes.word[i / 4] |= to_e4m3x2<HAS_FNUZ<FORMAT>>(low, high) << i % 4 * 8;
+      }
+    }
+  }
+
+  // May write up to the next multiple of 16 bytes of data, and zeros up to one of 4 bytes of
+  // scales.
+  DEVICE void store(u8* data, u8* scales, int piece) const {
+    const int index = piece * WAVE + lane(), group = index / (ROW.group / CHANNELS);
+    if (inside(piece, 0)) codes.template store<true>(data + index * sizeof codes);
+    if (index % (ROW.group / CHANNELS) != 0) return;
+    if constexpr (HAS_FLOAT_SCALES<FORMAT>) {
+      if (inside(piece, 0)) ((u32*)scales)[group] = scale;
+    } else if (group < 4 * ROW.scale_words) {
+      scales[group] = inside(piece, 0) ? scale : 0;
+    }
+  }
+};
+
+// One packet's worth of the channels of a row, as they arrived.
+template <Format FORMAT, int WIDTH>
+struct Addend {
+  Packet<FORMAT == FP8 ? WIDTH / ELEMENT_BYTES : WIDTH> packet;
+  float scale;
+
+  DEVICE void load(const u8* row, int offset) {
+    if constexpr (FORMAT == FP8) {
+      packet.load(row + offset / ELEMENT_BYTES);
+      constexpr RowLayout ROW = row_layout(FP8);
+      scale = ((const float*)(row + ROW.scales_at))[offset / ELEMENT_BYTES / ROW.group];
+    } else {
+      packet.load(row + offset);
+    }
+  }
+
+  DEVICE float element(int i) const {
+    if constexpr (FORMAT == FP8) {
+      return multiply(from_e4m3<FNUZ>(packet.word[i / 4] >> i % 4 * 8), scale);
+    } else {
+      return packet.element(i);
+    }
+  }
+};
+
+// Loads a mover with the sum of weights[k] * rows[k] in the order of k, leaving out null rows.
+// BATCH rows are in flight at a time.
+template <Format FORMAT, int BATCH, class Mover>
+DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>& rows,
+                     const WaveArray<float, TOP_K>& weights) {
+  static_assert(TOP_K <= WAVE, "each lane holds one choice");
+  constexpr int DEPTH = Mover::DEPTH, ELEMENTS = Packet<Mover::WIDTH>::ELEMENTS;
+  float sums[DEPTH][greater(ELEMENTS, 2)] = {};
+  u32 remaining = wave_or(lane() < TOP_K && rows.mine[0] ? 1u << lane() : 0);
+  if (BATCH < lesser(TOP_K, 8) && lane() < TOP_K && rows.mine[0]) {  // for the later batches
+    constexpr int PIECE_BYTES = DEPTH * Mover::WIDTH * WAVE;
+    prefetch(rows.mine[0] + piece * PIECE_BYTES,
+             lesser(PIECE_BYTES, ROW_BYTES - piece * PIECE_BYTES));
+  }
+  do {
+    Addend<FORMAT, Mover::WIDTH> addends[BATCH][DEPTH] = {};
+    u32 loading = remaining;
+    UNROLLED
+    for (int b = 0; b < BATCH; ++b, loading &= loading - 1) {
+      const u8* row = from_lane(rows.mine[0], lowest_bit(loading));
+      UNROLLED
+      for (int i = 0; i < DEPTH; ++i) {
+        if (loading && Mover::inside(piece, i)) addends[b][i].load(row, Mover::offset(piece, i));
+      }
+    }
+    UNROLLED
+    for (int b = 0; b < BATCH; ++b, remaining &= remaining - 1) {
+      // A missing row adds 0 * 0, which is cheaper than a branch and changes no sum: one that
+      // starts at +0 is never -0.
+      const float given = from_lane(weights.mine[0], lowest_bit(remaining));
+      const float weight = remaining ? given : 0.0f;
+      UNROLLED
+      for (int n = 0; n < DEPTH * ELEMENTS; ++n) {
+        const int i = n / ELEMENTS, c = n % ELEMENTS;
+        sums[i][c] = add(sums[i][c], multiply(weight, addends[b][i].element(c)));
+      }
+    }
+  } while (BATCH < TOP_K && remaining);
+  UNROLLED
+  for (int i = 0; i < DEPTH; ++i) {
+    mover.packets[i].set_elements(sums[i]);
+    if (!Mover::inside(piece, i)) mover.packets[i] = {};  // an infinite weight makes NaN of padding
+  }
+}
+
+}  // namespace ll_ep

@@ -1,0 +1,71 @@
+// The handshake of a send: it waits for credit, stores, and signals the arrival.
+#pragma once
+
+#include "paths/path.h"
+#include "sync/counters.h"
+#include "sync/failures.h"
+#include "sync/wait.h"
+
+namespace ll_ep {
+
+// A block's view of a send, in shared memory.
+struct SendState {
+  u32 epoch;
+  Peer peers[WORLD];  // those that are lost have NO_PATH
+
+  // Calls visit(path), unless the peer is lost.
+  template <class Visit>
+  DEVICE void if_open(const Rank& me, int index, Visit visit) const {
+    Peer peer;
+    copy_peer(peer, peers[index]);
+    if (peer.path != NO_PATH) with_path(me, index, peer, visit);
+  }
+};
+
+// Waits until each peer has received the call that last used this one's slot, and then calls
+// opened(peer, path, epoch). A barrier and stays_after_wait() must follow.
+template <class Opened>
+DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened opened) {
+  const auto is_ready = [&](int index) {
+    // All loads come first, so that they are in flight together.
+    Peer peer;
+    copy_peer(peer, me.peers[index]);
+    const SlotPair credits(credit_words(me.heap, kind, index));
+    const u32 dispatches = epoch_of(me, DISPATCH, RECEIVE);
+    const u32 combines = epoch_of(me, COMBINE, RECEIVE);
+    const u32 epoch = epoch_of(me, kind, SEND);
+    const auto has_credit = [&](auto path) { return path.has_received(kind, credits, epoch - 1); };
+    if (is_lost(me, index) || !with_path(me, index, peer, has_credit)) return false;
+    acquire_fence();  // the block's stores must not overtake the peer's reads of the slot
+    with_path(me, index, peer, [&](auto path) {
+      if (block() == 0) path.attach_credit(DISPATCH, dispatches);
+      if (block() == 0) path.attach_credit(COMBINE, combines);
+      opened(index, path, epoch);
+    });
+    if (index == 0) send.epoch = epoch;
+    copy_peer(send.peers[index], peer);
+    return true;
+  };
+  wait_as_grid(me, kind, is_ready, [&](int index, bool expired) {
+    const bool lost = is_lost(me, index);
+    if (!lost && !expired) return false;
+    if (!lost) give_up_on(me, kind, index, epoch_of(me, COMBINE, RECEIVE));
+    close_arrivals(me, kind, index);
+    if (index == 0) send.epoch = epoch_of(me, kind, SEND);
+    send.peers[index].path = NO_PATH;
+    return true;
+  });
+}
+
+// Ends a send. Only the first `senders` blocks have stored anything, and signal.
+DEVICE void signal_arrival(const Rank& me, Kind kind, const SendState& send, int senders) {
+  sync_block();
+  each_watched_peer([&](int peer) {
+    if (peer == 0) add_to_flag(progress_counter(me.heap, kind, SEND), share_of(blocks()));
+    if (block() >= senders) return;
+    send.if_open(me, peer,
+                 [&](auto path) { path.signal_arrival(kind, send.epoch, share_of(senders)); });
+  });
+}
+
+}  // namespace ll_ep

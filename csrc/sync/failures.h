@@ -1,0 +1,61 @@
+// Giving up on peers, and reporting errors to the host.
+#pragma once
+
+#include "paths/path.h"
+#include "sync/counters.h"
+
+namespace ll_ep {
+
+// Tells the host to look at the words of the status that this thread has just written.
+DEVICE void alert_host(const Rank& me) {
+  release_fence();
+  store_flag(at<u64>(me.status, status::ALERT), 1);
+}
+
+// Reports a code that concerns a peer, unless the host has yet to read an earlier one.
+DEVICE void report(const Rank& me, Region codes, int peer, int code) {
+  u64* reported = at<u64>(me.status, codes, peer);
+  if (load_flag(reported) == 0) store_flag(reported, code);
+  alert_host(me);
+}
+
+// A lost peer has timed out or was masked. It is never awaited, written to or signalled again.
+DEVICE bool is_lost(const Rank& me, int peer) {
+  return load_flag(at<u64>(me.heap, heap::LOST, peer)) != 0;
+}
+
+// Sets this rank's word of a region in the heap of each other rank.
+DEVICE void notify_all(const Rank& me, Region region, u64 value) {
+  ROLLED
+  for (int peer = 0; peer < WORLD; ++peer) {
+    if (peer == me.index || is_lost(me, peer)) continue;
+    with_path(me, peer, me.peers[peer],
+              [&](auto path) { path.notify(at<u64>(me.heap, region, me.index), value); });
+  }
+}
+
+// Marks a peer as lost, and notes how many combines had ended by then. Without masking that is an
+// error, and this rank may stop. It tells the others whose fault that is, so they do not blame it.
+DEVICE void give_up_on(const Rank& me, Kind kind, int peer, u32 combines) {
+  store_flag(at<u64>(me.heap, heap::LOST, peer), 1ull << 32 | combines);
+  if (MASKING) return;
+  const u64 blamed = load_flag(at<u64>(me.heap, heap::BLAMES, peer));
+  const u64 culprit = blamed ? blamed - 1 : peer;
+  u64* phase = at<u64>(me.status, status::TIMEOUT_PHASE);
+  if (load_flag(phase) == 0) store_flag(phase, u64(kind) + 1);
+  release_fence();  // a host that sees the culprit must see the phase
+  store_flag(at<u64>(me.status, status::TIMED_OUT, culprit), 1);
+  alert_host(me);
+  notify_all(me, heap::BLAMES, culprit + 1);
+}
+
+// Makes sure that nothing more counts as having arrived from a peer. Only kernels of the same kind
+// do this, and those never run together. So all blocks of a receive agree on whether a peer has
+// arrived, however close to the deadline it comes.
+DEVICE void close_arrivals(const Rank& me, Kind kind, int peer) {
+  for (int slot = 0; slot < SLOTS; ++slot) {
+    set_flag_bits(arrival_counter(me.heap, kind, peer, slot), CLOSED);
+  }
+}
+
+}  // namespace ll_ep

@@ -1,0 +1,114 @@
+// The one wait for peers, which is bounded.
+#pragma once
+
+#include "platform/grid.h"
+#include "sync/failures.h"
+#include "sync/handover.h"
+#include "transport/transport.h"
+
+namespace ll_ep {
+
+constexpr u64 CHORE_PERIOD_NS = 1000000;  // chores read host memory, too slow for every poll
+constexpr u64 BEATS_PER_TIMEOUT = 8;
+constexpr u64 MAX_TIMEOUTS = 4;  // heartbeats cannot prolong a wait past this
+
+// Each peer is watched by one thread of each block. These are the block's last threads, since the
+// first ones are the first to get rows.
+constexpr int WATCHED = ceil_div(WORLD, MIN_THREADS);  // by one thread
+DEVICE int watched_peer(int i) { return (i + 1) * threads() - 1 - thread(); }
+
+template <class Visit>
+DEVICE void each_watched_peer(Visit visit) {
+  for (int i = 0; i < WATCHED; ++i) {
+    if (watched_peer(i) < WORLD) visit(watched_peer(i));
+  }
+}
+
+// The time that a wait has lasted while this rank was running. If the whole job is paused, the
+// peers have had no time either, so a gap between two chores counts for one heartbeat at most.
+struct WaitClock {
+  u64 waited_ns, last_chore_ns, last_beat_ns;
+
+  // Returns whether a heartbeat is due.
+  DEVICE bool advance(u64 elapsed_ns, u64 timeout_ns) {
+    const u64 beat_period_ns = timeout_ns / BEATS_PER_TIMEOUT;
+    waited_ns += lesser(elapsed_ns - last_chore_ns, beat_period_ns + CHORE_PERIOD_NS);
+    last_chore_ns = elapsed_ns;
+    if (waited_ns < last_beat_ns + beat_period_ns) return false;
+    last_beat_ns = waited_ns;
+    return true;
+  }
+};
+
+// What one thread knows of a peer that keeps it waiting.
+struct PeerWait {
+  bool waiting, expired;
+  u64 heartbeat, heard_ns;
+
+  // A peer that is itself waiting sends heartbeats, and each one moves its deadline.
+  DEVICE void review(const Rank& me, int peer, u64 waited_ns, u64 timeout_ns) {
+    const u64 latest = load_flag(at<u64>(me.heap, heap::HEARTBEATS, peer));
+    if (latest != heartbeat) heartbeat = latest, heard_ns = waited_ns;
+    const bool has_failed = load_flag(at<u64>(me.heap, heap::BLAMES, peer)) != 0;
+    const u64 deadline_ns = heard_ns + (has_failed ? timeout_ns / 2 : timeout_ns);
+    expired = waited_ns >= lesser(greater(deadline_ns, timeout_ns), MAX_TIMEOUTS * timeout_ns);
+  }
+};
+
+DEVICE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock,
+                      u64 elapsed_ns) {
+  // The host lowers the timeout to cut waits short.
+  const u64 timeout_ns = interrupted() ? 0 : load_flag(at<u64>(me.status, status::TIMEOUT_NS));
+  if (clock.advance(elapsed_ns, timeout_ns)) notify_all(me, heap::HEARTBEATS, now_ns());
+  for (int i = 0; i < WATCHED; ++i) {
+    if (waits[i].waiting) waits[i].review(me, watched_peer(i), clock.waited_ns, timeout_ns);
+  }
+}
+
+// A wait for peers is given as three functions:
+//   is_ready(peer)           Looks once. If the peer is ready, it takes note of that.
+//   drops(peer, expired)     Asked otherwise. If the peer is lost or has expired, it takes note.
+//   leaves(elapsed_ns)       Whether this block gives its work to another.
+template <class IsReady, class Drops, class Leaves>
+DEVICE void keep_polling(const Rank& me, PeerWait (&waits)[WATCHED], int waiting, IsReady is_ready,
+                         Drops drops, Leaves leaves) {
+  const u64 start_ns = now_ns();
+  WaitClock clock = {};
+  for (u64 elapsed_ns = 0;;) {
+    for (int i = 0; i < WATCHED; ++i) {
+      const int peer = watched_peer(i);
+      if (!waits[i].waiting || !(is_ready(peer) || drops(peer, waits[i].expired))) continue;
+      waits[i].waiting = false, --waiting;
+      if (block() == 0) add_to_flag(at<u64>(me.heap, heap::WAITED_NS, peer), elapsed_ns);
+    }
+    if (waiting == 0) return;
+    relax(elapsed_ns);
+    transport::progress(me);
+    elapsed_ns = greater(now_ns(), start_ns) - start_ns;
+    if (elapsed_ns < clock.last_chore_ns + CHORE_PERIOD_NS) continue;
+    if (leaves(elapsed_ns)) return;
+    do_chores(me, waits, clock, elapsed_ns);
+  }
+}
+
+// Waits for each peer that this thread watches. The first look stands apart from the loop: a kernel
+// is over so soon that it pays for every jump past code that it does not run.
+template <class IsReady, class Drops, class Leaves>
+DEVICE void wait_for_peers(const Rank& me, IsReady is_ready, Drops drops, Leaves leaves) {
+  PeerWait waits[WATCHED] = {};
+  int waiting = 0;
+  for (int i = 0; i < WATCHED; ++i) {
+    waits[i].waiting = watched_peer(i) < WORLD && !is_ready(watched_peer(i));
+    waiting += waits[i].waiting;
+  }
+  if (__builtin_expect(waiting > 0, 0)) keep_polling(me, waits, waiting, is_ready, drops, leaves);
+}
+
+// A wait of all blocks of a grid. A barrier and stays_after_wait() must follow.
+template <class IsReady, class Drops>
+DEVICE void wait_as_grid(const Rank& me, Kind kind, IsReady is_ready, Drops drops) {
+  wait_for_peers(me, is_ready, drops,
+                 [&](u64 elapsed_ns) { return hand_over(me, kind, elapsed_ns); });
+}
+
+}  // namespace ll_ep

@@ -1,0 +1,45 @@
+"""32-bit words that hold several fields."""
+
+from typing import NamedTuple
+
+
+class BitField(NamedTuple):
+    shift: int
+    width: int
+    largest: str  # the value that it must hold, in C++. The kernels compile only if that fits
+
+
+def _word(**fields: tuple[int, str]) -> dict[str, BitField]:
+    """Lays fields out from the lowest bit, given each one's width and largest value."""
+    word, shift = {}, 0
+    for name, (width, largest) in fields.items():
+        word[name] = BitField(shift, width, largest)
+        shift += width
+    return word
+
+
+_CHOICES = "limit::MAX_TOKENS * limit::TOP_K"
+
+# The top bit of each word stays clear: it marks an absent tag, or an address that leads nowhere.
+WORDS = {
+    # An output's place in the combine inbox, and the rank at the other end.
+    "address": _word(PLACE=(20, f"{_CHOICES} - 1"), RANK=(11, "limit::WORLD_SIZE - 1")),
+    # One line of a manifest.
+    "entry": _word(TOKEN=(16, "limit::MAX_TOKENS - 1"), EXPERT=(15, "limit::NUM_EXPERTS - 1")),
+    # Arrives with a dispatch, and gives the sizes of its manifest.
+    "dispatch_tag": _word(ENTRIES=(18, _CHOICES), TOKENS=(13, "limit::MAX_TOKENS")),
+    # Arrives with a combine. The serial names its dispatch, and may wrap around.
+    "combine_tag": _word(
+        SERIAL=(24, "0"),
+        LISTING=(1, "BY_TOKEN"),
+        QUANTIZED=(1, "1"),
+        INPUT=(2, "SLOTS"),
+        WITHHELD=(2, "EXPERTS_FAILED"),
+    ),
+    # The options of a dispatch that all ranks must share. SLOT is 0, or 1 + the slot of rows in
+    # place. OVERLAP is 0, or the number of a layer's micro-batch.
+    "signature": _word(
+        FORMAT=(8, "FORMAT_COUNT - 1"), BY_RANK=(1, "1"), SLOT=(2, "SLOTS"), OVERLAP=(2, "SLOTS")
+    ),
+}
+SIGNATURE = WORDS["signature"]

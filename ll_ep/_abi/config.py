@@ -1,0 +1,146 @@
+"""Writes config.h, through which the kernels know everything in this package."""
+
+import ctypes
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from .._devices import E4M3
+from . import constants, structs
+from .bits import WORDS
+from .formats import FORMATS, FP8, Format
+from .layout import HeapLayout
+from .shape import DTYPES, LIMITS
+
+
+def kernels_of(layout: HeapLayout, formats: Collection[Format]) -> dict[str, Any]:
+    """The kernels that get compiled, and the struct that each takes."""
+    fp8_kernels = structs.FP8_KERNELS if FP8 in formats else {}
+    return structs.KERNELS | fp8_kernels | (structs.PUT_KERNELS if layout.has_put_peers else {})
+
+
+def config_header(
+    layout: HeapLayout, formats: Collection[Format], platform: str, transport: str
+) -> str:
+    """`platform` and `transport` name files in csrc. The token cap must leave no trace here."""
+    lines = [
+        "// Generated from ll_ep/_abi.",
+        "#pragma once",
+        '#include "platform/base.h"',
+        f'#define LL_EP_PLATFORM "platform/{platform}.h"',
+        f'#define LL_EP_PLATFORM_DATA "platform/{platform}_data.h"',
+        f'#define LL_EP_ROWS "rows/{"cpu" if platform == "cpu" else "gpu"}.h"',
+        f'#define LL_EP_TRANSPORT "transport/{transport}.h"',
+        f"#define LL_EP_HAS_PUT_PEERS {int(layout.has_put_peers)}",
+        f"#define LL_EP_HAS_FP8 {int(FP8 in formats)}",
+        "namespace ll_ep {",
+        *_enums(),
+        *_constants(layout, formats, platform),
+        *_bit_fields(),
+        *(line for struct in structs.STRUCTS for line in _struct(struct)),
+        *_arguments(kernels_of(layout, formats)),
+        *_row_layouts(layout),
+        *_fixed_regions(layout),
+        "}  // namespace ll_ep",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _namespace(name: str, lines: list[str]) -> list[str]:
+    return [f"namespace {name} {{", *(f"  {line}" for line in lines), "}"]
+
+
+def _integers(values: Mapping[str, int]) -> list[str]:
+    return [f"constexpr int {name.upper()} = {int(value)};" for name, value in values.items()]
+
+
+def _enums() -> Iterator[str]:
+    enums = {enum.__name__: {m.name: m.value for m in enum} for enum in constants.ENUMS}
+    enums["Dtype"] = {name: code for code, name in enumerate(DTYPES)}
+    enums["Format"] = {name or "plain": format_.code for name, format_ in FORMATS.items()}
+    for name, members in enums.items():
+        yield f"enum {name} {{ {', '.join(f'{m.upper()} = {v}' for m, v in members.items())} }};"
+
+
+def _constants(layout: HeapLayout, formats: Collection[Format], platform: str) -> list[str]:
+    shape = layout.shape
+    values = {
+        "WORLD": shape.world_size,
+        "EXPERTS": shape.num_experts,
+        "LOCAL_EXPERTS": layout.local_experts,
+        "HIDDEN": shape.hidden,
+        "TOP_K": shape.top_k,
+        "ROWS_PER_TOKEN": layout.rows_per_token,
+        "ELEMENT_BYTES": shape.dtype.itemsize,
+        "ROW_BYTES": shape.row_bytes,
+        "HAS_PUT_PEERS": layout.has_put_peers,
+        "MASKING": layout.masking,
+        "IN_PLACE": bool(layout.in_place),
+        "SHARED_HEAP": layout.shares_heap,
+        "REPLICAS": layout.replicas,
+        "FNUZ": layout.fp8 != E4M3,
+        "FORMAT_COUNT": len(FORMATS),
+        "COMPILED_FORMATS": sum(1 << format_.code for format_ in formats),
+        "SLOTS": constants.SLOTS,
+        "EPOCH_TICKS": constants.EPOCH_TICKS,
+        "LINE_BYTES": constants.LINE_BYTES,
+        "MAX_BLOCKS": constants.MAX_BLOCKS,
+        "MIN_THREADS": 1 if platform == "cpu" else constants.BLOCK_SIZES[0],
+        "MAX_THREADS": constants.BLOCK_SIZES[-1],
+        "ROUTING_BLOCKS": constants.routing_blocks(shape.world_size),
+        "SUM_WIDTH": constants.sum_width(shape.top_k),
+        "NARROW_SUM_WIDTH": constants.NARROW_SUM_WIDTH,
+    }
+    dtype = next(name for name, dtype in DTYPES.items() if dtype == shape.dtype)
+    return [
+        f"constexpr Dtype DTYPE = {dtype.upper()};",
+        *_integers(values),
+        *_namespace("limit", _integers(LIMITS)),
+    ]
+
+
+def _bit_fields() -> Iterator[str]:
+    for word, fields in WORDS.items():
+        lines = []
+        for name, (shift, width, largest) in fields.items():
+            lines += [
+                f"constexpr BitField {name}{{{shift}, {width}}};",
+                f'static_assert({name}.holds({largest}), "{word}::{name} cannot hold {largest}");',
+            ]
+        yield from _namespace(word, lines)
+
+
+def _struct(struct: Any) -> Iterator[str]:
+    name = struct.__name__
+    yield f"// {struct.__doc__}"
+    yield f"struct {f'alignas({struct.alignment}) ' if struct.alignment else ''}{name} {{"
+    for field, cpp_type in struct.cpp_types.items():
+        yield f"  {cpp_type} {field};"
+    yield "};"
+    # NVRTC has no offsetof. Members of the same sizes and alignments have the same offsets.
+    for field, ctype in struct._fields_:
+        size, alignment = ctypes.sizeof(ctype), ctypes.alignment(ctype)
+        yield f"static_assert(is_laid_out<decltype({name}::{field})>({size}, {alignment}));"
+    yield f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});"
+
+
+def _arguments(kernels: dict[str, Any]) -> list[str]:
+    aliases = [f"using {name} = {struct.__name__};" for name, struct in kernels.items()]
+    return _namespace("arguments", aliases)
+
+
+def _row_layouts(layout: HeapLayout) -> Iterator[str]:
+    yield "constexpr RowLayout row_layout(Format format) {"
+    yield "  const RowLayout all[] = {"
+    row: Any
+    for row in layout.row_layouts.values():
+        yield f"      {{{', '.join(str(getattr(row, field)) for field in row.cpp_types)}}},"
+    yield from ("  };", "  return all[format];", "}")
+
+
+def _fixed_regions(layout: HeapLayout) -> Iterator[str]:
+    for memory in ("heap", "manifest", "plan", "status"):
+        lines = []
+        for name, region in getattr(layout, memory).fixed.items():
+            numbers = ", ".join(map(str, [region.offset, *region.strides]))
+            lines += [f"constexpr Region {name.upper()}{{{numbers}}};"]
+        yield from _namespace(memory, lines)

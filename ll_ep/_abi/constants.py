@@ -1,0 +1,81 @@
+"""Enums and numbers that both sides use. config.h declares each under the same name."""
+
+from enum import IntEnum
+
+
+class Kind(IntEnum):
+    DISPATCH = 0
+    COMBINE = 1
+
+
+class Half(IntEnum):
+    SEND = 0
+    RECEIVE = 1
+
+
+class Layout(IntEnum):
+    EXPERT_LAYOUT = 0
+    PACKED_LAYOUT = 1
+    RANK_LAYOUT = 2
+
+
+class Listing(IntEnum):
+    """What a combine returns a row for: each entry of a manifest, or each token in it."""
+
+    BY_ENTRY = 0
+    BY_TOKEN = 1
+
+
+class Path(IntEnum):
+    """How a peer is reached. See csrc/paths."""
+
+    NO_PATH = 0
+    MAPPED_PATH = 1
+    PUT_PATH = 2
+
+
+class Field(IntEnum):
+    """An argument in which two ranks can differ."""
+
+    NO_FIELD = 0
+    DISPATCH_QUANT = 1
+    LAYOUT = 2
+    RECV = 3
+    REDUCE = 4
+    COMBINE_QUANT = 5
+    SHAPE = 6
+    GLOBAL_SCALE = 7
+    OVERLAP = 8
+
+
+class Withheld(IntEnum):
+    """Why a combine brings a peer no outputs."""
+
+    NOT_WITHHELD = 0
+    DISPATCH_MISSED = 1
+    EXPERTS_FAILED = 2
+
+
+ENUMS = (Kind, Half, Layout, Listing, Path, Field, Withheld)
+DISPATCH, COMBINE = Kind
+KINDS = ("dispatch", "combine")
+LAYOUTS = ("expert", "packed", "rank")  # the public names, in the order of Layout
+
+SLOTS = 2  # calls of one kind that can be under way
+EPOCH_TICKS = 4096  # what one kernel adds to a counter, two or more from each block
+MAX_BLOCKS = EPOCH_TICKS // 2
+BLOCK_SIZES = (256, 512, 1024)  # on a GPU
+LINE_BYTES = 128
+MAX_ALIGNMENT = 256  # of a packed expert, in rows
+MAX_HEAP_BYTES = LINE_BYTES * 2**32  # kernels count lines in 32 bits
+NARROW_SUM_WIDTH = 8  # the bytes of a row that a thread sums when there are few tokens
+
+
+def sum_width(top_k: int) -> int:
+    """The bytes of a row that a thread sums. Many outputs for a token would fill its registers."""
+    return 16 if top_k <= 8 else NARROW_SUM_WIDTH
+
+
+def routing_blocks(world_size: int) -> int:
+    """A dispatch has one for each peer's manifest, and one for its own plan."""
+    return world_size + 1

@@ -1,0 +1,305 @@
+"""The structs that kernels take as arguments, and those that they keep in memory.
+
+Each class becomes a ctypes structure, and config.h declares it in C++ with the same layout.
+"""
+
+import ctypes
+import inspect
+from typing import Annotated, Any, TypeVar, dataclass_transform
+
+T = TypeVar("T")
+
+Int = Annotated[int, "int", ctypes.c_int32]
+U32 = Annotated[int, "u32", ctypes.c_uint32]
+U64 = Annotated[int, "u64", ctypes.c_uint64]
+Float = Annotated[float, "float", ctypes.c_float]
+Flag = Annotated[bool, "bool", ctypes.c_bool]
+Byte = Annotated[int, "u8", ctypes.c_uint8]
+# An address, or an offset into the plan or a manifest. Uses add the C++ type.
+Pointer = Annotated[int, ctypes.c_uint64]
+Offset = Annotated[int, ctypes.c_uint32]
+Bytes = Annotated[Pointer, "u8*"]
+ConstBytes = Annotated[Pointer, "const u8*"]
+ConstFloats = Annotated[Pointer, "const float*"]
+
+STRUCTS: list[Any] = []  # in the order of declaration
+
+
+def _types_of(annotation: Any) -> tuple[str, Any]:
+    """A field's type in C++ and in ctypes."""
+    if annotation in STRUCTS:
+        return annotation.__name__, annotation
+    notes = annotation.__metadata__
+    cpp, ctype = notes if isinstance(notes[0], str) else reversed(notes)
+    return cpp, ctype
+
+
+@dataclass_transform()
+def struct(description: type[T]) -> type[T]:
+    """Fields that a call leaves out are zero."""
+    fields = {name: _types_of(a) for name, a in inspect.get_annotations(description).items()}
+    members = {
+        "__doc__": description.__doc__,
+        "__slots__": (),  # so that a misspelt field is an error
+        "_fields_": [(name, ctype) for name, (_, ctype) in fields.items()],
+        "cpp_types": {name: cpp for name, (cpp, _) in fields.items()},
+        "alignment": getattr(description, "alignment", 0),
+    }
+    STRUCTS.append(type(description.__name__, (ctypes.Structure,), members))
+    return STRUCTS[-1]
+
+
+def fields_of(structure: Any) -> list[str]:
+    return list(structure.cpp_types)
+
+
+# Records, which kernels write to heaps and plans.
+
+
+@struct
+class Route:
+    """One choice of a token: an expert or a row, which is negative for none, and its weight."""
+
+    alignment = 8  # for one load
+    target: Int
+    weight: Float
+
+
+@struct
+class TokenBitmap:
+    """Which of 32 tokens go to a peer, and how many earlier ones do."""
+
+    alignment = 8
+    bits: U32
+    earlier: U32
+
+
+@struct
+class Addresses:
+    """Where the output for a choice will arrive, for each listing."""
+
+    alignment = 8
+    by_entry: Int
+    by_token: Int
+
+
+@struct
+class PlannedRow:
+    """A row of y, and the address to which it goes."""
+
+    alignment = 8
+    row: U32
+    address: Int
+
+
+@struct
+class ManifestHeader:
+    """What a dispatch tells each peer about the call as a whole."""
+
+    first_place: U32  # in the sender's combine inbox, for this peer's outputs
+    signature: U32
+    note: U32  # any word of the caller's
+    global_scale: U32  # its bits
+    shape_digest: U32
+
+
+@struct
+class RowLayout:
+    """A row of one format as it travels: its data, its scales, and on the way out its routes."""
+
+    group: Int  # channels that share a scale
+    data_bytes: Int
+    scales_at: Int
+    scale_bytes: Int
+    scale_words: Int
+    stride: Int  # without the routes
+    routes_at: Int
+    token_stride: Int  # with them
+
+
+# A kernel's first argument, which is the same for every call.
+
+
+@struct
+class Peer:
+    """How to reach a rank."""
+
+    alignment = 16
+    heap: Bytes  # null if it has no address here
+    path: Int
+    pe: Int  # its number in the SHMEM library
+
+
+@struct
+class RowRegion:
+    """A region whose place depends on the token cap. All three count lines."""
+
+    offset: U32
+    stride0: U32
+    stride1: U32
+
+
+@struct
+class HeapRegions:
+    """See HeapLayout."""
+
+    manifests: RowRegion
+    dispatch_inbox: RowRegion
+    combine_inbox: RowRegion
+    input_rows: RowRegion
+    inputs: RowRegion
+    staged_manifests: RowRegion
+    staged_tokens: RowRegion
+    staged_outputs: RowRegion
+
+
+@struct
+class PlanArrays:
+    """The parts of a plan whose place depends on the token cap. See HeapLayout."""
+
+    addresses: Annotated[Offset, "Array<Addresses>"]
+    choices: Annotated[Offset, "Array<Route>"]
+    rows: Annotated[Offset, "Array<PlannedRow>"]
+    tokens: Annotated[Offset, "Array<PlannedRow>"]
+    terms: Annotated[Offset, "Array<Route>"]
+    src_rank: Annotated[Offset, "Array<int>"]
+    src_token: Annotated[Offset, "Array<int>"]
+    row_weights: Annotated[Offset, "Array<float>"]
+
+
+@struct
+class Rank:
+    """The rank that runs a kernel."""
+
+    heap: Bytes
+    peers: Annotated[Pointer, "const Peer*"]
+    status: Bytes  # in host memory
+    index: Int
+    max_tokens: U32
+    shape_digest: U32
+    entries: Annotated[Offset, "Array<u32>"]  # of a manifest
+    handover_ns: U64  # after which a wait counts as long
+    regions: HeapRegions
+    plan: PlanArrays
+
+
+# A kernel's second argument.
+
+
+@struct
+class Routes:
+    """The ids and weights of a call's tokens."""
+
+    ids: ConstBytes = 0
+    weights: ConstFloats = 0  # null stands for ones
+    expert_map: Annotated[Pointer, "const int*"] = 0
+    tokens: Int = 0
+    id_bytes: Byte = 0
+    rank: Byte = 0
+
+
+@struct
+class DispatchSend:
+    """The first half of a dispatch."""
+
+    plan: Bytes
+    routes: Routes
+    x: ConstBytes
+    signature: U32
+    first_copy_block: Int  # blocks before it only route
+    note: U32 = 0
+    first_token: U32 = 0  # of x in the caller's batch, for messages
+    scales: ConstBytes = 0  # if x is quantized already
+    global_scale: ConstFloats = 0
+    data_in_place: U64 = 0  # offsets in the heap, if the result is read in place
+    scales_in_place: U64 = 0
+
+
+@struct
+class DispatchReceive:
+    """The second half of a dispatch."""
+
+    plan: Bytes
+    x: Bytes
+    scales: Annotated[Pointer, "u32*"]
+    ids: Annotated[Pointer, "int*"]
+    weights: Annotated[Pointer, "float*"]
+    layout: Int
+    rows: U32  # of one expert, or in all if the result has no dimension for experts
+    expert_alignment: U32
+    signature: U32
+    waits_for_readers: Flag
+    records_ranges: Flag
+
+
+@struct
+class CombineMode:
+    """How a combine's outputs travel."""
+
+    listing: Byte
+    by_rank: Flag  # the dispatch's layout
+    fp8: Flag
+    input: Byte  # 0, or 1 + the slot of the combine input that peers read in place
+
+
+@struct
+class CombineSend:
+    """The first half of a combine."""
+
+    plan: Bytes
+    y: ConstBytes
+    mode: CombineMode
+    pitch: U32  # from one row of y to the next
+    failed: Flag  # there is no y, and peers are told so
+
+
+@struct
+class CombineReceive:
+    """The second half of a combine."""
+
+    plan: Bytes
+    weights: ConstFloats  # null keeps those of the dispatch
+    ids: Annotated[Pointer, "const i64*"]  # given again to drop choices, or null
+    out: Bytes
+    tokens: U32
+    mode: CombineMode
+
+
+@struct
+class DispatchPut:
+    """Puts what a dispatch has staged."""
+
+    token_stride: U32
+
+
+@struct
+class Delay:
+    """Holds a stream up."""
+
+    nanoseconds: Annotated[Pointer, "const u32*"]
+
+
+@struct
+class NoArguments:
+    """C++ has no empty struct."""
+
+    unused: Byte = 0
+
+
+# Each kernel of csrc/kernels.cpp, and its second argument.
+KERNELS = {
+    "dispatch_send": DispatchSend,
+    "dispatch_receive": DispatchReceive,
+    "combine_send": CombineSend,
+    "combine_send_sums": CombineSend,
+    "combine_receive": CombineReceive,
+    "combine_receive_few": CombineReceive,
+    "combine_await_readers": NoArguments,
+    "delay": Delay,
+}
+FP8_KERNELS = {
+    "combine_send_fp8": CombineSend,
+    "combine_send_sums_fp8": CombineSend,
+    "combine_receive_fp8": CombineReceive,
+}
+PUT_KERNELS = {"prepare_staging": Routes, "dispatch_put": DispatchPut, "combine_put": CombineSend}

@@ -1,0 +1,91 @@
+"""Who may use a heap now: one thread for each kind of call, of one process, until it is closed."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._abi.constants import KINDS
+from .._errors import Error
+from .forks import ForkPolicy
+
+T = TypeVar("T")
+CLOSED = "this buffer is closed; make a new one"
+
+
+class Access:
+    def __init__(self, forks: ForkPolicy) -> None:
+        self.open, self._forks = True, forks
+        self._locks = [threading.RLock() for _ in KINDS]
+        self._busy = [False for _ in KINDS]
+        self._when_idle: list[Callable[[], None]] = []
+        _LIVING.add(self)
+
+    @property
+    def busy(self) -> bool:
+        return any(self._busy)
+
+    def require(self) -> None:
+        if not self.open:
+            raise Error(CLOSED)
+        if not self._forks.is_owner:
+            self._forks.claim()
+
+    def run(self, kind: int, step: Callable[..., T], *arguments: Any) -> T:
+        """Runs a step in its turn. The heap and the kernels stay for as long as it does."""
+        with self._locks[kind]:
+            if self._busy[kind]:
+                raise Error(
+                    f"this thread is in the middle of a {KINDS[kind]} on the same buffer; "
+                    "a signal handler may only close() it"
+                )
+            try:
+                # `close` does these two the other way round, so one of them sees the other.
+                self._busy[kind] = True
+                self.require()
+                result = step(*arguments)
+            finally:
+                self._busy[kind] = False
+                if not self.open:
+                    self._release_if_idle()
+        if not self.open:
+            raise Error(f"this buffer was closed during a {KINDS[kind]}; make a new one")
+        return result
+
+    def close(self, release: Callable[[], None]) -> None:
+        """Refuses further steps, and calls `release` now or when the last running one ends."""
+        self.open = False
+        self._when_idle.append(release)
+        self._release_if_idle()
+
+    def _release_if_idle(self) -> None:
+        release = None
+        with contextlib.suppress(IndexError):  # another thread has been quicker
+            release = None if self.busy else self._when_idle.pop()
+        if release:
+            release()
+
+    def _after_fork(self) -> None:
+        """Threads that held locks do not exist in the child."""
+        self._forks.enter_child(self.busy)
+        self._locks = [threading.RLock() for _ in KINDS]
+        self._busy = [False for _ in KINDS]
+
+
+_LIVING: "weakref.WeakSet[Access]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    for access in list(_LIVING):
+        if access.open:
+            access._forks.before_fork(access.busy)
+
+
+def _after_fork() -> None:
+    for access in list(_LIVING):
+        access._after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

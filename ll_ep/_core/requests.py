@@ -1,0 +1,52 @@
+"""What an interface asks of an exchange. Everything in a request has been checked."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .._abi.outputs import OutputSpec
+from .handle import Handle
+
+
+@dataclass(slots=True)
+class DispatchRequest:
+    spec: OutputSpec
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor | None = None
+    scales: torch.Tensor | None = None  # if x is quantized already
+    global_scale: torch.Tensor | None = None
+    out: tuple[torch.Tensor, torch.Tensor | None] | None = None  # for the data and the scales
+    may_stay_in_place: bool = True  # the result may be a view of the heap
+    records_ranges: bool = False  # the plan says where each source's rows for an expert lie
+    note: int = 0  # a word for every rank
+    micro_batch: int = 0  # 1 or 2 if a layer overlaps them, which all ranks must agree on
+    first_token: int = 0  # of x in the caller's batch, for messages
+
+
+@dataclass(slots=True)
+class CombineRequest:
+    handle: Handle
+    y: torch.Tensor | None  # None tells the peers that this rank's experts have failed
+    weights: torch.Tensor | None = None
+    by_token: bool = False  # each rank returns one sum for a token
+    fp8: bool = False
+    out: torch.Tensor | None = None
+    pitch: int = 0  # the bytes from one row of y to the next, if they lie apart
+    ids: torch.Tensor | None = None  # int64, given again to drop some choices
+
+
+class Schedule(NamedTuple):
+    """When and where the halves of a call are launched."""
+
+    deferred: bool = False  # only send
+    raises: bool = True  # what kernels have reported, before sending
+    stream: int | None = None  # in place of the current one
+    # Entered round the receive, given the call's handle and the stream.
+    observer: Callable[[Handle, int], AbstractContextManager[None]] | None = None
+
+
+AT_ONCE, DEFERRED = Schedule(), Schedule(deferred=True)

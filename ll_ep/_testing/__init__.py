@@ -1,0 +1,1 @@
+"""What `ll-ep verify`, the benchmarks and the tests check with. No call of a buffer uses it."""

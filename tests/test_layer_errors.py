@@ -1,0 +1,102 @@
+"""An error on one rank of a layer leaves no peer waiting, and the layer goes on."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import IN_PLACE, PAIR, assert_same_bits, join
+from layers import batch_of, layer_for, whole_model
+from processes import check_ranks
+
+import ll_ep
+
+
+class Fault(Exception):
+    pass
+
+
+def fail(*_):
+    raise Fault
+
+
+def each_variant(group, device, seed):
+    """A layer, a batch of three chunks, and the right output."""
+    rng, model = np.random.default_rng(seed + group.rank()), whole_model(seed, PAIR.dtype, device)
+    for options, overlap in (({}, False), ({"on_timeout": "mask", "in_place": IN_PLACE}, True)):
+        with join(group, PAIR, device, timeout=10, **options) as buffer:
+            layer = layer_for(buffer, *model, overlap=overlap)
+            batch = batch_of(20, rng, PAIR.dtype, device)
+            batch[1][0] = torch.tensor([0, 3])
+            with torch.no_grad():
+                right = layer(*batch)
+                yield layer, batch, right
+                assert_same_bits(layer(*batch), right)
+            buffer.check()
+            assert not options or buffer.masked_ranks() == []
+
+
+def with_a_bad_id(group, device, seed):
+    for layer, (x, ids, weights), right in each_variant(group, device, seed):
+        bad, spoilt = ids.clone(), right.clone()
+        if group.rank() == 1:
+            bad[13, 1], spoilt[13] = 99, torch.nan
+        for next_step in (layer.buffer.check, lambda: layer(x, ids, weights)):  # noqa: B023
+            assert_same_bits(layer(x, bad, weights), spoilt)
+            if group.rank() == 1:
+                with pytest.raises(ll_ep.RoutingError, match="token 13 to expert 99"):
+                    next_step()
+            else:
+                next_step()
+
+
+def test_a_bad_id_costs_one_token_and_one_error(device, seed):
+    check_ranks(2, with_a_bad_id, device, seed)
+
+
+def with_failing_modules(group, device, seed):
+    for layer, batch, right in each_variant(group, device, seed):
+        faults = [(layer.shared, fail), (layer.experts, fail), (layer.experts, lambda *_: "rows")]
+        for module, hook in faults:
+            if group.rank() == 1:
+                with module.register_forward_hook(hook), pytest.raises((Fault, TypeError)):
+                    layer(*batch)
+            elif module is layer.shared:
+                assert_same_bits(layer(*batch), right)
+            else:
+                lacking = (batch[1] >= 2).any(1, keepdim=True)
+                assert_same_bits(layer(*batch), right.masked_fill(lacking, torch.nan))
+                with pytest.raises(ll_ep.Error, match=r"rank 1 .* its experts raised"):
+                    layer.buffer.check()
+
+
+def test_an_exception_in_a_module_stays_on_its_rank(device, seed):
+    check_ranks(2, with_failing_modules, device, seed)
+
+
+def failing_backward(group, device, seed):
+    for layer, (x, *choices), _ in each_variant(group, device, seed):
+        with torch.enable_grad():
+            loss = layer(leaf := x.clone().requires_grad_(), *choices).sum()
+            if group.rank() == 1:
+                with layer.experts.register_forward_hook(fail), pytest.raises(Fault):
+                    loss.backward()
+            else:
+                loss.backward()
+                assert leaf.grad[0].isnan().all()
+                with pytest.raises(ll_ep.Error, match="its experts raised"):
+                    layer.buffer.check()
+
+
+def test_an_exception_in_the_backward_pass(device, seed):
+    check_ranks(2, failing_backward, device, seed)
+
+
+def disagreeing(group, device, seed):
+    for layer, batch, _ in each_variant(group, device, seed):
+        layer.quant = "fp8" if group.rank() else None
+        with pytest.raises(ll_ep.ConfigMismatch, match="different quant"):
+            layer(*batch)
+        layer.quant = None
+
+
+def test_layers_that_disagree_raise_on_all_ranks(device, seed):
+    check_ranks(2, disagreeing, device, seed)
