@@ -12,7 +12,7 @@ TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
 WORKERS := -n auto --maxprocesses 12 --dist worksteal
 
-.PHONY: verify install test test-gpu bench lint
+.PHONY: verify install test test-all test-gpu bench lint clangd
 
 verify: $(READY)
 	$(BIN)/ll-ep verify
@@ -20,7 +20,10 @@ verify: $(READY)
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q $(WORKERS)
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'not slow'
+
+test-all: test
+	$(BIN)/python -m pytest -q $(WORKERS) -m slow
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q $(WORKERS) -m gpu

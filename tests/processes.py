@@ -71,7 +71,7 @@ def _play(worker, rank, size, folder, env, args, patience, poisoned):
 def run_ranks(size, worker, *args, timeout=120, poisoned=True, **variables):
     """Each rank's result of `worker(group, *args)`, or DIED if its process ended before."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch.distributed", "numpy", "pytest"])
+    context.set_forkserver_preload(["torch._dynamo", "numpy", "pytest", "ll_ep"])
     env, deadline = environment(**variables), time.monotonic() + timeout
     with tempfile.TemporaryDirectory() as folder:
         shared = (size, folder, env, args, timeout - 5, poisoned)

@@ -22,6 +22,7 @@ needs_cuda_extra = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @needs_cuda_extra
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_cuda_kernels_compile_and_link(tmp_path, arch):

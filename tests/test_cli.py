@@ -67,6 +67,7 @@ def test_the_digest_follows_the_tokens_alone(cli, digest, device):
     assert digest_in(cli(*in_process, "--seed=1").out) != digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [
@@ -168,6 +169,7 @@ def test_bench_in_one_process(cli, tmp_path, device, method):
     assert f"{report['results'][1]['us']['round_trip']['p50']:.1f}" in table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [pytest.param([], id="own"), pytest.param([*MPIRUN, "-n", "4"], id="mpirun", marks=needs_mpi)],

@@ -59,6 +59,7 @@ def test_a_whole_layer_compiles_for_any_number_of_tokens(local, device, rng, rec
         assert counts.tolist() == [int((batch.topk_idx == e).any(1).sum()) for e in range(4)]
 
 
+@pytest.mark.slow
 def test_inductor_keeps_overlapped_and_unused_calls_in_order(local, device, rng):
     buffers = local(SMALL, device)
 
@@ -115,6 +116,7 @@ def compiled_beside_eager(group, device, seed):
             assert_same_bits(layer(batch.to(device)), expected(batch, "fp8"))
 
 
+@pytest.mark.slow
 def test_one_rank_compiles_while_another_does_not(device, seed):
     check_ranks(2, compiled_beside_eager, device, seed, poisoned=False)
 

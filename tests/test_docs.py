@@ -35,6 +35,7 @@ def test_python_examples(code, device, monkeypatch):
     assert out.shape == names["x"].shape and out.isfinite().all() and out.device.type == device
 
 
+@pytest.mark.slow
 @amd.needs_tools
 @needs_mpi
 @pytest.mark.parametrize("commands", examples("sh"))

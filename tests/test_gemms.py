@@ -41,6 +41,7 @@ def interpreted(seed):
         gemms.check(case, torch.float16, "cpu", alone=False)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 def test_the_kernel_in_tritons_interpreter(seed):
     script = f"import test_gemms; test_gemms.interpreted({seed})"
@@ -135,6 +136,7 @@ def test_bad_arguments(local, rng):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("suite", "time"), [("gemms", "int4_down"), ("layer", "gemms")])
 def test_the_benchmarks_check_and_report(device, suite, time, tmp_path):
     flags = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]

@@ -57,7 +57,7 @@ def emulated(group, arch, wave, shape, ways, seed):
     [
         ("gfx942", 64, SMALL, WAYS),
         ("gfx950", 32, SMALL, WAYS),
-        ("gfx950", 64, WIDE, RECIPES[:1]),
+        pytest.param("gfx950", 64, WIDE, RECIPES[:1], marks=pytest.mark.slow),
         ("gfx950", 64, DEEP, RECIPES[2:]),
     ],
     ids=["gfx942", "waves of 32", "wide", "deep"],

@@ -46,15 +46,16 @@ def assert_sound(path, names):
         code, wide = accesses(kernels[name]), "dwordx2" if "few" in name else "dwordx4"
         assert f"global_store_{wide}" in code, name
         assert f"global_load_{'dwordx2' if name == 'combine_receive_fp8' else wide}" in code, name
-        if "send" in name:  # the count that signals an arrival is the only 32-bit atomic add
-            signals = re.findall(r"(.*)\n(.*)\nglobal_atomic_add .* sc1\n", code)
-            assert signals and set(signals) == {(WRITE_BACK, "s_waitcnt vmcnt(0)")}, name
+        if "send" in name:  # a send's only other release comes before a store
+            signals = re.findall(rf"{WRITE_BACK}\n(.*\n)?global_atomic_add_x2 .* sc1\n", code)
+            assert signals and set(signals) == {"s_waitcnt vmcnt(0)\n"}, name
         else:  # after the poll, and complete before the barrier that lets others read
             assert re.search(rf"global_load.* sc0 sc1\n(?s:.*){INVALIDATE}\n", code), name
         assert not re.search(r"^(global|flat|buffer)_.*\ns_barrier", code, re.MULTILINE), name
     assert "v_cvt_pk_fp8_f32" in kernels["dispatch_send"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "options"),
     [("gfx942", []), ("gfx950", ["--on-timeout=mask", "--in-place", "rank", "--replicas=2"])],

@@ -19,6 +19,7 @@ def test_the_protocol_survives(tmp_path, seed, unmapped):
     assert SUCCESS in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", SABOTAGE)
 def test_it_fails_without_its(tmp_path, seed, step):
     result = stress(tmp_path, True, seed, hostile=True, edit=SABOTAGE[step])

@@ -82,6 +82,22 @@ def test_a_result_in_place_is_combined_once(local, device, rng, recipe):
             call(received[0])
 
 
+@pytest.mark.parametrize("unmapped", [False, [3]])
+def test_rows_in_place_last_until_their_combine_is_sent(local, device, rng, unmapped):
+    buffers = unguarded(local(SMALL, device, in_place=IN_PLACE, unmapped=unmapped))
+    recipe, everyones = Recipe(layout="rank"), batches(SMALL, rng, [8] * 4, unrouted=0)
+    received = wait_all(send_all(buffers, everyones, recipe))
+    rows = received[0].x.clone()
+    for _ in range(3):
+        round_trip(buffers, batches(SMALL, rng, [8] * 4), recipe)
+    assert_same_bits(received[0].x, rows)
+
+    sent = return_all(buffers, received, recipe)
+    wait_all(sent[1:])
+    send_all(buffers[1:], batches(SMALL, rng, [8] * 4), recipe)  # into the rows just handed back
+    assert_same_bits(sent[0].wait(), recipe.expected(buffers[0], everyones[0], distinct))
+
+
 def test_ranks_may_differ_in_using_their_combine_input(local, device, rng):
     buffers, everyones = local(SMALL, device, in_place=IN_PLACE), batches(SMALL, rng)
     received = wait_all(send_all(buffers, everyones))

@@ -47,6 +47,7 @@ def opened(shape, device, **options):
         yield [stack.enter_context(buffer) for buffer in buffers]
 
 
+@pytest.mark.slow
 @examples(8)
 @given(shapes, st.booleans(), st.sampled_from(["raise", "mask"]), seeds)
 def test_any_shape(device, shape, unmapped, on_timeout, seed):

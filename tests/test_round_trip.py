@@ -43,7 +43,9 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("largest" in n)) for n in SHAPES]
+)
 def test_shapes(local, device, rng, name):
     shape = SHAPES[name]
     buffers = local(shape, device)

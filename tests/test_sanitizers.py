@@ -42,12 +42,14 @@ def sanitized(sanitizer):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unmapped", [False, [1, 2]])
 def test_nothing_is_reported(tmp_path, seed, sanitized, unmapped):
     result = stress(tmp_path, unmapped, seed, **sanitized)
     assert SUCCESS in result.stdout and "Sanitizer" not in result.stderr, result.stderr
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_reported(tmp_path, seed, sanitizer, sanitized):
     result = stress(tmp_path, False, seed, edit=FAULTS[sanitizer], **sanitized)
     assert f"{sanitizer.title()}Sanitizer" in result.stderr and "ll_ep" in result.stderr

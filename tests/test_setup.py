@@ -132,6 +132,7 @@ VERIFY += ["--max-tokens=8", "--tokens=70", "--device=cpu"]
 LOOPBACK_TCP = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
 
 
+@pytest.mark.slow
 @needs_mpi
 @needs_openshmem
 @pytest.mark.parametrize(
@@ -158,6 +159,7 @@ MPI.COMM_WORLD.barrier()
 """
 
 
+@pytest.mark.slow
 @needs_mpi
 @needs_openshmem
 def test_an_exception_on_one_rank_ends_an_openshmem_job():

@@ -129,7 +129,9 @@ def crossing_processes(group, seed):
 
 @pytest.mark.skipif(not shutil.which("nvidia-cuda-mps-control"), reason="MPS is not installed")
 def test_two_processes_under_mps(seed):
-    script = f"import processes as p, test_streams as t; p.check_ranks(2, t.crossing_processes, {seed})"
+    script = (
+        f"import processes as p, test_streams as t; p.check_ranks(2, t.crossing_processes, {seed})"
+    )
     result = run([ROOT / "tools/with-mps", 2, sys.executable, "-c", script])
     assert result.returncode == 0, result.stderr
 

@@ -135,6 +135,7 @@ def test_a_recorded_trace_is_the_models_routing_and_verifies(saved, capsys):
         assert main([*flags, *wrong]) == 2 and message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_example(saved):
     command = [*TORCHRUN, "--nproc-per-node=2", ROOT / "examples/decode.py", saved[1]]
     result = run(command, HF_HUB_OFFLINE="1")

@@ -111,7 +111,7 @@ struct Terms {
       const bool summed = args.mode.listing == BY_TOKEN;
       address = *(summed ? &both->by_token : &both->by_entry);
       weights.mine[k / WAVE] = summed ? 1.0f : *weight;
-      if (args.ids) address = revise(address, args.ids[choice], dispatched->target);
+      if (REVISES_IDS) address = revise(address, args.ids[choice], dispatched->target);
     });
   }
 

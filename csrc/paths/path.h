@@ -7,8 +7,8 @@
 //   manifest_target  Where a send writes the manifest,
 //   token_target     one token,
 //   outputs_target   and the expert outputs, given their offset in the peer's combine inbox.
-//   set_tag          Describes the call to the peer. Called by one thread, before its block
-//   signals. signal_arrival   Publishes a block's stores. Called by one thread, after a barrier.
+//   set_tag          Describes the call. Called by one thread, before its block signals.
+//   signal_arrival   Publishes a block's stores. Called by one thread, after a barrier.
 //   collect_arrival  Called before each poll of the peer's arrival counter.
 //
 //   has_received     Whether the peer has received so many calls, given the credits that it gave.

@@ -33,7 +33,7 @@ DEVICE void wait_for_earlier_kernels() {
 }
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -69,9 +69,9 @@ DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrive
 // value was stored, or has decided a branch, before the barrier. An asynchronous load would break
 // that, so tests/test_ptx.py allows none.
 DEVICE void return_credit(const Rank& me, Kind kind, const RecvState& recv) {
+  const u64 share = share_of(blocks());
   sync_block();
   if (wave() != waves() - 1) return;
-  const u64 share = share_of(blocks());
   u64* progress = progress_counter(me.heap, kind, RECEIVE);
   if constexpr (!HAS_PUT_PEERS) {
     if (lane() == 0) add_to_flag(progress, share);

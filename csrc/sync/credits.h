@@ -26,6 +26,7 @@ struct SendState {
 // opened(peer, path, epoch). A barrier and stays_after_wait() must follow.
 template <class Opened>
 DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened opened) {
+  const bool is_first_block = block() == 0;
   const auto is_ready = [&](int index) {
     // All loads come first, so that they are in flight together.
     Peer peer;
@@ -38,8 +39,8 @@ DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened o
     if (is_lost(me, index) || !with_path(me, index, peer, has_credit)) return false;
     acquire_fence();  // the block's stores must not overtake the peer's reads of the slot
     with_path(me, index, peer, [&](auto path) {
-      if (block() == 0) path.attach_credit(DISPATCH, dispatches);
-      if (block() == 0) path.attach_credit(COMBINE, combines);
+      if (is_first_block) path.attach_credit(DISPATCH, dispatches);
+      if (is_first_block) path.attach_credit(COMBINE, combines);
       opened(index, path, epoch);
     });
     if (index == 0) send.epoch = epoch;
@@ -59,12 +60,12 @@ DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened o
 
 // Ends a send. Only the first `senders` blocks have stored anything, and signal.
 DEVICE void signal_arrival(const Rank& me, Kind kind, const SendState& send, int senders) {
+  const u32 progress = share_of(blocks()), share = block() < senders ? share_of(senders) : 0;
   sync_block();
   each_watched_peer([&](int peer) {
-    if (peer == 0) add_to_flag(progress_counter(me.heap, kind, SEND), share_of(blocks()));
-    if (block() >= senders) return;
-    send.if_open(me, peer,
-                 [&](auto path) { path.signal_arrival(kind, send.epoch, share_of(senders)); });
+    if (peer == 0) add_to_flag(progress_counter(me.heap, kind, SEND), progress);
+    if (share == 0) return;
+    send.if_open(me, peer, [&](auto path) { path.signal_arrival(kind, send.epoch, share); });
   });
 }
 

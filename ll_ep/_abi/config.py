@@ -76,6 +76,7 @@ def _constants(layout: HeapLayout, formats: Collection[Format], platform: str) -
         "MASKING": layout.masking,
         "IN_PLACE": bool(layout.in_place),
         "SHARED_HEAP": layout.shares_heap,
+        "REVISES_IDS": layout.revises_ids,
         "REPLICAS": layout.replicas,
         "FNUZ": layout.fp8 != E4M3,
         "FORMAT_COUNT": len(FORMATS),

@@ -105,10 +105,11 @@ class HeapLayout:
         replicas: int = 0,  # the width of the expert map
         budget: HeapBudget | None = None,  # of a heap that several shapes share
         fp8: torch.dtype = E4M3,  # the device's own
+        revises_ids: bool = False,  # a combine is given the ids again, and may drop choices
     ) -> None:
         self.shape, self.has_put_peers, self.masking = shape, has_put_peers, masking
         self.in_place, self.replicas, self.fp8 = in_place, replicas, fp8
-        self.shares_heap = budget is not None
+        self.shares_heap, self.revises_ids = budget is not None, revises_ids
         self.local_experts = len(shape.experts_of(0))
         # The most rows that one token can give the experts of one rank, and that all of them can.
         self.rows_per_token = min(shape.top_k, self.local_experts)

@@ -259,7 +259,7 @@ class CombineReceive:
 
     plan: Bytes
     weights: ConstFloats  # null keeps those of the dispatch
-    ids: Annotated[Pointer, "const i64*"]  # given again to drop choices, or null
+    ids: Annotated[Pointer, "const i64*"]  # if the layout revises ids
     out: Bytes
     tokens: U32
     mode: CombineMode

@@ -9,6 +9,7 @@ from .._abi.shape import ceil_div
 
 _BLOCK_BYTES = 4096  # the least work that is worth another block
 _FEW_BYTES = 2**18
+_LONE_BLOCK_SIZES = (640, BLOCK_SIZES[-1])  # a processor has registers for only one such block
 _SLOW_LINK_BYTES_PER_NS = 16
 
 
@@ -16,12 +17,13 @@ class Work(NamedTuple):
     blocks: int  # more would have nothing to do
     threads: int  # over the whole grid, for everything to be in flight at once
     least_threads: int = 0  # in a block
+    sizes: tuple[int, ...] = BLOCK_SIZES
 
     def grid(self, most_blocks: int, wave: int) -> tuple[int, int]:
         blocks = max(1, min(self.blocks, most_blocks))
         # A wave more than the work takes is left free to watch the peers.
-        wanted = max(self.threads // blocks + wave, self.least_threads)
-        return blocks, next((size for size in BLOCK_SIZES if size >= wanted), BLOCK_SIZES[-1])
+        wanted = max(self.threads // blocks, self.least_threads) + wave
+        return blocks, next((size for size in self.sizes if size >= wanted), self.sizes[-1])
 
 
 Sizing = Callable[[HeapLayout, int], Work]  # given the number of this rank's tokens
@@ -58,13 +60,20 @@ def copied_rows(layout: HeapLayout, tokens: int) -> Work:
     size for as many as this rank sent."""
     shape = layout.shape
     most = shape.world_size * layout.pair_rows * shape.row_bytes
-    return Work(ceil_div(most, _BLOCK_BYTES), tokens * shape.top_k * shape.row_bytes // 64)
+    return Work(ceil_div(most, _BLOCK_BYTES), tokens * shape.top_k * shape.row_bytes // 128)
+
+
+def dispatch_receive(layout: HeapLayout, tokens: int) -> Work:
+    """Blocks that start early fill the gaps that the kernel before has left, so some processors get
+    two and others none, and the next kernel inherits that. Large blocks even it out again, which
+    saves 0.4 us of a round trip of 8 or 32 tokens on an H100."""
+    return copied_rows(layout, tokens)._replace(sizes=_LONE_BLOCK_SIZES)
 
 
 def encoded_rows(layout: HeapLayout, tokens: int) -> Work:
     """A thread that sums or quantizes takes fewer bytes than one that copies."""
-    blocks, threads, _ = copied_rows(layout, tokens)
-    return Work(blocks, 2 * threads)
+    work = copied_rows(layout, tokens)
+    return Work(work.blocks, 4 * work.threads)
 
 
 def row_numbers(layout: HeapLayout, tokens: int) -> Work:

@@ -146,7 +146,8 @@ class Kernels:
             records_ranges=records_ranges,
         )
         tokens, share = handle.tokens, self._share(stream, sending=False)
-        self._launch(DISPATCH, "dispatch_receive", grids.copied_rows, tokens, share, stream, args)
+        work = grids.dispatch_receive
+        self._launch(DISPATCH, "dispatch_receive", work, tokens, share, stream, args)
 
     def await_readers(self, stream: int) -> None:
         name, share = "combine_await_readers", self._share(stream)

@@ -36,7 +36,7 @@ class CombineRequest:
     fp8: bool = False
     out: torch.Tensor | None = None
     pitch: int = 0  # the bytes from one row of y to the next, if they lie apart
-    ids: torch.Tensor | None = None  # int64, given again to drop some choices
+    ids: torch.Tensor | None = None  # int64, needed if the layout revises ids
 
 
 class Schedule(NamedTuple):

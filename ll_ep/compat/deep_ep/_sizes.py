@@ -72,7 +72,9 @@ class HeapSettings(CommSettings):
                 f"top-{shape.top_k} do not fit num_rdma_bytes={self.nbytes}; make the buffer with "
                 f"at least {needed}"
             )
-        layout = HeapLayout(shape, has_put_peers, self.masking, budget=self.budget, fp8=self.fp8)
+        layout = HeapLayout(
+            shape, has_put_peers, self.masking, budget=self.budget, fp8=self.fp8, revises_ids=True
+        )
         if (has_put_peers or self.masking) and layout.needs.pair_outputs > self.budget.pair_outputs:
             raise ValueError(
                 f"num_qps_per_rank={self.local_experts} is too few for num_experts="
