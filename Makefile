@@ -37,6 +37,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc tests -name '*.h' -o -name '*.cpp')
 
+# Writes the config.h of a shape that has every path, where csrc/compile_flags.txt looks for it.
+clangd: $(READY)
+	rm -rf build/clangd
+	LL_EP_DUMP=build/clangd $(BIN)/ll-ep verify --device cpu --transport local --ranks 2 \
+	  --unmapped all --combine-input --experts 8 --hidden 256 --top-k 2 --max-tokens 8
+	cp build/clangd/*/config.h build/clangd
+
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q --no-compile '$(TORCH)' -e '.[$(EXTRAS)]'

@@ -56,9 +56,9 @@ def emulated(group, arch, wave, shape, ways, seed):
     ("arch", "wave", "shape", "ways"),
     [
         ("gfx942", 64, SMALL, WAYS),
-        ("gfx950", 32, SMALL, WAYS),
+        pytest.param("gfx950", 32, SMALL, WAYS, marks=pytest.mark.slow),
         pytest.param("gfx950", 64, WIDE, RECIPES[:1], marks=pytest.mark.slow),
-        ("gfx950", 64, DEEP, RECIPES[2:]),
+        pytest.param("gfx950", 64, DEEP, RECIPES[2:], marks=pytest.mark.slow),
     ],
     ids=["gfx942", "waves of 32", "wide", "deep"],
 )

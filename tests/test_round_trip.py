@@ -46,7 +46,8 @@ SHAPES = {
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * ("largest" in n)) for n in SHAPES]
 )
-def test_shapes(local, device, rng, name):
+def test_shapes(local, device, rng, name, monkeypatch):
+    monkeypatch.setenv("LL_EP_FORMATS", "fp8 fp8_ue8m0 nvfp4")
     shape = SHAPES[name]
     buffers = local(shape, device)
     recipes = [
@@ -63,7 +64,8 @@ def test_shapes(local, device, rng, name):
     ("name", "unmapped"),
     [("deepseek", True), ("odd rows", [1]), ("ranks without experts", [0, 4]), ("largest m", True)],
 )
-def test_put_path(local, device, rng, name, unmapped):
+def test_put_path(local, device, rng, name, unmapped, monkeypatch):
+    monkeypatch.setenv("LL_EP_FORMATS", "fp8")
     buffers = local(SHAPES[name], device, unmapped=unmapped)
     for quant in (None, "fp8", None):
         assert_round_trip(buffers, batches(SHAPES[name], rng), quant)

@@ -22,7 +22,7 @@ constexpr int WAVE = 64;
 DEVICE int thread() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int threads() { return __builtin_amdgcn_workgroup_size_x(); }
 DEVICE int launched_block() { return __builtin_amdgcn_workgroup_id_x(); }
-DEVICE int blocks() { return __builtin_amdgcn_grid_size_x() >> __builtin_ctz(threads()); }
+DEVICE int blocks() { return __builtin_amdgcn_grid_size_x() / u32(threads()); }
 DEVICE void wait_for_earlier_kernels() {}
 DEVICE void let_next_kernel_start() {}
 template <class T>

@@ -61,7 +61,8 @@ DEVICE void only_wait_for_readers(const Rank& me, const NoArguments&) {
 struct Leases {
   u64 ends_ns[WORLD];
 
-  // Done while other threads wait for the peers. A barrier must follow.
+  // Done from the middle of the block on, whose size is a power of two, while its last threads wait
+  // for the peers. A barrier must follow.
   DEVICE void take(const Rank& me) {
     for (int peer = thread() ^ bookkeeping_thread(); peer < WORLD; peer += threads()) {
       const u64 start_ns = now_ns();
