@@ -40,6 +40,7 @@ def test_an_old_architecture_is_refused(capsys):
     assert "sm_80 or a later one" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_folder_built_ahead_of_time_serves_as_the_cache(
     local, device, rng, tmp_path, monkeypatch
 ):

@@ -115,6 +115,7 @@ def layers_at_their_own_pace(group, device, transport, seed):
         buffer.destroy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "transport"), TRANSPORTS)
 def test_layers_of_two_shapes_share_a_buffer_in_any_overlap(device, transport, seed):
     check_ranks(2, layers_at_their_own_pace, device, transport, seed)
@@ -357,6 +358,7 @@ def test_the_shim_is_found_only_on_its_path():
     assert "No module named 'deep_ep'" in run([sys.executable, "-c", script]).stderr
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_the_shim_works_under_mpi(capsys):
     assert main(["shim"]) == 0

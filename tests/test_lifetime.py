@@ -67,6 +67,7 @@ def killed_at(group, device, transport, step, seed):
     return info.value.ranks, info.value.phase
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "transport", "step"),
     [("cpu", "shm", step) for step in STEPS]

@@ -71,6 +71,7 @@ def many_round_trips(group, seed):
             assert_round_trip([buffer], batches(shape, rng))
 
 
+@pytest.mark.slow
 def test_eight_ranks_share_the_cores_and_an_empty_cache(seed, tmp_path):
     check_ranks(8, many_round_trips, seed, LL_EP_CACHE=str(tmp_path))
     assert len(list(tmp_path.glob("*.so"))) == 1

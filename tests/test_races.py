@@ -116,6 +116,7 @@ def late_through_no_fault_of_its_own(group, device, on_timeout, seed):
         assert_round_trip([buffer], batches(SMALL, np.random.default_rng(seed)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_timeout", ["raise", "mask"])
 def test_a_rank_that_waited_for_the_stalled_one_is_not_blamed(device, on_timeout, seed):
     check_ranks(4, late_through_no_fault_of_its_own, device, on_timeout, seed)

@@ -169,6 +169,7 @@ def test_an_id_past_the_last_expert_spoils_only_its_token(local, device, rng, ba
     assert_round_trip(buffers, batches(SMALL, rng))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unmapped", [False, True])
 def test_any_grid_gives_the_same_bits(local, device, rng, unmapped):
     shape = SHAPES["deepseek"]

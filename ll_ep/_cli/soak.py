@@ -59,7 +59,7 @@ class Burst:
                 torch.cuda.current_stream().wait_stream(stream)
         return graph
 
-    def _answer(self, buffer: Buffer, recv: Received) -> torch.Tensor:
+    def _run_experts(self, buffer: Buffer, recv: Received) -> torch.Tensor:
         gains = self.gains[buffer.local_experts.start : buffer.local_experts.stop, None]
         if self.device.type == "cuda":
             return recv.dequantize() * gains
@@ -77,7 +77,7 @@ class Burst:
             state[rank, number] = buffer.dispatch(*inputs, quant=quant, async_op=True)
         elif step == "C":
             recv, out = state[rank, number], self.out[rank, number, :count]
-            y = self._answer(buffer, recv)
+            y = self._run_experts(buffer, recv)
             state[rank, number] = buffer.combine(y, recv, out=out, async_op=True)
         else:
             state[rank, number] = state[rank, number].wait()
@@ -106,8 +106,8 @@ class Burst:
         quantized = rows[:, _QUANTIZED::_ROUNDS_PER_CYCLE]
         quantized.copy_(reference.dequantize(*reference.quantize(quantized), rows.dtype))
         ids, weights = (tensor.flatten(0, 2) for tensor in self.tokens[1:])
-        answers = rows.flatten(0, 2)[:, None] * self.gains[ids]
-        return reference.combine(answers, ids, weights).view_as(rows)
+        outputs = rows.flatten(0, 2)[:, None] * self.gains[ids]
+        return reference.combine(outputs, ids, weights).view_as(rows)
 
     def run(self, first_round: int) -> str | None:
         """Describes the first wrong value, if there is one."""

@@ -183,7 +183,7 @@ class Exchange:
             if stream != home:
                 self.runtime.keep([handle.plan, later.weights, later.ids, target, out], stream)
             self.kernels.receive_combine(stream, later, mode, target)
-            if releases:  # every peer has answered, and it read this rank's rows before it did
+            if releases:  # every peer has sent its combine, and read this rank's rows before that
                 order.rows.release(handle.rows_slot, order.received[COMBINE])
                 order.inputs.release(handle.input_slot, order.received[COMBINE])
             if wanted and out is not None and out is not sums:

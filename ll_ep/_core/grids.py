@@ -55,7 +55,7 @@ def first_copy_block(layout: HeapLayout, tokens: int, blocks: int) -> int:
     return routing if blocks >= routing + wanted else 0
 
 
-def copied_rows(layout: HeapLayout, tokens: int) -> Work:
+def _copied_rows(layout: HeapLayout, tokens: int) -> Work:
     """Only the kernels know how many rows the peers sent. The blocks allow for the most, and their
     size for as many as this rank sent."""
     shape = layout.shape
@@ -67,12 +67,17 @@ def dispatch_receive(layout: HeapLayout, tokens: int) -> Work:
     """Blocks that start early fill the gaps that the kernel before has left, so some processors get
     two and others none, and the next kernel inherits that. Large blocks even it out again, which
     saves 0.4 us of a round trip of 8 or 32 tokens on an H100."""
-    return copied_rows(layout, tokens)._replace(sizes=_LONE_BLOCK_SIZES)
+    return _copied_rows(layout, tokens)._replace(sizes=_LONE_BLOCK_SIZES)
+
+
+def combine_send(layout: HeapLayout, tokens: int) -> Work:
+    """On an H100, 1024 threads beat 512 by up to 1 us wherever 256 are too few."""
+    return _copied_rows(layout, tokens)._replace(sizes=(BLOCK_SIZES[0], BLOCK_SIZES[-1]))
 
 
 def encoded_rows(layout: HeapLayout, tokens: int) -> Work:
     """A thread that sums or quantizes takes fewer bytes than one that copies."""
-    work = copied_rows(layout, tokens)
+    work = _copied_rows(layout, tokens)
     return Work(work.blocks, 4 * work.threads)
 
 

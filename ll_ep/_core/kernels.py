@@ -156,7 +156,7 @@ class Kernels:
     def send_combine(self, stream: int, request: CombineRequest, mode: CombineMode) -> None:
         handle, layout, share = request.handle, self._layout, self._share(stream)
         sums = request.by_token and not handle.spec.by_rank
-        work = grids.encoded_rows if sums or request.fp8 else grids.copied_rows
+        work = grids.encoded_rows if sums or request.fp8 else grids.combine_send
         if mode.input and not layout.has_put_peers:
             work = grids.one_block if request.by_token else grids.row_numbers
         args = structs.CombineSend(

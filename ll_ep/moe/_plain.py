@@ -43,7 +43,7 @@ def _tiles(x: torch.Tensor) -> Sequence[torch.Tensor]:
     return torch.nn.functional.pad(x, (0, 0, 0, -len(x) % _TILE)).split(_TILE)
 
 
-def _answers(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> torch.Tensor:
+def _outputs(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> torch.Tensor:
     y = (matrix @ x.T.contiguous()).T  # as the lanes of a vector, all rows are treated alike
     if bias is not None:
         y = y + bias
@@ -63,7 +63,7 @@ def multiply(p: Product) -> None:
         matrix = p.weights._dequantized(expert, values)
         bias = None if p.weights.bias is None else p.weights.bias[expert]
         with torch.autocast(x.device.type, enabled=False):
-            parts = [_answers(p, tile, matrix, bias) for tile in _tiles(x)]
+            parts = [_outputs(p, tile, matrix, bias) for tile in _tiles(x)]
         y = torch.cat(parts)[: len(x)]
         if p.row_weights is not None:
             y = y * p.row_weights[target][:, None]

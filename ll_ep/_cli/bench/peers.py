@@ -34,7 +34,7 @@ def _require_close(name: str, got: torch.Tensor, expected: torch.Tensor) -> None
 class FlashInfer:
     """Its one-sided all-to-all, with all ranks in this process.
 
-    It moves rows that are quantized already, one for each token and rank, and sums answers that lie
+    It moves rows that are quantized already, one for each token and rank, and sums outputs that lie
     in its workspace, without weights.
     """
 

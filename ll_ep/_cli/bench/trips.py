@@ -37,7 +37,7 @@ class RoundTrip:
         self.options = recipe.combine_arguments()
         self.dispatch: list[Step] = [self.send_dispatch, self.receive_dispatch]
         self.combine: list[Step] = [self.send_combine, self.receive_combine]
-        # The experts run once. Their answers stay valid, as every round trip has the same tokens.
+        # The experts run once. Their outputs stay valid, as every round trip has the same tokens.
         self.send_dispatch()
         self.receive_dispatch()
         self.y = self._on_each(
