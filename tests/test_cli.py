@@ -33,14 +33,14 @@ def cli(capsys):
 def test_the_soak_passes_and_notices_one_wrong_bit(cli, monkeypatch, device):
     flags = [*VERIFY, "--transport=local", "--ranks=4", f"--device={device}", "--mode=known"]
     assert re.search("soak +bit-exact +256 round trips", cli(*flags, "--soak=200").out)
-    answer = soak.Burst._answer
+    run_experts = soak.Burst._run_experts
 
     def flawed(burst, buffer, recv):
-        y = answer(burst, buffer, recv)
+        y = run_experts(burst, buffer, recv)
         y.view(torch.int16)[:1, 0, 7] ^= buffer.rank == 3
         return y
 
-    monkeypatch.setattr(soak.Burst, "_answer", flawed)
+    monkeypatch.setattr(soak.Burst, "_run_experts", flawed)
     output = cli(*flags, "--soak=100", status=1)
     assert re.search(r"round \d+: combine on rank \d, token \d, experts .*8.*channel 7", output.err)
 
