@@ -66,7 +66,7 @@ class Buffer(CommOwner):
         max_sms: int | None = None,
         expert_map: torch.Tensor | None = None,
     ) -> None:
-        ranks = _groups.wrap(group)
+        ranks = _groups.wrap(group, device)
 
         def settings() -> Settings:
             return Settings(

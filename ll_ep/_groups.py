@@ -1,5 +1,6 @@
 """The ranks of a job, as far as set-up needs them. No token travels through a group."""
 
+import contextlib
 import errno
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ._devices import check_device
 from ._errors import Error
 
 T = TypeVar("T")
@@ -54,11 +56,12 @@ class Group:
         return results[0]
 
 
-def wrap(group: Any) -> Group:
+def wrap(group: Any, device: Any = None) -> Group:
+    """`device` is the buffer's, as the caller gave it."""
     if group is None:
         return Group(0, 1, lambda value: [value])
     if dist.is_available() and isinstance(group, dist.ProcessGroup):
-        return _torch_group(group)
+        return _torch_group(group, _gpu_index(device))
     mpi = sys.modules.get("mpi4py.MPI")  # importing it would start MPI
     if mpi and isinstance(group, mpi.Intracomm) and group != mpi.COMM_NULL:
         return Group(group.Get_rank(), group.Get_size(), group.allgather)
@@ -68,10 +71,19 @@ def wrap(group: Any) -> Group:
     )
 
 
-def _torch_group(group: "dist.ProcessGroup") -> Group:
+def _gpu_index(device: Any) -> int:
+    """-1 stands for the current GPU. A bad device is refused later, when all ranks can be told."""
+    with contextlib.suppress(ValueError):
+        if device is not None and (chosen := check_device(device)).type == "cuda":
+            return chosen.index
+    return -1
+
+
+def _torch_group(group: "dist.ProcessGroup", gpu: int) -> Group:
     def all_gather(value: Any) -> list[Any]:
         values = [None] * group.size()
-        with torch.device("cpu"):  # pickles become tensors on the default device
+        # Pickles become tensors on the default device, which NCCL then moves to the current GPU.
+        with torch.device("cpu"), torch.cuda.device(gpu):
             dist.all_gather_object(values, value, group)
         return values
 

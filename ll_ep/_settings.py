@@ -34,6 +34,7 @@ class CommSettings(ABC):
         timeout: float = 60.0,
         on_timeout: str = "raise",
         unmapped: Any = False,
+        prefers_nics: bool = False,  # to NVLink between hosts
     ) -> None:
         self.world_size, self.device = world_size, check_device(device)
         self.transport = _check_transport(transport, self.device)
@@ -42,7 +43,7 @@ class CommSettings(ABC):
         if on_timeout not in ("raise", "mask"):
             raise ValueError(f'on_timeout={on_timeout!r} is not supported; pass "raise" or "mask"')
         self.on_timeout, self.masking = on_timeout, on_timeout == "mask"
-        self.unmapped = _check_unmapped(unmapped, world_size)
+        self.unmapped, self.prefers_nics = _check_unmapped(unmapped, world_size), prefers_nics
 
     @abstractmethod
     def heap(self, has_put_peers: bool) -> RegionTable: ...

@@ -20,7 +20,7 @@ from ll_ep._abi.shape import Shape
 from ll_ep._jit import hip_api
 from ll_ep._jit.base import CSRC, Program
 from ll_ep._testing.checks import Recipe
-from ll_ep._transports import gpus
+from ll_ep._transports import Site, gpus
 
 pytestmark = amd.needs_tools
 # More ranks and experts on one than a wave has lanes, every choice, and rows that end oddly.
@@ -105,8 +105,9 @@ def over_ipc(group, seed):
         *("hipStreamGetCaptureInfo", "hipEventCreateWithFlags", "hipStreamWaitEvent"),
         *("hipIpcCloseMemHandle", "hipFree", "hipEventDestroy", "hipModuleUnload"),
     ]
-    gpus._visible_index = lambda site: site
-    assert gpus.with_atomics(torch.device("cuda", 0), [0, 1, 2], [True] * 3) == [True, True, False]
+    gpus._visible_index = lambda site: site.gpu
+    place = (torch.device("cuda", 0), 0, [Site("alpha", ("boot", 1, 0), gpu) for gpu in range(3)])
+    assert gpus.with_atomics(*place, [True] * 3) == [True, True, False]
 
 
 def test_ipc_and_the_order_of_its_calls(seed):
@@ -119,7 +120,7 @@ def over_rocshmem(group, folder, seed):
     with pytest.raises(ll_ep.Error, match="rocshmem4py is missing"):
         join(group, SMALL, "cpu", **options)
     library, os.environ["ROCSHMEM_LIB_DIR"] = amd.Rocshmem(folder), str(folder)
-    gpus.unreachable_peer = lambda *place: "no peer access"  # so that "auto" goes on
+    gpus.unreachable_peer = lambda *place, **doubt: "no peer access"  # so that "auto" goes on
     for turn in range(2):
         with join(group, SMALL, "cpu") as buffer:
             assert buffer.transport == "rocshmem" and sum(buffer._comm.mapped) == 1

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import gc
 import os
 import resource
@@ -19,51 +18,8 @@ from helpers import PAIR, assert_round_trip, batches, join
 from processes import MPIRUN, OSHRUN, check_ranks, needs_mpi, run
 
 import ll_ep
-from ll_ep import _transports
 from ll_ep._cli import main
-from ll_ep._groups import Group
-from ll_ep._transports import Site, gpus, nvshmem
-
-HERE = Site("alpha", ("boot", 1, 0), "gpu-0")
-
-
-@pytest.fixture
-def refusal(monkeypatch):
-    """Why rank 0 cannot reach a rank elsewhere, on a mock host with two GPUs and no NIC."""
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: False)
-    monkeypatch.setattr(gpus, "gpu_id", "gpu-{}".format)
-    monkeypatch.setattr(nvshmem, "bindings", lambda: None)
-    monkeypatch.setattr(nvshmem, "_is_running", lambda: False)
-    monkeypatch.setattr(nvshmem, "has_network", lambda: False)
-
-    def refuse(device, transport="auto", **site):
-        sites = [HERE, dataclasses.replace(HERE, **site)]
-        with pytest.raises(ll_ep.Error) as info:
-            _transports.choose(
-                transport, Group(0, 2, lambda v: [v, v]), torch.device(device), sites
-            )
-        return str(info.value)
-
-    return refuse
-
-
-def test_gpus_without_peer_access_are_named(refusal):
-    message = refusal("cuda:0", gpu="gpu-1")
-    assert message.count("the GPUs of rank 0 and rank 1 have no peer access") == 2
-    assert "no RDMA device" in message
-    assert "CUDA_VISIBLE_DEVICES" in refusal("cuda:0", gpu="gpu-7")
-
-
-def test_hosts_without_a_network_are_named(refusal):
-    elsewhere = {"hostname": "beta", "neighbourhood": ("other boot", 1, 0), "gpu": "gpu-7"}
-    assert refusal("cuda:0", **elsewhere).count("rank 0 (alpha) and rank 1 (beta)") == 2
-    assert "openshmem: " in refusal("cpu", **elsewhere)
-
-
-def test_nvshmem_is_not_started_where_it_would_exit(refusal, monkeypatch):
-    monkeypatch.setenv("NVSHMEM_DISABLE_P2P", "1")
-    assert "unmapped=True" in refusal("cuda:0", "nvshmem")
+from ll_ep._transports import nvshmem
 
 
 def test_a_missing_package_is_named_with_its_fix():

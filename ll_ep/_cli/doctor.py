@@ -1,4 +1,4 @@
-"""Say what this machine can run, and why not the rest."""
+"""Say what this machine can run and why not the rest, or how a job's ranks are connected."""
 
 import importlib.util
 import platform
@@ -15,8 +15,9 @@ from .._devices import arch_of
 from .._errors import Error
 from .._jit import amdgpu, cache, cpu
 from .._testing import checks
-from .._transports import Site, gpus, nvshmem, openshmem, rocshmem
+from .._transports import Site, gpus, networks, nvshmem, nvshmem_settings, openshmem, rocshmem
 from .._version import __version__
+from . import cluster, job, options
 from .workload import Workload
 
 _AMD = """
@@ -25,7 +26,9 @@ The AMD back end is compiled, but has never run on hardware. With an MI300 or MI
 
 
 def add_options(command: ArgumentParser) -> None:
-    pass
+    group = command.add_argument_group("under torchrun or mpirun, where it reports on the job")
+    options.add_device(group)
+    options.add_transport(group)
 
 
 def _round_trip(device: str, transport: str) -> str:
@@ -51,7 +54,7 @@ def _openshmem() -> str:
 
 
 def _gpus(platform: str) -> str:
-    vendor, build = ("AMD", "ROCm") if platform == "hip" else ("NVIDIA", "CUDA 13")
+    vendor, build = ("AMD", "ROCm") if platform == "hip" else ("NVIDIA", "CUDA")
     if not getattr(torch.version, platform):
         raise Error(f"this PyTorch is not built for {vendor}'s GPUs; they need a {build} build")
     if not torch.cuda.is_available():
@@ -78,13 +81,13 @@ def _ipc(platform: str) -> str:
 
 def _nvshmem() -> str:
     nvshmem.bindings()
-    from .._jit import nvrtc
+    from .._jit import nvidia_files
 
     for library in ("cudart", "cccl"):
-        nvrtc.headers(library)
-    archive = nvrtc.nvshmem_archive()
+        nvidia_files.headers(library)
+    _, archive, version = nvidia_files.nvshmem()
     _gpus("cuda")
-    return f"installed in {archive.parent.parent}; try `ll-ep verify --transport nvshmem`"
+    return f"{version} in {archive.parent}; try `ll-ep verify --transport nvshmem`"
 
 
 def _rocshmem() -> str:
@@ -95,9 +98,9 @@ def _rocshmem() -> str:
 
 
 def _network() -> str:
-    if not nvshmem.has_network():
-        raise Error("no RDMA device, so GPU jobs cannot span hosts")
-    return "an RDMA device or NVLink between hosts is present"
+    if problem := nvshmem_settings.network_problem(network := networks.find()):
+        raise Error(f"{problem}, so GPU jobs cannot span hosts")
+    return network.describe()
 
 
 def _mpi() -> str:
@@ -130,6 +133,8 @@ _PROBES: dict[str, Callable[[], str]] = {
 
 
 def run(args: Namespace) -> int:
+    if ranks := job.launched_ranks():
+        return job.run(cluster.report, args, ranks, in_process=False)
     print(f"ll_ep {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}")
     working = set()
     for name, probe in _PROBES.items():

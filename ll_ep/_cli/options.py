@@ -69,6 +69,10 @@ def add_device(command: argparse.ArgumentParser | argparse._ArgumentGroup) -> No
     command.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
 
 
+def add_transport(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--transport", choices=["auto", *_TRANSPORTS], default="auto")
+
+
 def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
     group = command.add_argument_group("ranks")
     group.add_argument(
@@ -78,7 +82,7 @@ def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
         help=f"start N ranks (default: those of torchrun or mpirun, else {default_ranks})",
     )
     add_device(group)
-    group.add_argument("--transport", choices=["auto", *_TRANSPORTS], default="auto")
+    add_transport(group)
     group.add_argument(
         "--unmapped",
         type=_unmapped,

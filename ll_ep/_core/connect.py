@@ -67,7 +67,7 @@ def connect(group: Group, settings: CommSettings) -> Comm:
     sites = group.share(lambda: Site.here(device))
     if platform_of(device) == "cuda":
         group.attempt(_jit.require_cuda)
-    transport = _transports.choose(settings.transport, group, device, sites)
+    transport = _transports.choose(settings.transport, group, device, sites, settings.prefers_nics)
     reaches = group.all_gather(transport.start())
     mapped = [
         [reaches[a][b] and reaches[b][a] and settings.allows_mapping(a, b) for b in ranks]

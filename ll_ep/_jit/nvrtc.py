@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._errors import Error
-from . import cache, dump
+from . import cache, dump, nvidia_files
 from .base import Program
-
-INSTALL = "install ll_ep with its cuda extra: pip install '.[cuda]' in a checkout"
+from .nvidia_files import INSTALL
 
 try:
-    from cuda import pathfinder
     from cuda.bindings import nvjitlink, nvrtc
 except ImportError as error:
     raise Error(f"the GPU kernels need cuda-python ({error}); {INSTALL}") from error
 
-_OPTIONS = ["-std=c++17", "-default-device", "--no-cache", "--ptxas-options=-v"]
+_OPTIONS = ["-std=c++17", "-default-device", "--ptxas-options=-v"]
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:
@@ -32,27 +30,6 @@ def version() -> str:
         return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
     except RuntimeError as error:
         raise Error(f"the GPU kernels need NVRTC ({error}); {INSTALL}") from error
-
-
-def headers(library: str) -> Path:
-    folder = pathfinder.find_nvidia_header_directory(library)
-    if not folder:
-        raise Error(f"the put path needs the headers of {library}; {INSTALL}")
-    return Path(folder)
-
-
-def nvshmem_archive() -> Path:
-    include = headers("nvshmem")
-    # Wheels and tarballs keep it beside the headers; Debian's packages name a CUDA version.
-    folders = [
-        include.parent / "lib",
-        include.parent / "lib64",
-        *Path("/usr/lib").glob("*/nvshmem/13"),
-    ]
-    for folder in folders:
-        if (folder / "libnvshmem_device.a").is_file():
-            return folder / "libnvshmem_device.a"
-    raise Error(f"libnvshmem_device.a was not found beside {include}; {INSTALL}")
 
 
 class Compiled(NamedTuple):
@@ -72,6 +49,8 @@ def _compile(program: Program, config: str, options: list[str]) -> Compiled:
     unit = _checked(
         nvrtc.nvrtcCreateProgram(source, b"kernels.cpp", 1, [config.encode()], [b"config.h"])
     )
+    # From 12.9 on NVRTC has a cache of its own, and a hit there leaves the log empty.
+    options = options + ["--no-cache"] * (tuple(map(int, version().split("."))) >= (12, 9))
     try:
         encoded = [option.encode() for option in [*options, f"-I{program.csrc}"]]
         (status,) = nvrtc.nvrtcCompileProgram(unit, len(encoded), encoded)
@@ -83,11 +62,11 @@ def _compile(program: Program, config: str, options: list[str]) -> Compiled:
         nvrtc.nvrtcDestroyProgram(unit)
 
 
-def _link_nvshmem(cubin: bytes, arch: str) -> bytes:
+def _link_nvshmem(cubin: bytes, archive: Path, arch: str) -> bytes:
     linker = nvjitlink.create(1, [f"-arch={arch}"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.CUBIN, cubin, len(cubin), "kernels")
-        nvjitlink.add_file(linker, nvjitlink.InputType.LIBRARY, str(nvshmem_archive()))
+        nvjitlink.add_file(linker, nvjitlink.InputType.LIBRARY, str(archive))
         nvjitlink.complete(linker)
         linked = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, linked)
@@ -103,21 +82,23 @@ def _link_nvshmem(cubin: bytes, arch: str) -> bytes:
 def build(program: Program, arch: str, directory: Path | None = None) -> Path:
     if not (match := re.fullmatch(r"sm_(\d+)", arch)) or int(match[1]) < 80:
         raise ValueError(f"arch={arch!r} is not supported; name sm_80 or a later one, as in sm_90")
-    linked = program.library == "nvshmem"
+    nvshmem = nvidia_files.nvshmem() if program.library == "nvshmem" else None
+    # NVSHMEM's archive lacks variants such as sm_103. Code for sm_100 runs on those too.
+    target = f"{arch[:-1]}0" if nvshmem and int(match[1]) >= 100 else arch
     config = program.config("cuda")
-    options = [*_OPTIONS, f"-arch={arch}"]
-    inputs = [version(), *options, config, *program.sources()]
-    if linked:
-        inputs += [file.read_text() for file in sorted(headers("nvshmem").rglob("*version*.h"))]
+    options = [*_OPTIONS, f"-arch={target}"]
+    inputs = [version(), *options, config, *program.sources(), nvshmem.version if nvshmem else ""]
 
     @functools.cache
     def compiled() -> Compiled:
-        libraries = ("nvshmem", "cudart", "cccl")
-        extra = ["-rdc=true", *(f"-I{headers(name)}" for name in libraries)] if linked else []
-        return _compile(program, config, [*options, *extra])
+        if not nvshmem:
+            return _compile(program, config, options)
+        folders = [nvshmem.include, *map(nvidia_files.headers, ("cudart", "cccl"))]
+        return _compile(program, config, [*options, "-rdc=true", *(f"-I{f}" for f in folders)])
 
     def cubin() -> bytes:
-        return _link_nvshmem(compiled().cubin, arch) if linked else compiled().cubin
+        own = compiled().cubin
+        return _link_nvshmem(own, nvshmem.archive, target) if nvshmem else own
 
     dump.write(
         arch, config, lambda: {"kernels.ptx": compiled().ptx, "registers.txt": compiled().log}

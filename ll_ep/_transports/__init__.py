@@ -27,13 +27,17 @@ _KINDS: dict[str, list[type[Transport]]] = {
 TRANSPORTS = {platform: {kind.name: kind for kind in kinds} for platform, kinds in _KINDS.items()}
 
 
-def choose(name: str, group: Group, device: torch.device, sites: list[Site]) -> Transport:
+def choose(
+    name: str, group: Group, device: torch.device, sites: list[Site], prefers_nics: bool = False
+) -> Transport:
     """Collective: the first transport that `name` allows and that works on every rank."""
     suited = TRANSPORTS[platform_of(device)]
     reasons = []
     for kind in suited.values() if name == "auto" else [suited[name]]:
-        transport = kind(group, device, sites)
+        transport = kind(group, device, sites, prefers_nics)
         obstacles = group.share(transport.obstacle)
+        if not any(obstacles):
+            obstacles = group.all_gather(transport.trial())
         first = next(filter(None, obstacles), None)
         if first is None:
             return transport

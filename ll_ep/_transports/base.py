@@ -29,6 +29,11 @@ class Site:
         gpu = gpu_id(device.index) if device.type == "cuda" else None
         return Site(socket.gethostname(), neighbourhood, gpu)
 
+    @property
+    def host(self) -> str:
+        """Unlike the name, this is the same in all containers of one machine."""
+        return self.neighbourhood[0]
+
 
 def gpu_id(index: int) -> str:
     return str(torch.cuda.get_device_properties(index).uuid)
@@ -52,12 +57,19 @@ class Transport(ABC):
     name: ClassVar[str]
     puts: ClassVar[str] = "copy"  # the file in csrc/transport
 
-    def __init__(self, group: Group, device: torch.device, sites: list[Site]) -> None:
+    def __init__(
+        self, group: Group, device: torch.device, sites: list[Site], prefers_nics: bool = False
+    ) -> None:
         self.group, self.device, self.sites = group, device, sites
+        self.prefers_nics = prefers_nics  # to NVLink between hosts
 
     @abstractmethod
     def obstacle(self) -> str | None:
         """Why this rank cannot use the transport, and what to do about it."""
+
+    def trial(self) -> str | None:
+        """Collective, once no rank has an obstacle: one that shows only by trying."""
+        return None
 
     def start(self) -> list[bool]:
         """Collective. Returns whether this rank's stores and atomics reach each rank."""

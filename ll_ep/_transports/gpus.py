@@ -2,37 +2,62 @@
 
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 from .._devices import platform_of
+from .._errors import Error
 from .._jit import hip_api
 from .base import Site, Transport, gpu_id
-
-_NETWORKS = ("sys/class/infiniband/*", "dev/cxi*", "dev/nvidia-caps-imex-channels/*")
 
 
 def _visible_index(site: Site) -> int | None:
     return next((i for i in range(torch.cuda.device_count()) if gpu_id(i) == site.gpu), None)
 
 
-def unreachable_peer(device: torch.device, rank: int, sites: list[Site]) -> str | None:
+def _hidden_link(own: Site, other: Site, ability: str) -> bool | None:
+    """Whether a GPU allows "WRITE" or "ATOMICS" to one that CUDA_VISIBLE_DEVICES hides. None if
+    even NVML cannot see that one, as in a container that was given a single GPU."""
+    try:
+        import pynvml
+    except ImportError:  # `ipc` also works without the cuda extra
+        return None
+    try:
+        pynvml.nvmlInit()
+        pair = [pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{site.gpu}") for site in (own, other)]
+        index = getattr(pynvml, f"NVML_P2P_CAPS_INDEX_{ability}")
+        return pynvml.nvmlDeviceGetP2PStatus(*pair, index) == pynvml.NVML_P2P_STATUS_OK
+    except pynvml.NVMLError:
+        return None
+
+
+def _has_peer_access(device: torch.device, own: Site, other: Site) -> bool | None:
+    """None if there is no telling."""
+    if (index := _visible_index(other)) is not None:
+        return index == device.index or torch.cuda.can_device_access_peer(device.index, index)
+    can_ask = platform_of(device) == "cuda" and own.host == other.host
+    return _hidden_link(own, other, "WRITE") if can_ask else None
+
+
+def unreachable_peer(
+    device: torch.device, rank: int, sites: list[Site], if_in_doubt: bool = True
+) -> str | None:
     """Names a pair of GPUs that cannot map each other's memory, if this rank is in one."""
     for peer, site in enumerate(sites):
-        index = _visible_index(site)
-        if index is None:
+        access = _has_peer_access(device, sites[rank], site)
+        if access is None and if_in_doubt:
             return f"rank {rank} cannot see the GPU of rank {peer}; check CUDA_VISIBLE_DEVICES"
-        if index != device.index and not torch.cuda.can_device_access_peer(device.index, index):
+        if access is False:
             return f"the GPUs of rank {rank} and rank {peer} have no peer access to each other"
     return None
 
 
-def _has_atomics(device: torch.device, site: Site) -> bool:
-    """False over PCIe. A GPU that is mapped but not visible is on another host's NVLink."""
-    index = _visible_index(site)
-    if index is None or index == device.index:
+def _has_atomics(device: torch.device, own: Site, other: Site) -> bool:
+    """For a GPU that is mapped. False over PCIe, and in doubt, since puts are always right."""
+    if own.gpu == other.gpu or own.host != other.host:  # only NVLink maps another host's GPU
         return True
+    if (index := _visible_index(other)) is None:
+        return platform_of(device) == "cuda" and bool(_hidden_link(own, other, "ATOMICS"))
     if platform_of(device) == "hip":
         native = hip_api.CONSTANTS["hipDevP2PAttrNativeAtomicSupported"]
         return bool(hip_api.get("hipDeviceGetP2PAttribute", native, device.index, index))
@@ -42,14 +67,12 @@ def _has_atomics(device: torch.device, site: Site) -> bool:
     return bool(checked(driver.cuDeviceGetP2PAttribute(native, device.index, index)))
 
 
-def with_atomics(device: torch.device, sites: list[Site], mapped: list[bool]) -> list[bool]:
+def with_atomics(
+    device: torch.device, rank: int, sites: list[Site], mapped: list[bool]
+) -> list[bool]:
     """Those of the mapped ranks that this one's atomics reach."""
-    return [known and _has_atomics(device, site) for known, site in zip(mapped, sites, strict=True)]
-
-
-def has_network() -> bool:
-    """Whether there is an RDMA device, or NVLink between hosts."""
-    return any(any(Path("/").glob(pattern)) for pattern in _NETWORKS)
+    peers = zip(mapped, sites, strict=True)
+    return [known and _has_atomics(device, sites[rank], site) for known, site in peers]
 
 
 class Ipc(Transport):
@@ -58,11 +81,22 @@ class Ipc(Transport):
     name = "ipc"
 
     def obstacle(self) -> str | None:
-        return self.distant_peer() or unreachable_peer(self.device, self.group.rank, self.sites)
+        place = (self.device, self.group.rank, self.sites)
+        return self.distant_peer() or unreachable_peer(*place, if_in_doubt=False)
+
+    def trial(self) -> str | None:
+        """Ray and Slurm show each rank one GPU. Only trying tells if the others can be mapped."""
+        if not any(self.group.all_gather(None in map(_visible_index, self.sites))):
+            return None
+        try:
+            self.probe()
+        except Error as error:
+            return f"some GPUs are hidden and cannot be mapped ({error}); make all of them visible"
+        return None
 
     def start(self) -> list[bool]:
-        everyone = [True] * self.group.size
-        return self.group.attempt(lambda: with_atomics(self.device, self.sites, everyone))
+        place, everyone = (self.device, self.group.rank, self.sites), [True] * self.group.size
+        return self.group.attempt(lambda: with_atomics(*place, everyone))
 
 
 class _Allocation:

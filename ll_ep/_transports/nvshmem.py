@@ -3,39 +3,40 @@
 The library is never finalised, since that waits for every rank.
 """
 
+import collections
 import contextlib
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error
+from .._abi.shape import round_up
+from .._errors import Error, heap_does_not_fit
 from .._jit import Runtime, cache
-from . import gpus
+from . import gpus, libraries, networks, nvshmem_settings
 from .base import Heap, Transport
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
 
 _POOL = SymmetricPool("NVSHMEM")
+_PLUG_IN = r"nvshmem_transport_(\w+)"
 
 
 @functools.cache
 def bindings() -> Any:
-    from .._jit import nvrtc
+    from .._jit import nvidia_files
 
     try:
         import nvshmem.bindings
-
-        nvrtc.pathfinder.load_nvidia_dynamic_lib("nvshmem_host")
-    except (ImportError, RuntimeError) as error:
-        raise Error(f"nvshmem4py or NVSHMEM is missing ({error}); {nvrtc.INSTALL}") from error
+    except ImportError as error:
+        raise Error(f"nvshmem4py is missing ({error}); {nvidia_files.INSTALL}") from error
+    nvidia_files.load_nvshmem()
     return nvshmem.bindings
 
 
-def has_network() -> bool:
-    """Whether this host has a network that NVSHMEM can use, or the user vouches for one."""
-    if chosen := os.environ.get("NVSHMEM_REMOTE_TRANSPORT"):
-        return chosen.lower() != "none"
-    return gpus.has_network()
+def remote_transports() -> list[str]:
+    """Those that NVSHMEM has started, such as "ibrc". It unloads any that fail."""
+    return re.findall(_PLUG_IN, " ".join(path.name for path in libraries.loaded(_PLUG_IN)))
 
 
 def _is_running() -> bool:
@@ -50,8 +51,22 @@ def _hold_reference() -> None:
 
 
 def _unlink_if_mapped(path: Path) -> None:
-    if any(line.endswith(f" {path}") for line in Path("/proc/self/maps").read_text().splitlines()):
+    if path in libraries.mapped_files():
         path.unlink(missing_ok=True)
+
+
+def _start_library(attributes: Any) -> None:
+    api, status = bindings(), ""
+    try:
+        api.hostlib_init_attr(api.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
+    except Exception as error:  # the bindings' own class derives from nothing narrower
+        status = f" ({error})"
+    # It can also report success after it has failed, and the next call would end the process.
+    if status or not _is_running():
+        raise Error(
+            f"NVSHMEM could not start{status}. Its own messages say why, and NVSHMEM_DEBUG=INFO "
+            'says more; on one host, transport="ipc" does without it'
+        )
 
 
 class Nvshmem(Transport):
@@ -63,13 +78,28 @@ class Nvshmem(Transport):
             bindings()
         except Error as error:
             return str(error)
-        if _is_running() or has_network() or self.group.size == 1:
+        if _is_running() or self.group.size == 1:
             return None
-        # NVSHMEM ends the process if it finds no way to a peer.
+        return self._uneven_hosts() or self._gap()
+
+    def _uneven_hosts(self) -> str | None:
+        ranks = collections.Counter(site.hostname for site in self.sites)
+        (full, most), *_, (short, fewest) = ranks.most_common() * 2
+        if most == fewest:
+            return None
+        return (
+            f"it needs equally many ranks on each host, but {full} has {most} and {short} has "
+            f"{fewest}"
+        )
+
+    def _gap(self) -> str | None:
+        """NVSHMEM ends the process if it finds no way to a peer."""
+        if not (problem := nvshmem_settings.network_problem(networks.find())):
+            return None
         gap = gpus.unreachable_peer(self.device, self.group.rank, self.sites)
-        if os.environ.get("NVSHMEM_DISABLE_P2P", "0").lower() not in ("0", "false", "no", "n"):
+        if nvshmem_settings.is_on("NVSHMEM_DISABLE_P2P"):
             gap = "NVSHMEM_DISABLE_P2P is set (unmapped=True forces puts without it)"
-        return gap and f"{self.distant_peer() or gap}, and this host has no RDMA device"
+        return gap and f"{self.distant_peer() or gap}, and {problem}"
 
     def _in_context(self) -> Any:
         from .._jit.cuda import current, primary_context
@@ -78,10 +108,11 @@ class Nvshmem(Transport):
 
     def _initialise(self) -> None:
         api, group = bindings(), self.group
-        if self.distant_peer() is None:
-            os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
-        # That thread would keep a core busy only to serve calls that we never make.
-        os.environ.setdefault("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY", "1")
+        place = (networks.find(), self.distant_peer() is None, self.prefers_nics)
+        # Each rank takes everyone's, since ranks that differ in a setting hang as they start.
+        for defaults in group.share(lambda: nvshmem_settings.defaults(*place)):
+            for name, value in defaults.items():
+                os.environ.setdefault(name, value)
 
         def unique_id() -> Any:
             unique = api.uniqueid()
@@ -92,9 +123,7 @@ class Nvshmem(Transport):
         unique, attributes = group.share(unique_id)[0], api.InitAttr()
         api.set_attr_uniqueid_args(group.rank, group.size, unique.ptr, attributes.ptr)
         with group.attempt(self._claim_slab):
-            group.attempt(
-                lambda: api.hostlib_init_attr(api.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
-            )
+            group.attempt(lambda: _start_library(attributes))
 
     def _claim_slab(self) -> contextlib.ExitStack:
         """For ranks that share a GPU without MPS, NVSHMEM makes a file in shared memory, whose name
@@ -112,25 +141,29 @@ class Nvshmem(Transport):
             if not already_runs("NVSHMEM", self.group, _is_running):
                 self._initialise()
             _hold_reference()
+            # From 3.7 on it unloads these at exit, while its proxy thread may be polling in them.
+            libraries.pin(f"{_PLUG_IN}|libibverbs|libmlx5|libfabric|libgdrapi")
             self._pes = _POOL.join(self.group, bindings().my_pe(), bindings().n_pes())
-        return gpus.with_atomics(self.device, self.sites, self.probe())
+        return gpus.with_atomics(self.device, self.group.rank, self.sites, self.probe())
 
     def allocate(self, nbytes: int) -> Heap:
         from .._jit.cuda import checked, driver
 
         api = bindings()
 
-        def require(enough: object) -> None:
-            if not enough:
-                raise Error(
-                    f"NVSHMEM cannot allocate a heap of {nbytes / 1e6:.0f} MB on {self.device}; "
-                    "free some memory, raise NVSHMEM_SYMMETRIC_SIZE or lower max_tokens"
-                )
-
         def malloc() -> int:
+            step = nvshmem_settings.growth_step()
+            growth = step and round_up(nbytes, step)
             # NVSHMEM ends the process if the GPU runs out.
-            require(min(self.group.all_gather(checked(driver.cuMemGetInfo()))) > nbytes)
-            require(address := api.align(ALIGNMENT, nbytes))
+            if (free := min(self.group.all_gather(checked(driver.cuMemGetInfo())))) < growth:
+                raise heap_does_not_fit(
+                    nbytes,
+                    self.device,
+                    f"a rank has {free / 1e6:.0f} MB free, and NVSHMEM takes multiples of "
+                    f"NVSHMEM_CUMEM_GRANULARITY, {step / 1e6:.0f} MB",
+                )
+            if not (address := api.align(ALIGNMENT, nbytes)):
+                raise heap_does_not_fit(nbytes, self.device, "NVSHMEM_SYMMETRIC_SIZE is too small")
             return address
 
         with self._in_context():

@@ -5,6 +5,7 @@ The library is never finalised, since that waits for every rank.
 
 import importlib
 import os
+import sys
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ import torch
 from .._devices import arch_of
 from .._errors import Error
 from .._jit import Runtime, amdgpu
-from . import gpus
+from . import gpus, networks
 from .base import Heap, Transport
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
 
 _POOL = SymmetricPool("rocSHMEM")
+_GDA_DRIVERS = {"mlx5_core", "bnxt_en", "ionic"}  # of the NICs that its kernels drive themselves
 
 
 def bindings() -> Any:
@@ -33,6 +35,11 @@ def _is_running() -> bool:
     return bindings().rocshmem_n_pes() > 0
 
 
+def _has_mpi(ranks: int) -> bool:
+    """Whether rocSHMEM can fall back on MPI: that runs already, or has started just these ranks."""
+    return "mpi4py.MPI" in sys.modules or os.environ.get("OMPI_COMM_WORLD_SIZE") == str(ranks)
+
+
 class Rocshmem(Transport):
     name = "rocshmem"
     puts = "rocshmem"
@@ -43,11 +50,17 @@ class Rocshmem(Transport):
             amdgpu.rocshmem_bitcode(arch_of(self.device))
         except Error as error:
             return str(error)
-        if _is_running() or gpus.has_network() or os.environ.get("ROCSHMEM_BACKEND") == "ro":
+        if _is_running() or not (gap := self.distant_peer()):
             return None
         # rocSHMEM ends the process if none of its back ends can run.
-        gap = self.distant_peer()
-        return gap and f"{gap}, and this host has no RDMA device"
+        network, has_mpi = networks.find(), _has_mpi(self.group.size)
+        if os.environ.get("ROCSHMEM_BACKEND", "").lower() == "ro":
+            return None if has_mpi else "ROCSHMEM_BACKEND=ro needs ranks that mpirun has started"
+        if network.drivers & _GDA_DRIVERS or (network.has_nic and has_mpi):
+            return None
+        if not network.has_nic:
+            return f"{gap}, and {network.problem}"
+        return f"{gap}, and {network.describe()} needs MPI; start the ranks with mpirun"
 
     def _initialise(self) -> None:
         api, group = bindings(), self.group
@@ -62,7 +75,7 @@ class Rocshmem(Transport):
             if not already_runs("rocSHMEM", self.group, _is_running):
                 self._initialise()
         self._pes = _POOL.join(self.group, api.rocshmem_my_pe(), api.rocshmem_n_pes())
-        return gpus.with_atomics(self.device, self.sites, self.probe())
+        return gpus.with_atomics(self.device, self.group.rank, self.sites, self.probe())
 
     def allocate(self, nbytes: int) -> Heap:
         api = bindings()

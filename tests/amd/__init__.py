@@ -89,8 +89,8 @@ def pretend(arch, wave=64):
     runtime = ll_ep._jit.hip.HipRuntime
     runtime.wave, runtime._index = wave, property(lambda self: 0, lambda self, index: None)
     amdgpu.build = lambda program, arch: _emulation(program, wave)
-    gpus.as_tensor, gpus._visible_index = _as_tensor, lambda site: None
-    gpus.unreachable_peer = lambda *place: None
+    gpus.as_tensor, gpus._visible_index = _as_tensor, lambda site: 0
+    gpus.unreachable_peer = lambda *place, **doubt: None
     return lambda: library.logged_calls().decode().split()
 
 

@@ -52,7 +52,7 @@ class Buffer(HighThroughput, CommOwner):
     ) -> None:
         if not low_latency_mode:
             refuse("low_latency_mode=False")
-        ranks = _groups.wrap(comm if group is None else group)
+        ranks = _groups.wrap(comm if group is None else group, device)
         settings = ranks.attempt(
             lambda: _sizes.HeapSettings(
                 ranks.size,
@@ -63,6 +63,7 @@ class Buffer(HighThroughput, CommOwner):
                 timeout=timeout,
                 on_timeout="mask" if enable_shrink else "raise",
                 unmapped=not allow_nvlink_for_low_latency_mode,
+                prefers_nics=not allow_mnnvl,
             )
         )
         self._adopt(connect(ranks, settings), settings, ranks)

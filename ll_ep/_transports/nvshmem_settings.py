@@ -1,0 +1,64 @@
+"""NVSHMEM's environment variables: what the user has set, and what suits this host."""
+
+import os
+import re
+
+from .networks import Network
+
+_SIZE_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+
+
+def is_on(name: str) -> bool:
+    """Read as NVSHMEM reads it."""
+    return os.environ.get(name, "0")[:1].lower() not in ("0", "n", "f")
+
+
+def has_nic(network: Network) -> bool:
+    """Naming a transport vouches for its device. "none" rules out those that use a proxy."""
+    chosen = os.environ.get("NVSHMEM_REMOTE_TRANSPORT", "").lower()
+    if chosen == "none":
+        return is_on("NVSHMEM_IB_ENABLE_IBGDA") and bool(network.drivers)
+    return bool(chosen) or network.has_nic
+
+
+def network_problem(network: Network) -> str | None:
+    """Why NVSHMEM can reach no other host."""
+    if has_nic(network) or (network.nvlink and not is_on("NVSHMEM_DISABLE_MNNVL")):
+        return None
+    if network.has_nic:
+        return "NVSHMEM_REMOTE_TRANSPORT=none needs NVSHMEM_IB_ENABLE_IBGDA=1 to use the network"
+    return "NVSHMEM_DISABLE_MNNVL is set" if network.nvlink else network.problem
+
+
+def defaults(network: Network, one_host: bool, prefers_nics: bool) -> dict[str, str]:
+    """`prefers_nics` keeps NVLink within each host, unless nothing else joins them."""
+    settings = {
+        # These three serve only calls that ll_ep never makes, and cost a core, memory and time.
+        "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
+        "NVSHMEM_DISABLE_NCCL": "1",
+        "NVSHMEM_DISABLE_NVLS": "1",
+    }
+    # On a machine that has such NVLink but no IMEX channel for it, trying can fail the start.
+    if not network.nvlink or (prefers_nics and has_nic(network)):
+        settings["NVSHMEM_DISABLE_MNNVL"] = "1"
+    if one_host:
+        return settings | {"NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}
+    if os.environ.get("NVSHMEM_REMOTE_TRANSPORT", "libfabric").lower() != "libfabric":
+        return settings
+    if network.slingshot:
+        settings |= _libfabric("cxi") | {"NVSHMEM_DISABLE_CUDA_VMM": "1"}
+    elif network.efa:
+        settings |= _libfabric("efa")
+    return settings
+
+
+def _libfabric(provider: str) -> dict[str, str]:
+    return {"NVSHMEM_REMOTE_TRANSPORT": "libfabric", "NVSHMEM_LIBFABRIC_PROVIDER": provider}
+
+
+def growth_step() -> int:
+    """The heap grows by multiples of so many bytes. 0 if it was allocated whole at the start."""
+    if is_on("NVSHMEM_DISABLE_CUDA_VMM"):
+        return 0
+    size = re.match(r"([\d.]+)([kmgt]?)", os.environ.get("NVSHMEM_CUMEM_GRANULARITY", "").lower())
+    return int(float(size[1]) * _SIZE_UNITS[size[2]]) if size else 2**29
