@@ -41,8 +41,8 @@ def report(job: Job) -> int:
         say([f"transport {buffer.transport}" + f", through {' and '.join(remote)}" * bool(remote)])
         say(paths(mapped))
         _, faults = checks.checked_round_trip([buffer], batches, checks.Recipe(), checks.distinct)
-        if faults := [fault for each in job.group.all_gather(faults) for fault in each]:
-            raise Error(faults[0])
+        if fault := job.first_fault(faults):
+            raise Error(fault)
     say(["a round trip is exact", *advice(members, mapped, remote)])
     return 0
 
@@ -71,7 +71,8 @@ def paths(mapped: Sequence[Sequence[bool]]) -> Iterator[str]:
     for rank, row in enumerate(mapped):
         ranks_by_row[tuple(row)].append(rank)
     for row, ranks in ranks_by_row.items():
-        direct, by_puts = ([p for p, is_mapped in enumerate(row) if is_mapped == m] for m in (1, 0))
+        direct = [peer for peer, is_mapped in enumerate(row) if is_mapped]
+        by_puts = [peer for peer, is_mapped in enumerate(row) if not is_mapped]
         puts = f", and put to {_runs(by_puts)}" if by_puts else ""
         yield f"ranks {_runs(ranks)} map {_runs(direct)}{puts}"
 

@@ -66,6 +66,10 @@ class Job:
             else:
                 yield [stack.enter_context(Buffer(self.communicator, **options))]
 
+    def first_fault(self, faults: list[str]) -> str | None:
+        """Collective: the first that any rank has found."""
+        return next((share[0] for share in self.group.all_gather(faults) if share), None)
+
     def has_own_gpu(self) -> bool:
         """Collective: whether each rank is a process with a GPU to itself."""
         gpus = set(self.group.all_gather(Site.here(self.device).gpu)) - {None}

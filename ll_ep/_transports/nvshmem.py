@@ -59,7 +59,7 @@ def _start_library(attributes: Any) -> None:
     api, status = bindings(), ""
     try:
         api.hostlib_init_attr(api.Flags.INIT_WITH_UNIQUEID, attributes.ptr)
-    except Exception as error:  # the bindings' own class derives from nothing narrower
+    except api.NVSHMEMError as error:
         status = f" ({error})"
     # It can also report success after it has failed, and the next call would end the process.
     if status or not _is_running():
@@ -84,7 +84,8 @@ class Nvshmem(Transport):
 
     def _uneven_hosts(self) -> str | None:
         ranks = collections.Counter(site.hostname for site in self.sites)
-        (full, most), *_, (short, fewest) = ranks.most_common() * 2
+        by_size = ranks.most_common()
+        (full, most), (short, fewest) = by_size[0], by_size[-1]
         if most == fewest:
             return None
         return (
@@ -108,9 +109,13 @@ class Nvshmem(Transport):
 
     def _initialise(self) -> None:
         api, group = bindings(), self.group
-        place = (networks.find(), self.distant_peer() is None, self.prefers_nics)
+
+        def own_defaults() -> dict[str, str]:
+            one_host = self.distant_peer() is None
+            return nvshmem_settings.defaults(networks.find(), one_host, self.prefers_nics)
+
         # Each rank takes everyone's, since ranks that differ in a setting hang as they start.
-        for defaults in group.share(lambda: nvshmem_settings.defaults(*place)):
+        for defaults in group.share(own_defaults):
             for name, value in defaults.items():
                 os.environ.setdefault(name, value)
 

@@ -66,8 +66,8 @@ class Measurement:
         return percentiles(self.job.group, samples, divisor)
 
     def _require_right(self, faults: list[str]) -> None:
-        if faults := [fault for share in self.job.group.all_gather(faults) for fault in share]:
-            raise Error(f"results are wrong, so nothing is reported: {faults[0]}")
+        if fault := self.job.first_fault(faults):
+            raise Error(f"results are wrong, so nothing is reported: {fault}")
 
     def library(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
         right, faults = checks.checked_round_trip(
