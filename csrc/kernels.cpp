@@ -29,6 +29,8 @@ HALF(combine_send, COMBINE, combine_send<ll_ep::PLAIN, false>)
 HALF(combine_send_sums, COMBINE, combine_send<ll_ep::PLAIN, true>)
 HALF(combine_receive, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::SUM_WIDTH>)
 HALF(combine_receive_few, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::NARROW_SUM_WIDTH>)
+HALF(combine_round_receive, COMBINE, combine_round_receive<ll_ep::OWN_IN_Y>)
+HALF(combine_round_receive_sums, COMBINE, combine_round_receive<ll_ep::OWN_TO_BE_SUMMED>)
 
 KERNEL(combine_await_readers, only_wait_for_readers)
 KERNEL(delay, delay)

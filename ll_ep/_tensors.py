@@ -105,3 +105,10 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
     return tensor.view(torch.uint8).clone().view(tensor.dtype)
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor | None) -> bool:
+    """Whether two contiguous tensors have memory in common."""
+    if second is None:
+        return False
+    return -first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes

@@ -13,6 +13,7 @@ import time
 import numpy as np
 import pytest
 import torch.distributed as dist
+from batch_trips import assert_batch_trip
 from helpers import (
     IN_PLACE,
     PAIR,
@@ -44,6 +45,8 @@ def every_way(group, rng):
             for how in [*RECIPES, Recipe(reduce="node" if route == "relay" else "exact")]:
                 assert_round_trip([buffer], batches(SMALL, rng), how)
             assert_round_trip([buffer], crowded(SMALL, rng, [0, 1, 2]))
+            for how, bound in ((Recipe("fp8", layout="dense"), 40), (None, None)):
+                assert_batch_trip([buffer], batches(SMALL, rng, [37, 0, 9, 20]), how, bound)
         send_all([buffer], batches(SMALL, rng))
         buffer.reset()
         assert_round_trip([buffer], batches(SMALL, rng))

@@ -210,6 +210,16 @@ def test_a_later_call_first_finishes_a_batch(local, device, rng):
         assert sum(buffer.stats().expert_tokens.values()) >= int(recv.counts.sum())
 
 
+@pytest.mark.parametrize("first", [0, 3, 30])
+def test_sums_may_replace_the_outputs(local, device, rng, first):
+    (buffer,), (batch,) = local(ALONE, device), batches(ALONE, rng, [21])
+    recv = buffer.dispatch_any(*batch.to(device), bound=32)
+    y = answer(buffer, recv)
+    out = y[first : first + 21]
+    assert buffer.combine(y, recv, out=out) is out
+    assert_same_bits(out, expected(batch))
+
+
 def test_result_bytes_are_what_a_call_allocates(local, device, rng):
     buffers, sizes = local(SMALL, device), vars(SMALL)
     for how, layout in ((Recipe("fp8", layout="packed", alignment=8), "packed"), (DENSE, "dense")):

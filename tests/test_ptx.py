@@ -28,6 +28,7 @@ FENCES = {
     "sync/arrivals.h": ["acquire"],
     "sync/credits.h": ["acquire"],
     "sync/failures.h": ["release", "release"],
+    "sync/overlap.h": ["acquire"],
     "sync/readers.h": ["sc", "acquire", "acquire"],
     "transport/copy.h": ["release"],
 }

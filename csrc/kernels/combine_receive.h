@@ -6,11 +6,13 @@
 #include "platform/grid.h"
 #include "routing/combine_mode.h"
 #include "routing/manifest.h"
+#include "routing/own_outputs.h"
 #include "routing/placement.h"
 #include "rows/movers.h"
 #include "sync/arrivals.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
+#include "sync/overlap.h"
 #include "sync/readers.h"
 
 namespace ll_ep {
@@ -93,6 +95,7 @@ struct ExpertOutputs {
 };
 
 // The terms of one token's sum.
+template <OwnOutputs OWN>
 struct Terms {
   WaveArray<Address, TOP_K> addresses;
   WaveArray<float, TOP_K> weights;
@@ -114,6 +117,7 @@ struct Terms {
           *(RELAYS && args.mode.by_node ? at(args.plan, me.plan.node_addresses, choice) : listed);
       weights.mine[k / WAVE] = summed ? 1.0f : *weight;
       if (REVISES_IDS) address = revise(address, args.ids[choice], dispatched->target);
+      if (OWN == OWN_IN_Y) prefetch((const u8*)at(args.plan, me.plan.own_rows, choice));
     });
   }
 
@@ -131,17 +135,19 @@ struct Terms {
 
   // The row of each term, or null for none. A term that cannot be had gets any row and a NaN
   // weight, so that the sum cannot pass for right.
-  DEVICE auto locate(const Rank& me, const CombineMode& mode, const ExpertOutputs& outputs,
+  DEVICE auto locate(const Rank& me, const CombineReceive& args, const ExpertOutputs& outputs,
                      int token, bool poisoned) {
-    if (mode.listing == BY_TOKEN) drop_repeats();
+    if (args.mode.listing == BY_TOKEN) drop_repeats();
     WaveArray<const u8*, TOP_K> rows;
     addresses.each([&](int k, Address address) {
       const PeerState state = address >= 0 ? outputs.states[rank_in(address)] : MASKED;
       if (poisoned || address == MISROUTED || state == MISSING) {
         rows.mine[k / WAVE] = combine_inbox(me, me.heap, 0, outputs.recv.epoch);
         weights.mine[k / WAVE] = float_of(MAGNITUDE);
-      } else {
-        rows.mine[k / WAVE] = state == MASKED ? nullptr : outputs.row(me, mode, address, token);
+      } else if (state != MASKED) {
+        rows.mine[k / WAVE] = OWN != OWN_SENT && rank_in(address) == me.index
+                                  ? own_output<OWN>(me, args, token, k)
+                                  : outputs.row(me, args.mode, address, token);
       }
     });
     return rows;
@@ -152,12 +158,12 @@ struct Terms {
 constexpr int SUM_BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
 
 // `terms` holds those of the wave's first piece.
-template <Format FORMAT, class Mover>
+template <Format FORMAT, class Mover, OwnOutputs OWN>
 DEVICE void sum_outputs(const Rank& me, const CombineReceive& args, const ExpertOutputs& outputs,
-                        Terms& terms, bool poisoned) {
+                        Terms<OWN>& terms, bool poisoned) {
   for (PieceCursor<Mover::PIECES> cursor; cursor.row < args.tokens;) {
     const int token = cursor.row, piece = cursor.piece;
-    const auto rows = terms.locate(me, args.mode, outputs, token, poisoned);
+    const auto rows = terms.locate(me, args, outputs, token, poisoned);
     const auto weights = terms.weights;
     cursor.advance();
     if (cursor.row < args.tokens) terms.load(me, args, cursor.row);
@@ -168,21 +174,25 @@ DEVICE void sum_outputs(const Rank& me, const CombineReceive& args, const Expert
 }
 
 // A lane sums WIDTH bytes of a row.
-template <Format FORMAT, int WIDTH>
+template <Format FORMAT, int WIDTH, OwnOutputs OWN = OWN_SENT>
 DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
   using Mover = RowCopy<ROW_BYTES, 1, true, WIDTH>;
-  constexpr bool MAY_READ_IN_PLACE = IN_PLACE && FORMAT == PLAIN;
+  constexpr bool IS_ROUND = OWN != OWN_SENT;
+  constexpr bool MAY_READ_IN_PLACE = IN_PLACE && FORMAT == PLAIN && !IS_ROUND;
   SHARED ExpertOutputs outputs;
   SHARED Leases leases;
-  wait_for_earlier_kernels();
+  begin_overlap(IS_ROUND && args.overlaps);
 
   // These loads are in flight during the wait.
-  Terms terms = {};
+  Terms<OWN> terms = {};
   if (const PieceCursor<Mover::PIECES> first; first.row < args.tokens)
     terms.load(me, args, first.row);
   if (MAY_READ_IN_PLACE) leases.take(me);
   bool poisoned = outputs.wait(me, args);
   if (!stays_after_wait()) return;
+  if (OWN == OWN_TO_BE_SUMMED && !poisoned && outputs.states[me.index] == DELIVERED) {
+    sum_own_outputs<Mover>(me, args);
+  }
 
   // If an input was refilled while it was read, a second pass overwrites the sums with NaN.
   const auto was_read = [&](int peer) { return outputs.is_in_place(me, peer); };
@@ -192,6 +202,12 @@ DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
   } while (MAY_READ_IN_PLACE && !poisoned && (poisoned = leases.were_broken(me, was_read)));
   if (block() == 0) outputs.report_faults(me, args);
   return_credit(me, COMBINE);
+  end_overlap(IS_ROUND && args.overlaps);
+}
+
+template <OwnOutputs OWN>
+DEVICE void combine_round_receive(const Rank& me, const CombineReceive& args) {
+  combine_receive<PLAIN, SUM_WIDTH, OWN>(me, args);
 }
 
 }  // namespace ll_ep

@@ -22,6 +22,10 @@ DEVICE bool is_recipient(const Rank& me, const CombineSend& args, int peer) {
   return (me.peers[peer].path == PUT_PATH) == (args.recipients == PUT_PEERS);
 }
 
+DEVICE bool stays_in_y(const Rank& me, const CombineSend& args, int peer) {
+  return args.keeps_own_rows && peer == me.index;
+}
+
 // A block's view of where the outputs go, in shared memory.
 struct OutputTargets {
   SendState send;
@@ -56,7 +60,7 @@ struct OutputTargets {
           return;
         }
       }
-      rows[peer] = path.outputs_target(epoch, range);
+      if (!stays_in_y(me, args, peer)) rows[peer] = path.outputs_target(epoch, range);
     });
   }
 
@@ -114,7 +118,8 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
   Piece piece;
   PieceCursor<Piece::PIECES> cursor;
   const auto is_wanted = [&] {
-    return cursor.row < outputs && is_recipient(me, args, rank_in(piece.planned.address));
+    const int peer = rank_in(piece.planned.address);
+    return cursor.row < outputs && is_recipient(me, args, peer) && !stays_in_y(me, args, peer);
   };
   piece.look_up(me, args, cursor.row);
   if (is_wanted()) piece.load(args, cursor.piece);  // in flight while the wait ends

@@ -18,15 +18,6 @@
 
 namespace ll_ep {
 
-// Scales lie as GEMMs read them: 32-bit ones in columns, 8-bit ones in tiles of 128 rows by 4.
-template <Format FORMAT>
-DEVICE u64 scale_word_index(u64 plane, u64 rows, u64 row, u32 word) {
-  constexpr u64 WORDS = row_layout(FORMAT).scale_words;
-  if constexpr (FORMAT != MXFP8 && FORMAT != NVFP4) return (plane * WORDS + word) * rows + row;
-  const u64 tile = plane * ceil_div(rows, 128) + row / 128;
-  return (tile * WORDS + word) * 128 + row % 32 * 4 + row % 128 / 32;
-}
-
 // Enters a token in the plan's list of received tokens, and returns its place there.
 DEVICE u32 record_token(const Rank& me, u8* plan, const Manifests& manifests, int source, int token,
                         TokenBitmap bitmap) {
@@ -120,10 +111,11 @@ DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args,
   const bool in_place = signature::SLOT.in(args.signature);
   if (in_place && !HAS_PUT_PEERS) return;
   ScaledCopy<FORMAT, 4> mover;
-  each_piece<mover.PIECES>(capacity(me), [&](u32 row, int piece) {
-    const int source = row / me.max_tokens, token = row % me.max_tokens;
+  each_piece<mover.PIECES>(manifests.starts[BY_TOKEN][WORLD], [&](u32 listed, int piece) {
+    const int source = manifests.source_of(listed, BY_TOKEN);
     if (in_place && shares_memory(me, source, manifests.recv.peers[source])) return;
-    if (!has_token(manifests.bitmap(me, source, token), token)) return;
+    const int token = manifests.token_at(me, source, listed - manifests.starts[BY_TOKEN][source]);
+    const u32 row = source * me.max_tokens + token;
     const u8* from = manifests.inbox_row(me, source, token, ROW.token_stride);
     mover.load(from, from + ROW.scales_at, piece);
     mover.store(args.x + u64(row) * ROW.scales_at, (u8*)(args.scales + u64(row) * ROW.scale_words),
@@ -135,15 +127,19 @@ DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args,
 template <Format FORMAT>
 DEVICE void unpack_routes(const Rank& me, const DispatchReceive& args, const Manifests& manifests) {
   constexpr RowLayout ROW = row_layout(FORMAT);
+  constexpr int LIKELY_TOKENS = 256;
   const u32 first = (wave() * blocks() + block()) * WAVE + lane();
   ROLLED
   for (u32 choice = first; choice < capacity(me) * TOP_K; choice += grid_threads()) {
     const int source = choice / TOP_K / me.max_tokens, token = choice / TOP_K % me.max_tokens;
     const TokenBitmap bitmap = manifests.bitmap(me, source, token);
-    // Loaded before it is known to be wanted, so that both loads are in flight together.
-    const u8* row = manifests.inbox_row(me, source, token, ROW.token_stride);
-    const Route route = received_route(me, row + ROW.routes_at, choice % TOP_K);
+    const u8* routes = manifests.inbox_row(me, source, token, ROW.token_stride) + ROW.routes_at;
+    // A likely token's route is loaded before it is known to be wanted, so that both loads are in
+    // flight together.
+    Route route = {};
+    if (token < LIKELY_TOKENS) route = received_route(me, routes, choice % TOP_K);
     const bool sent = has_token(bitmap, token);
+    if (token >= LIKELY_TOKENS && sent) route = received_route(me, routes, choice % TOP_K);
     const bool here = sent & (u32(route.target) < experts_on(me.index));
     args.ids[choice] = here ? route.target : -1;
     args.weights[choice] = here ? route.weight : 0;
@@ -197,8 +193,9 @@ DEVICE void count_rows(const Rank& me, const DispatchReceive& args, const Manife
 }
 
 // With few tokens only the first blocks have rows, so side jobs go to later ones.
+DEVICE bool is_recording_block() { return block() == blocks() / 2; }
 DEVICE bool is_recording_wave() {
-  return block() == blocks() / 2 && wave() == bookkeeping_thread() / WAVE;
+  return is_recording_block() && wave() == bookkeeping_thread() / WAVE;
 }
 DEVICE bool is_readers_block() { return block() == blocks() / 3; }
 

@@ -4,34 +4,13 @@
 #pragma once
 
 #include "kernels/dispatch_receive.h"
+#include "kernels/round_copy.h"
 #include "routing/places.h"
 #include "routing/totals.h"
 #include "rows/bytes.h"
+#include "sync/overlap.h"
 
 namespace ll_ep {
-
-DEVICE u64 strided_scale(const RoundReceive& args, u64 row, u64 word) {
-  return row * args.scale_row_step + word * args.scale_word_step;
-}
-
-// A row beyond the result belongs to a batch that is spoilt, and is dropped.
-template <Format FORMAT>
-DEVICE void copy_rows(const Rank& me, const RoundReceive& args, const Places& places) {
-  constexpr RowLayout ROW = row_layout(FORMAT);
-  ScaledCopy<FORMAT, 8> mover;
-  each_piece<mover.PIECES>(places.count(), [&](u32 listed, int piece) {
-    const PlacedRow placed = places[listed];
-    if (placed.row >= args.rows) return;
-    const u8* from = places.manifests.inbox_row(me, placed.source, placed.token, ROW.token_stride);
-    mover.load(from, from + ROW.scales_at, piece);
-    mover.data.store(args.x + u64(placed.row) * ROW.data_bytes, nullptr, piece);
-    mover.each_word(piece, [&](int word, u32 bits) {
-      if (word >= args.scale_words) return;
-      args.scales[args.tiles_scales ? scale_word_index<FORMAT>(0, args.rows, placed.row, word)
-                                    : strided_scale(args, placed.row, word)] = bits;
-    });
-  });
-}
 
 // Each row has an id and a weight: one of a packed result, and one for each choice of a dense one.
 DEVICE void set_label(const RoundReceive& args, u64 label, int expert, float weight) {
@@ -56,20 +35,24 @@ DEVICE void describe_row(const Rank& me, const RoundReceive& args, const Places&
   if (row >= args.rows) return;
   const Manifests& manifests = places.manifests;
   const u8* sent = manifests.inbox_row(me, source, token, args.token_stride) + args.routes_at;
+  WaveArray<Route, TOP_K> routes;
+  routes.each([&](int k, Route& route) { route = received_route(me, sent, k); });
   u32 first_term = 0;
   if (!places.is_dense()) {
     const TokenBitmap bitmap = manifests.bitmap(me, source, token);
     first_term = TOP_K * record_token(me, args.plan, manifests, source, token, bitmap);
   }
-  WaveArray<Route, TOP_K> routes;
   u32 choices = 0;
   UNROLLED
   for (int i = 0; i < routes.PER_LANE; ++i) {
     const int k = i * WAVE + lane();
     if (k >= TOP_K) break;
-    const Route route = routes.mine[i] = received_route(me, sent, k);
+    const Route route = routes.mine[i];
     const bool is_here = u32(route.target) < experts_on(me.index);
-    if (places.is_dense() ? is_here : route.target == expert) choices |= 1u << k;
+    if (places.is_dense() ? is_here : route.target == expert) {
+      choices |= 1u << k;
+      if (source == me.index) *at(args.plan, me.plan.own_rows, token * TOP_K + k) = row;
+    }
     if (places.is_dense()) {
       set_label(args, u64(row) * TOP_K + k, is_here ? route.target : -1, route.weight);
     } else if (route.target < 0 || route.target == expert) {  // another expert's row enters itself
@@ -86,6 +69,13 @@ DEVICE void describe_row(const Rank& me, const RoundReceive& args, const Places&
   if (!places.is_dense()) set_label(args, row, expert, weight);
   const auto listing = places.is_dense() ? me.plan.tokens : me.plan.rows;
   *at(args.plan, listing, listed) = {row, address_of(source, index)};
+}
+
+DEVICE void describe_rows(const Rank& me, const RoundReceive& args, const Places& places) {
+  ROLLED
+  for (u32 row = spare_thread() / WAVE; row < places.count(); row += grid_threads() / WAVE) {
+    describe_row(me, args, places, row);
+  }
 }
 
 // Marks the padding after each packed expert, and the room that no routing has taken.
@@ -109,14 +99,14 @@ DEVICE void mark_padding(const Rank& me, const RoundReceive& args, const Places&
 }
 
 // Notes where the next round goes on. Returns whether the batch is spoilt, which it is if a peer's
-// rows do not add up to its totals, unless that peer is lost. Done by one wave.
+// rows do not add up to its totals, unless that peer is lost. Done by one block.
 DEVICE bool advance_places(const Rank& me, const RoundReceive& args, const Places& places) {
   const Manifests& manifests = places.manifests;
   const bool was_spoilt = *at<u32>(args.earlier, plan::POISONED);
   const int experts = experts_on(me.index);
   bool spoilt = was_spoilt || places.used() > args.rows;
   ROLLED
-  for (int run = lane(); run < (experts + 1) * (WORLD + 1); run += WAVE) {
+  for (int run = thread(); run < (experts + 1) * (WORLD + 1); run += threads()) {
     const int source = run % (WORLD + 1), expert = run / (WORLD + 1);
     const int line = expert < experts ? expert : TOKEN_LINE;
     u32 next = *at<u32>(args.earlier, plan::NEXT_ROWS, line, source);
@@ -134,7 +124,7 @@ DEVICE bool advance_places(const Rank& me, const RoundReceive& args, const Place
     }
     *at<u32>(args.plan, plan::NEXT_ROWS, line, source) = next;
   }
-  return wave_or(spoilt);
+  return sync_block_or(spoilt);
 }
 
 // The send has kept the weights of this rank's own tokens for the combine.
@@ -145,10 +135,18 @@ DEVICE void forget_weights(const Rank& me, const RoundReceive& args) {
   }
 }
 
+// Done by one block, ahead of its rows. Afterwards these loads would keep the whole grid waiting.
+DEVICE void record_round(const Rank& me, const RoundReceive& args, const Places& places) {
+  const bool stays_spoilt = args.summary && advance_places(me, args, places);
+  if (!is_recording_wave()) return;
+  const bool spoilt = report_objections(me, places.manifests) || stays_spoilt;
+  record_call(me, args.plan, places.manifests, args.signature, spoilt);
+}
+
 DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
   SHARED Manifests manifests;
   SHARED u32 firsts[LOCAL_EXPERTS + 1];
-  wait_for_earlier_kernels();
+  begin_overlap(args.overlaps);
 
   manifests.wait(me);
   if (!stays_after_wait()) return;
@@ -157,22 +155,15 @@ DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
   if (sums_up || (!args.summary && !places.is_dense())) {
     find_expert_starts(me, manifests, args.expert_alignment, firsts);
   }
-  with_format(signature::FORMAT.in(args.signature),
-              [&](auto tag) { copy_rows<decltype(tag)::VALUE>(me, args, places); });
-  ROLLED
-  for (u32 row = spare_thread() / WAVE; row < places.count(); row += grid_threads() / WAVE) {
-    describe_row(me, args, places, row);
-  }
+  if (sums_up) record_counts(me, args.plan, manifests, firsts);
+  if (is_recording_block()) record_round(me, args, places);
+  copy_round(me, args, places);
+  describe_rows(me, args, places);
   if (args.unweighted) forget_weights(me, args);
   if (args.is_last) mark_padding(me, args, places);
-  if (sums_up) record_summary(me, args.plan, manifests, firsts);
   if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
-  if (is_recording_wave()) {
-    const bool spoilt = report_objections(me, manifests);
-    const bool stays_spoilt = args.summary && advance_places(me, args, places);
-    record_call(me, args.plan, manifests, args.signature, spoilt || stays_spoilt);
-  }
   return_credit(me, DISPATCH);
+  end_overlap(args.overlaps);
 }
 
 }  // namespace ll_ep

@@ -109,7 +109,7 @@ DEVICE void send_routing(const Rank& me, const DispatchSend& args, const Dispatc
 template <Format FORMAT, bool QUANTIZING>
 struct TokenPiece {
   static constexpr RowLayout ROW = row_layout(FORMAT);
-  using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, 2>>;
+  using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, 4>>;
   static constexpr u32 PIECES = Mover::PIECES;
   Mover mover;
   WaveArray<i64, TOP_K> ids;
@@ -174,7 +174,8 @@ struct TokenPiece {
         send.if_open(me, peer, [&](auto path) {
           const TokenTarget target =
               path.token_target(targets.packer, send.epoch, offsets, token, row_layout(FORMAT));
-          mover.store(target.data, target.scales, piece);
+          const bool stays = args.keeps_own_rows && peer == me.index;
+          if (!stays) mover.store(target.data, target.scales, piece);
           if (piece == 0) store_routes((Route*)target.routes, experts, peer);
         });
       }

@@ -5,6 +5,7 @@
 #include "kernels/dispatch_send.h"
 #include "routing/plan.h"
 #include "routing/totals.h"
+#include "sync/overlap.h"
 
 namespace ll_ep {
 
@@ -56,17 +57,19 @@ DEVICE void dispatch_totals_send(const Rank& me, const TotalsSend& args) {
 DEVICE void dispatch_totals_receive(const Rank& me, const TotalsReceive& args) {
   SHARED Manifests manifests;
   SHARED u32 firsts[LOCAL_EXPERTS + 1];
-  wait_for_earlier_kernels();
+  begin_overlap(args.overlaps);
 
   manifests.wait(me);
   if (!stays_after_wait()) return;
   take_totals(me, manifests, args.signature);
   find_expert_starts(me, manifests, args.expert_alignment, firsts);
-  record_summary(me, args.plan, manifests, firsts);
+  record_first_rows(me, args.plan, manifests, firsts);
+  record_counts(me, args.plan, manifests, firsts);
   if (is_recording_wave()) {
     record_call(me, args.plan, manifests, args.signature, report_objections(me, manifests));
   }
   return_credit(me, DISPATCH);
+  end_overlap(args.overlaps);
 }
 
 }  // namespace ll_ep

@@ -52,6 +52,9 @@ struct BitField {
   constexpr u32 in(u32 word) const { return (word & mask()) >> shift; }
 };
 
+// Whether a row that is being loaded is worth keeping in the caches.
+enum Reading { READ_ONCE, REREAD };
+
 // In place of a tag or a place, for a peer whose call has not arrived.
 constexpr u32 ABSENT = ~0u;
 

@@ -62,22 +62,23 @@ DEVICE void prefetch(const u8* address, u32 bytes) {
 #endif
 }
 
-// Rows are read once, so they bypass the first-level cache and are the first to leave the second.
-DEVICE u64 evict_first() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
+// Rows bypass the first-level cache. Those that are read once are the first to leave the second.
+DEVICE u64 cache_policy(Reading reading) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return reading == READ_ONCE ? first : normal;
 }
-DEVICE void load_words(u32 (&word)[4], const u8* from) {
+DEVICE void load_words(u32 (&word)[4], const u8* from, Reading reading) {
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-               : "l"(from), "l"(evict_first())
+               : "l"(from), "l"(cache_policy(reading))
                : "memory");
 }
-DEVICE void load_words(u32 (&word)[2], const u8* from) {
+DEVICE void load_words(u32 (&word)[2], const u8* from, Reading reading) {
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
                : "=r"(word[0]), "=r"(word[1])
-               : "l"(from), "l"(evict_first())
+               : "l"(from), "l"(cache_policy(reading))
                : "memory");
 }
 template <bool STREAMING>

@@ -38,11 +38,12 @@ DEVICE float from_e4m3(u32 code) {
 
 DEVICE void prefetch(const u8*, u32 = 0) {}
 
-// Rows are read once, so they are marked as not worth a place in the caches.
+// Rows that are read once are marked as not worth a place in the caches.
 template <int N>
-DEVICE void load_words(u32 (&word)[N], const u8* from) {
+DEVICE void load_words(u32 (&word)[N], const u8* from, Reading reading) {
   using Words = u32 __attribute__((ext_vector_type(N)));
-  const Words words = __builtin_nontemporal_load(GLOBAL(Words, from));
+  const auto source = GLOBAL(Words, from);
+  const Words words = reading == READ_ONCE ? __builtin_nontemporal_load(source) : *source;
   __builtin_memcpy(word, &words, sizeof word);
 }
 template <bool STREAMING, int N>

@@ -43,6 +43,16 @@ DEVICE u32 index_of(TokenBitmap bitmap, u32 token) {
   return bitmap.earlier + count_bits(bitmap.bits & low_bits(token % 32));
 }
 
+// The place of the set bit that has n others below it.
+DEVICE int nth_bit(u32 bits, int n) {
+  int place = 0;
+  UNROLLED
+  for (int step = 16; step > 0; step /= 2) {
+    if (count_bits(bits & low_bits(place + step)) <= n) place += step;
+  }
+  return place;
+}
+
 // The tag of a dispatch gives the sizes of its manifest.
 DEVICE u32 sizes_tag(u32 entries, u32 tokens) {
   return dispatch_tag::TOKENS.pack(tokens) | dispatch_tag::ENTRIES.pack(entries);

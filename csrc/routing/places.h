@@ -49,26 +49,26 @@ struct Places {
     const int source = manifests.source_of(listed, listing());
     const u32 index = listed - manifests.starts[listing()][source];
     if (is_dense()) {
-      return {source, token_at(source, index), 0, index, first_row(TOKEN_LINE, source) + index};
+      const int token = manifests.token_at(me, source, index);
+      return {source, token, 0, index, first_row(TOKEN_LINE, source) + index};
     }
+    return entry_of(source, index);
+  }
+
+  // In a packed batch with totals, each lane may also ask for a row of its own.
+  DEVICE bool answers_lanes() const { return !is_dense() && args.earlier; }
+  DEVICE PlacedRow entry_for_lane(u32 listed) const {
+    int source = 0;
+    while (manifests.starts[BY_ENTRY][source + 1] <= listed) ++source;
+    return entry_of(source, listed - manifests.starts[BY_ENTRY][source]);
+  }
+
+ private:
+  DEVICE PlacedRow entry_of(int source, u32 index) const {
     const u32 word = *at(manifests.of(me, source), me.entries, index);
     const int expert = entry::EXPERT.in(word), token = entry::TOKEN.in(word);
     const u32 place = index - manifests.first_entry(me, source, expert);
     return {source, token, expert, index, first_row(expert, source) + place};
-  }
-
- private:
-  // The inverse of index_of(). Each lane looks at some of the bitmaps.
-  DEVICE int token_at(int source, u32 index) const {
-    u32 token = 0;
-    for (u32 first = 32 * lane(); first < me.max_tokens; first += 32 * WAVE) {
-      TokenBitmap bitmap = *bitmap_in(manifests.of(me, source), first);
-      if (index - bitmap.earlier >= u32(count_bits(bitmap.bits))) continue;
-      ROLLED
-      for (u32 skipped = bitmap.earlier; skipped < index; ++skipped) bitmap.bits &= bitmap.bits - 1;
-      token = first + lowest_bit(bitmap.bits);
-    }
-    return wave_or(token);
   }
 };
 

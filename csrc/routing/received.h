@@ -82,6 +82,23 @@ struct Manifests {
     return wave_sum(passed);
   }
 
+  // The inverse of index_of(), for an index that exists. All lanes of a wave ask together, and each
+  // looks at some of the bitmaps.
+  DEVICE int token_at(const Rank& me, int source, u32 index) const {
+    u32 found = 0;  // 1 + the token
+    ROLLED
+    for (u32 first = 0; !found && first < me.max_tokens; first += 32 * WAVE) {
+      const u32 token = first + 32 * lane();
+      const TokenBitmap own =
+          token < me.max_tokens ? *bitmap_in(of(me, source), token) : TokenBitmap{};
+      if (index - own.earlier < u32(count_bits(own.bits))) {
+        found = 1 + token + nth_bit(own.bits, index - own.earlier);
+      }
+      found = wave_or(found);
+    }
+    return greater(found, 1u) - 1;
+  }
+
   // An expert's rows from the ranks below `source`. All lanes of a wave ask together.
   DEVICE u32 rows_before(const Rank& me, int source, int expert) const {
     u32 rows = 0;

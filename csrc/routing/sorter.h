@@ -32,9 +32,10 @@ struct TokenSet {
 struct Sorter {
   static constexpr int ROOM = lesser(LOCAL_EXPERTS, 32) * (TokenSet::MOST_WORDS | 1);
   static constexpr int AUDIENCES = 1 + RELAYS, NODE = AUDIENCES - 1;
-  static constexpr int WORDS_AT_ONCE = 4;  // read together, even if that passes a bitmap's end
+  static constexpr int GROUP_WORDS = 4;  // read together, even if that passes a bitmap's end
   static constexpr int MOST_EXPERTS = lesser(LOCAL_EXPERTS, 1024);  // in a tile
-  u32 bitmaps[ROOM + WORDS_AT_ONCE];
+  u32 bitmaps[ROOM + GROUP_WORDS];
+  u16 before_group[ROOM];  // at each group's first word: its expert's tokens in earlier groups
   u32 starts[MOST_EXPERTS + 1];  // of each expert's entries
   TokenSet sent[AUDIENCES];      // the tokens that go to the peer at all, and to its node
   u32 first_place;  // in this rank's combine inbox, where outputs from lower ranks come first
@@ -61,18 +62,30 @@ struct Sorter {
     sync_block();
   }
 
-  DEVICE u32 tokens_before(const Routes& routes, u32 expert, int token) const {
-    const u32* bitmap = bitmaps + expert * pitch(routes);
+  // The bits below `limit` in the group that begins at this word.
+  DEVICE u32 count_in_group(u32 word, int limit) const {
     u32 count = 0;
-    ROLLED
-    do {
-      UNROLLED
-      for (int i = 0; i < WORDS_AT_ONCE; ++i) {
-        count += count_bits(bitmap[i] & low_bits(greater(token - 32 * i, 0)));
-      }
-      bitmap += WORDS_AT_ONCE, token -= 32 * WORDS_AT_ONCE;
-    } while (token > 0);
+    UNROLLED
+    for (int i = 0; i < GROUP_WORDS; ++i) {
+      count += count_bits(bitmaps[word + i] & low_bits(greater(limit - 32 * i, 0)));
+    }
     return count;
+  }
+
+  // Returns how many tokens an expert has, and notes how many lie before each of its groups.
+  DEVICE u32 count_groups(const Routes& routes, u32 expert) {
+    u32 count = 0, word = expert * pitch(routes);
+    ROLLED
+    for (int left = routes.tokens; left > 0; left -= 32 * GROUP_WORDS, word += GROUP_WORDS) {
+      before_group[word] = count;
+      count += count_in_group(word, left);
+    }
+    return count;
+  }
+
+  DEVICE u32 tokens_before(const Routes& routes, u32 expert, u32 token) const {
+    const u32 word = expert * pitch(routes) + token / (32 * GROUP_WORDS) * GROUP_WORDS;
+    return before_group[word] + count_in_group(word, token % (32 * GROUP_WORDS));
   }
 
   // A relay puts its node's outputs in one stretch, so those of each rank follow without a gap.
@@ -118,9 +131,8 @@ struct Sorter {
     if (!MASKING && lane() == 0 && lower > 0) shared_add(&first_place, lower);
     sync_block();
     if (wave() == 0) {
-      running_totals<MOST_EXPERTS>(starts, size, earlier_entries, [&](int expert) {
-        return tokens_before(routes, expert, routes.tokens);
-      });
+      running_totals<MOST_EXPERTS>(starts, size, earlier_entries,
+                                   [&](int expert) { return count_groups(routes, expert); });
     }
     for (int i = 0; i < AUDIENCES; ++i) {
       if (wave() == lesser(1 + i, waves() - 1)) sent[i].count(words(routes));

@@ -79,19 +79,25 @@ DEVICE void take_totals(const Rank& me, Manifests& manifests, u32 signature) {
   sync_block();
 }
 
-// Writes a batch's summary, given where each packed expert begins. Done by one block.
-DEVICE void record_summary(const Rank& me, u8* plan, const Manifests& manifests,
-                           const u32* firsts) {
+// These two write a batch's summary, given where each packed expert begins. Done by one block.
+DEVICE void record_counts(const Rank& me, u8* plan, const Manifests& manifests, const u32* firsts) {
   ROLLED
   for (int expert = wave(); expert < experts_on(me.index); expert += waves()) {
-    running_totals<WORLD>(at<u32>(plan, plan::NEXT_ROWS, expert), WORLD, firsts[expert],
-                          [&](int source) { return manifests.rows_for(me, source, expert); });
     const u32 rows = manifests.rows_before(me, WORLD, expert);
     if (lane() != 0) continue;
     *at<u32>(plan, plan::COUNTS, expert) = rows;
     *at<u32>(plan, plan::ENDS, expert) = firsts[expert] + rows;
     *at<u32>(plan, plan::OFFSETS, expert) = firsts[expert + 1];
     add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, expert), rows);
+  }
+}
+
+DEVICE void record_first_rows(const Rank& me, u8* plan, const Manifests& manifests,
+                              const u32* firsts) {
+  ROLLED
+  for (int expert = wave(); expert < experts_on(me.index); expert += waves()) {
+    running_totals<WORLD>(at<u32>(plan, plan::NEXT_ROWS, expert), WORLD, firsts[expert],
+                          [&](int source) { return manifests.rows_for(me, source, expert); });
   }
   for (int source = thread(); source <= WORLD; source += threads()) {
     *at<u32>(plan, plan::NEXT_ROWS, TOKEN_LINE, source) = manifests.starts[BY_TOKEN][source];

@@ -26,7 +26,7 @@ struct WholeRow {
   static constexpr int PIECES = 1;
   const u8* source;
 
-  DEVICE void load(const u8* row, int) { source = row; }
+  DEVICE void load(const u8* row, int, Reading = READ_ONCE) { source = row; }
 };
 
 template <int BYTES, int MAX_DEPTH, bool STREAMING = false, int MAX_WIDTH = 16>

@@ -34,6 +34,15 @@ DEVICE Scaling scaling_for(u32 amax, float global_scale) {
   return {gain, FORMAT == FP8_POW2 ? exponent << 23 : exponent};
 }
 
+// Scales lie as GEMMs read them: 32-bit ones in columns, 8-bit ones in tiles of 128 rows by 4.
+template <Format FORMAT>
+DEVICE u64 scale_word_index(u64 plane, u64 rows, u64 row, u32 word) {
+  constexpr u64 WORDS = row_layout(FORMAT).scale_words;
+  if constexpr (FORMAT != MXFP8 && FORMAT != NVFP4) return (plane * WORDS + word) * rows + row;
+  const u64 tile = plane * ceil_div(rows, 128) + row / 128;
+  return (tile * WORDS + word) * 128 + row % 32 * 4 + row % 128 / 32;
+}
+
 template <Format FORMAT>
 struct FormatTag {
   static constexpr Format VALUE = FORMAT;

@@ -20,8 +20,8 @@ struct Packet {
   static constexpr int ELEMENTS = BYTES / ELEMENT_BYTES;
   u32 word[ceil_div(BYTES, 4)];
 
-  DEVICE void load(const u8* from) {
-    if constexpr (BYTES >= 8) load_words(word, from);
+  DEVICE void load(const u8* from, Reading reading = READ_ONCE) {
+    if constexpr (BYTES >= 8) load_words(word, from, reading);
     if constexpr (BYTES == 4) word[0] = *(const u32*)from;
     if constexpr (BYTES == 2) word[0] = *(const u16*)from;
     if constexpr (BYTES == 1) word[0] = *from;
@@ -69,10 +69,10 @@ struct RowCopy {
     return PIECES * DEPTH * WAVE * WIDTH == BYTES || offset(piece, i) < BYTES;
   }
 
-  DEVICE void load(const u8* row, int piece) {
+  DEVICE void load(const u8* row, int piece, Reading reading = READ_ONCE) {
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
-      if (inside(piece, i)) packets[i].load(row + offset(piece, i));
+      if (inside(piece, i)) packets[i].load(row + offset(piece, i), reading);
     }
   }
 

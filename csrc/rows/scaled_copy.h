@@ -6,6 +6,16 @@
 
 namespace ll_ep {
 
+// A row of scales may end within a word, which is then filled with zeros.
+template <Format FORMAT>
+DEVICE u32 load_scale_word(const u8* scales, int index) {
+  constexpr int BYTES = row_layout(FORMAT).scale_bytes;
+  if constexpr (BYTES % 4 == 0) return ((const u32*)scales)[index];
+  u32 word = 0;
+  for (int i = 0; i < 4 && 4 * index + i < BYTES; ++i) word |= u32(scales[4 * index + i]) << 8 * i;
+  return word;
+}
+
 template <Format FORMAT, int MAX_DEPTH>
 struct ScaledCopy {
   static constexpr RowLayout ROW = row_layout(FORMAT);
@@ -21,18 +31,9 @@ struct ScaledCopy {
     });
   }
 
-  DEVICE void load(const u8* row, const u8* scales, int piece) {
-    data.load(row, piece);
-    each_word(piece, [&](int index, u32& word) {
-      if constexpr (ROW.scale_bytes % 4 == 0) {
-        word = ((const u32*)scales)[index];
-      } else {
-        word = 0;
-        for (int i = 0; i < 4 && 4 * index + i < ROW.scale_bytes; ++i) {
-          word |= u32(scales[4 * index + i]) << 8 * i;
-        }
-      }
-    });
+  DEVICE void load(const u8* row, const u8* scales, int piece, Reading reading = READ_ONCE) {
+    data.load(row, piece, reading);
+    each_word(piece, [&](int index, u32& word) { word = load_scale_word<FORMAT>(scales, index); });
   }
 
   DEVICE void encode(float) {}

@@ -27,6 +27,7 @@ DEVICE bool continues_group(int block) { return block % GROUP != 0 && block < bl
 
 // Called now and then by each waiting thread. Returns whether its block leaves.
 DEVICE bool hand_over(const Rank& me, Kind kind, u64 waited_ns) {
+  wait_for_earlier_kernels();  // a send that this kernel overlaps may still be using the words
   if (block() % GROUP != 0) {
     const bool leaves = replace_flag(handover_word(me, kind, block()), OFFERED, LEFT);
     return leaves | bool(shared_or(&handover_steps, leaves ? LEFT : 0) & LEFT);

@@ -257,6 +257,7 @@ class HeapLayout:
         table.add("choices", _size(Route), shape.max_tokens * shape.top_k)
         table.add("addresses", _size(structs.Addresses), shape.max_tokens * shape.top_k)
         table.add("node_addresses", 4, relays * shape.max_tokens * shape.top_k)
+        table.add("own_rows", 4, shape.max_tokens * shape.top_k)  # in y, if the expert is here
         # For each received entry or token: the row of y to return, and where to.
         table.add("rows", _size(PlannedRow), world * self.pair_rows)
         table.add("tokens", _size(PlannedRow), shape.capacity)

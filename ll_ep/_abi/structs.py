@@ -205,6 +205,7 @@ class PlanArrays:
     rows: Annotated[Offset, "Array<PlannedRow>"]
     tokens: Annotated[Offset, "Array<PlannedRow>"]
     terms: Annotated[Offset, "Array<Route>"]
+    own_rows: Annotated[Offset, "Array<u32>"]
     src_rank: Annotated[Offset, "Array<int>"]
     src_token: Annotated[Offset, "Array<int>"]
     row_weights: Annotated[Offset, "Array<float>"]
@@ -256,6 +257,7 @@ class DispatchSend:
     first_copy_block: Int  # blocks before it only route
     note: U32 = 0
     first_token: U32 = 0  # of x in the caller's batch, for messages
+    keeps_own_rows: Flag = False  # the receive reads them from x
     scales: ConstBytes = 0  # if x is quantized already
     global_scale: ConstFloats = 0
     data_in_place: U64 = 0  # offsets in the heap, if the result is read in place
@@ -295,6 +297,7 @@ class TotalsReceive:
     plan: Bytes
     expert_alignment: U32
     signature: U32
+    overlaps: Flag = False  # the send before it; see csrc/sync/overlap.h
 
 
 @struct
@@ -320,11 +323,14 @@ class RoundReceive:
     zeroes_padding: Flag
     unweighted: Flag  # a combine ignores the weights
     is_last: Flag = False
+    overlaps: Flag = False
     tokens: U32 = 0  # that this rank has sent in the round
     first_token: U32 = 0
     plan: Bytes = 0
     summary: Bytes = 0  # null if the batch has only this round, which then writes it
     earlier: Bytes = 0  # the plan of the round before, or at first the summary
+    own_x: ConstBytes = 0  # what the send was given, if it has kept this rank's own rows there
+    own_scales: ConstBytes = 0
 
 
 @struct
@@ -348,6 +354,7 @@ class CombineSend:
     pitch: U32  # from one row of y to the next
     failed: Flag  # there is no y, and peers are told so
     recipients: Byte
+    keeps_own_rows: Flag = False  # the receive reads them from y
 
 
 @struct
@@ -360,6 +367,9 @@ class CombineReceive:
     out: Bytes
     tokens: U32
     mode: CombineMode
+    own_y: ConstBytes = 0  # what the send was given, if it has kept this rank's own rows there
+    pitch: U32 = 0
+    overlaps: Flag = False
 
 
 @struct
@@ -431,6 +441,8 @@ KERNELS = {
     "combine_send_sums": CombineSend,
     "combine_receive": CombineReceive,
     "combine_receive_few": CombineReceive,
+    "combine_round_receive": CombineReceive,
+    "combine_round_receive_sums": CombineReceive,
     "combine_await_readers": NoArguments,
     "delay": Delay,
 }

@@ -13,6 +13,7 @@ import torch
 from .._abi.batch_outputs import BatchSpec
 from .._abi.bits import BATCH_NOTE
 from .._abi.constants import MAX_BATCH_TOKENS, Refusal
+from .._abi.formats import PLAIN
 from .._errors import Error
 from .._results import BatchReceived
 from .exchange import Exchange
@@ -58,10 +59,13 @@ class BatchDispatch:
 
     def steps(self) -> Steps[BatchReceived]:
         request, bound = self._request, self._request.bound or 0
+        sends: list[Callable[[], Call[None]]] = []
         if request.waits or request.origin or bound > self._size:
-            yield from in_rounds(self._exchange, [self._send_totals])
-            yield
+            self._summary = self._exchange.new_bytes(self._exchange.layout.plan.fixed_bytes)
+            sends = [partial(self._send_totals, self._summary)]
         if request.waits:
+            yield from in_rounds(self._exchange, [sends.pop()])
+            yield
             bound, rows = self._read_summary()
         elif request.rows is not None:
             rows = request.rows
@@ -69,7 +73,7 @@ class BatchDispatch:
             rows = request.form.most_rows(self._exchange.layout, bound)
         handle, outputs = self._allocate(rows, bound)
         numbers = range(self._exchange.layout.rounds(bound))
-        sends = [partial(self._send_round, handle, outputs, number) for number in numbers]
+        sends += [partial(self._send_round, handle, outputs, number) for number in numbers]
         yield from in_rounds(self._exchange, sends)
         if self._error:
             if not request.holds_back:
@@ -103,11 +107,10 @@ class BatchDispatch:
             send_sms=request.send_sms,
         )
 
-    def _send_totals(self) -> Call[None]:
+    def _send_totals(self, summary: torch.Tensor) -> Call[None]:
         exchange, request, kernels = self._exchange, self._request, self._exchange.kernels
         note = self._tokens if request.waits else (request.bound or 0) | 1 << _BOUNDED.shift
         whole = self._part(self._spec(0), 0, self._tokens, note)
-        self._summary = summary = exchange.new_bytes(exchange.layout.plan.fixed_bytes)
         origin = request.origin.plan if request.origin else None
         return exchange.start_dispatch(
             Handle(exchange.key, whole.spec, 0, summary),
@@ -161,23 +164,33 @@ class BatchDispatch:
         return handle, outputs
 
     def _send_round(self, batch: BatchHandle, outputs: list[Any], number: int) -> Call[None]:
-        exchange, kernels = self._exchange, self._exchange.kernels
-        handle, first = batch.rounds[number], number * self._size
+        exchange, handle = self._exchange, batch.rounds[number]
         note = batch.bound | 1 << _BOUNDED.shift
-        request = self._part(batch.spec, first, handle.tokens, note)
-        args = round_arguments(batch.spec, outputs)
+        request = self._part(batch.spec, number * self._size, handle.tokens, note)
+        request.keeps_own_rows = request.scales is not None or batch.spec.format == PLAIN
+        return exchange.start_dispatch(
+            handle,
+            lambda stream: exchange.kernels.send_dispatch(stream, request, handle),
+            lambda stream, wanted: self._receive_round(stream, batch, outputs, number, request),
+            ROUND,
+        )
+
+    def _receive_round(
+        self,
+        stream: int,
+        batch: BatchHandle,
+        outputs: list[Any],
+        number: int,
+        sent: DispatchRequest,
+    ) -> None:
+        handle, first = batch.rounds[number], number * self._size
+        args = round_arguments(batch.spec, outputs, sent)
         args.plan, args.tokens, args.first_token = handle.plan.data_ptr(), handle.tokens, first
         args.is_last = number == len(batch.rounds) - 1
         if self._summary is not None:
             earlier = batch.rounds[number - 1].plan if number else self._summary
             args.summary, args.earlier = self._summary.data_ptr(), earlier.data_ptr()
-        likely = min(batch.bound - first, self._size)
-        return exchange.start_dispatch(
-            handle,
-            lambda stream: kernels.send_dispatch(stream, request, handle),
-            lambda stream, wanted: kernels.receive_round(stream, args, likely),
-            ROUND,
-        )
+        self._exchange.kernels.receive_round(stream, args, min(batch.bound - first, self._size))
 
 
 def _does_not_fit(rows: int, nbytes: int, device: torch.device, cause: Exception) -> Exception:

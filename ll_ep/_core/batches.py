@@ -11,6 +11,7 @@ from .._abi.constants import COMBINE, DISPATCH
 from .._abi.formats import FP8
 from .._errors import Error
 from .._results import BatchReceived, Pending
+from .._tensors import overlap
 from .batch_dispatch import BatchDispatch, in_rounds, part_of
 from .exchange import Exchange
 from .handle import BatchHandle
@@ -114,12 +115,16 @@ def _combine(exchange: Exchange, request: CombineRequest) -> Steps[torch.Tensor]
     """Each round is an ordinary combine, whose plan names rows of the whole y."""
     handle, size = cast(BatchHandle, request.handle), exchange.shape.max_tokens
     out = request.out
-    if out is None:
+    if out is None or overlap(out, request.y):  # y is read until the last round has been summed
         out = exchange.new_rows((handle.tokens, exchange.shape.hidden))
+    is_large = len(handle.rounds) > 1 or handle.tokens > exchange.kernels.few_tokens
+    keeps_own_rows = is_large and request.y is not None and not request.fp8
     sends: list[Callable[[], Any]] = []
     for number, part in enumerate(handle.rounds):
         weights, sums = (part_of(t, number * size, size) for t in (request.weights, out))
-        own = replace(request, handle=part, weights=weights, out=sums)
+        own = replace(
+            request, handle=part, weights=weights, out=sums, keeps_own_rows=keeps_own_rows
+        )
         sends.append(partial(exchange.start_combine, own, ROUND))
     yield from in_rounds(exchange, sends)
-    return out
+    return out if request.out is None or request.out is out else request.out.copy_(out)

@@ -196,7 +196,8 @@ class Exchange:
         home, size = self.runtime.stream(), (handle.tokens, self.shape.hidden)
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
         mode, releases = self._mode_of(request), handle.in_place
-        later = replace(request, y=None) if schedule.deferred else request  # lets go of y
+        lets_go = schedule.deferred and not request.keeps_own_rows
+        later = replace(request, y=None) if lets_go else request
 
         def receive(stream: int, wanted: bool) -> None:
             target = sums if wanted or sums is not out else self.new_rows(size)

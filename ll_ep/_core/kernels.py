@@ -73,9 +73,9 @@ def signature_of(request: DispatchRequest, handle: Handle) -> int:
 
 
 def round_arguments(
-    spec: BatchSpec, outputs: Sequence[torch.Tensor | None]
+    spec: BatchSpec, outputs: Sequence[torch.Tensor | None], sent: DispatchRequest
 ) -> structs.RoundReceive:
-    """Those that all rounds of a batch share."""
+    """All but those that say which round it is."""
     x, scales, ids, weights, sources = map(_address, outputs)
     return structs.RoundReceive(
         x=x,
@@ -96,6 +96,8 @@ def round_arguments(
         id_bytes=spec.form.id_dtype.itemsize,
         zeroes_padding=spec.form.zeroes_padding,
         unweighted=spec.form.unweighted,
+        own_x=sent.x.data_ptr() if sent.keeps_own_rows else 0,
+        own_scales=_address(sent.scales),
     )
 
 
@@ -129,7 +131,7 @@ class Kernels:
             lambda work, tokens, share: work(layout, tokens).grid(share, runtime.wave)
         )
         self._first_copy_block = functools.cache(functools.partial(grids.first_copy_block, layout))
-        self._few_tokens, self.many_tokens = grids.few_tokens(layout), grids.many_tokens(layout)
+        self.few_tokens, self.many_tokens = grids.few_tokens(layout), grids.many_tokens(layout)
         me, names = _rank_of(comm, layout), kernels_of(layout, program.formats)
         # A set for each kind of call, since two threads may launch at once.
         self.launchers = [{n: runtime.kernel(f"ll_ep_{n}", me) for n in names} for _ in KINDS]
@@ -172,6 +174,7 @@ class Kernels:
             first_copy_block=self._first_copy_block(tokens, blocks),
             note=request.note,
             first_token=request.first_token,
+            keeps_own_rows=request.keeps_own_rows,
             scales=_address(request.scales),
             global_scale=_address(request.global_scale),
         )
@@ -236,10 +239,17 @@ class Kernels:
 
     def receive_totals(self, stream: int, spec: OutputSpec, plan: torch.Tensor) -> None:
         args = structs.TotalsReceive(plan.data_ptr(), spec.alignment, _totals_signature(spec))
+        args.overlaps = self._follows_next_send(DISPATCH)
         self._receive("dispatch_totals_receive", grids.totals_receive, 0, stream, args)
 
     def receive_round(self, stream: int, args: structs.RoundReceive, tokens: int) -> None:
+        args.overlaps = self._follows_next_send(DISPATCH)
         self._receive("dispatch_round_receive", grids.dispatch_receive, tokens, stream, args)
+
+    def _follows_next_send(self, kind: int) -> bool:
+        """Whether a batch's receive may overlap the kernel before it; see csrc/sync/overlap.h."""
+        has_step_before = self._comm.flushes or self._layout.topology.relays
+        return bool(self._comm.order.outstanding[kind]) and not has_step_before
 
     def _receive(self, name: str, work: Sizing, tokens: int, stream: int, args: Any) -> None:
         share = self._share(stream, sending=False)
@@ -254,8 +264,7 @@ class Kernels:
     def send_combine(self, stream: int, request: CombineRequest, mode: CombineMode) -> None:
         handle, layout = request.handle, self._layout
         share = min(self._share(stream), self._send_sms, request.send_sms)
-        sums = request.by_token and not handle.spec.by_rank
-        work = grids.encoded_rows if sums or request.fp8 else grids.combine_send
+        work = grids.encoded_rows if request.sums_rows or request.fp8 else grids.combine_send
         if mode.input and not layout.topology.has_put_peers:
             work = grids.one_block if request.by_token else grids.row_numbers
         posts, posting = layout.topology == DIRECT, self._comm.posting
@@ -266,17 +275,21 @@ class Kernels:
             plan=handle.plan.data_ptr(),
             y=_address(request.y),
             mode=mode,
-            pitch=request.pitch or layout.shape.row_bytes,
+            pitch=self._pitch(request),
             failed=request.y is None,
             recipients=Recipients.PUT_PEERS if puts_first else Recipients.ALL_PEERS,
+            keeps_own_rows=request.keeps_own_rows,
         )
-        name = _COMBINE_SENDS[sums][request.fp8]
+        name = _COMBINE_SENDS[request.sums_rows][request.fp8]
         self._launch(COMBINE, name, work, handle.tokens, share, stream, args)
         if posts:
             self._post(COMBINE, share, stream, structs.CombinePost(args, posting))
         if puts_first:
             args.recipients = Recipients.MAPPED_PEERS
             self._launch(COMBINE, name, work, handle.tokens, share, stream, args)
+
+    def _pitch(self, request: CombineRequest) -> int:
+        return request.pitch or self._layout.shape.row_bytes
 
     def relay_combine(self, stream: int, handle: Handle, mode: CombineMode) -> None:
         plan, share = handle.plan.data_ptr(), self._share(stream, sending=False)
@@ -302,9 +315,14 @@ class Kernels:
         )
         if self._comm.flushes:
             self._flush_arrivals(COMBINE, share, stream)
-        if request.fp8:
+        if request.keeps_own_rows:
+            args.own_y, args.pitch = _address(request.y), self._pitch(request)
+            args.overlaps = self._follows_next_send(COMBINE)
+            name = "combine_round_receive_sums" if request.sums_rows else "combine_round_receive"
+            work = grids.overlapping_sums if args.overlaps else grids.sums
+        elif request.fp8:
             name, work = "combine_receive_fp8", grids.sums
-        elif tokens <= self._few_tokens and share >= self.runtime.processors:
+        elif tokens <= self.few_tokens and share >= self.runtime.processors:
             name, work = "combine_receive_few", grids.spread_sums  # it needs the whole GPU
         else:
             name, work = "combine_receive", grids.sums

@@ -30,6 +30,7 @@ class DispatchRequest:
     first_turn: int = 0  # of x's first token among an expert's replicas, on rank 0
     names_experts: bool = False  # the ids have been through the expert map already
     send_sms: int = MAX_BLOCKS  # the most that the send occupies
+    keeps_own_rows: bool = False  # the receive reads them from x
 
 
 @dataclass(slots=True)
@@ -73,6 +74,12 @@ class CombineRequest:
     ids: torch.Tensor | None = None  # int64, needed if the layout revises ids
     by_node: bool = False  # and relays add those up for their nodes
     send_sms: int = MAX_BLOCKS
+    keeps_own_rows: bool = False  # in y. For a batch, whose inputs are all complete from the start
+
+    @property
+    def sums_rows(self) -> bool:
+        """Whether an output is the sum of a token's rows of y, rather than one of them."""
+        return self.by_token and not self.handle.spec.by_rank
 
 
 class Schedule(NamedTuple):

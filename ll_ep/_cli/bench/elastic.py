@@ -43,6 +43,7 @@ class ElasticTrip:
         self.x = [reference.quantize(b.x) if recipe.quant else b.x for b in batches]
         for buffer in buffers:
             buffer.allow_multiple_reduction = recipe.sums_locally
+            buffer._side_stream = None  # on streams of their own, ranks would divide the GPU
         if len(buffers) > 1:
             self._require_one_round()
         self.y = [
@@ -74,10 +75,8 @@ class ElasticTrip:
         """Ranks in one process all send before any receives."""
         if len(self.buffers) == 1:
             return [call(0)]
-        events = []
-        for i in range(len(self.buffers)):
-            events.append(call(i, async_with_compute_stream=True, defer_epilogue=True))
-            events[-1].event.current_stream_wait()  # or the ranks' streams would run side by side
+        split = {"async_with_compute_stream": True, "defer_epilogue": True}
+        events = [call(i, **split) for i in range(len(self.buffers))]
         return [event.wait() for event in events]
 
     def dispatch(self) -> list[Any]:

@@ -84,19 +84,21 @@ class Measurement:
         host = HostClock(*self.counts).each(trip.whole_calls()) if self.on_gpu else []
         buffers[0].check()
 
+        def total(*calls: Sequence[Step]) -> list[float]:
+            trip.received = trip.first_received  # frees the last results, which may fill a GPU
+            return clock.total(*calls)
+
         trip.streams = self.streams
-        samples = {"round_trip": clock.total(*calls)}
+        samples = {"round_trip": total(*calls)}
         self._require_unchanged(trip, right)
         if self.args.free_puts or self.args.overlap:
             with network.free_puts(buffers):
-                samples["free_puts"] = clock.total(*calls)
+                samples["free_puts"] = total(*calls)
             self._require_unchanged(trip, right)
         if not (self.streams or self.args.batch):
             samples.update(zip(report.HALVES, clock.each(*calls), strict=True))
         if not self.recipe.combine_input:  # a result in place needs both calls
-            samples["dispatch"] = clock.total(trip.dispatch)
-            trip.received = trip.first_received
-            samples["combine"] = clock.total(trip.combine)
+            samples |= {"dispatch": total(trip.dispatch), "combine": total(trip.combine)}
 
         times = {name: self._percentiles(values, self.divisor) for name, values in samples.items()}
         for kind, values in zip(("dispatch", "combine"), host, strict=False):
