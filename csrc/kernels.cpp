@@ -13,6 +13,7 @@
 #include "kernels/post.h"
 #include "sync/handover.h"
 #include "sync/readers.h"
+#include "testing/clock.h"
 #include "testing/delay.h"
 
 // Each half of a call is a device function, which run_half() makes into a kernel.
@@ -34,6 +35,7 @@ HALF(combine_round_receive_sums, COMBINE, combine_round_receive<ll_ep::OWN_TO_BE
 
 KERNEL(combine_await_readers, only_wait_for_readers)
 KERNEL(delay, delay)
+KERNEL(read_clock, read_clock)
 
 #if LL_EP_HAS_FP8
 HALF(combine_send_fp8, COMBINE, combine_send<ll_ep::FP8, false>)

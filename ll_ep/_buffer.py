@@ -98,8 +98,12 @@ class Buffer(BatchCalls, CommOwner):
     def local(cls, world_size: int, **arguments: Any) -> list[Self]:
         """All ranks in this process. Send on each with `async_op=True`, then wait on each."""
         settings = Settings.of(world_size, **arguments)
+        return cls._in_process(connect_in_process(settings), settings)
+
+    @classmethod
+    def _in_process(cls, comms: Iterable[Comm], settings: Settings) -> list[Self]:
         buffers = []
-        for comm in connect_in_process(settings):
+        for comm in comms:
             buffers.append(cls.__new__(cls))
             buffers[-1]._adopt(comm, settings, _groups.wrap(None))
         return buffers

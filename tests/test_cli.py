@@ -13,12 +13,18 @@ from safetensors.torch import save_file
 import ll_ep
 from ll_ep._abi.formats import PLAIN
 from ll_ep._cli import main, soak
+from ll_ep._core.kernels import Kernels
 
 LL_EP = [sys.executable, "-m", "ll_ep"]
 SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
 VERIFY = ["verify", *SHAPE, "--tokens=70"]
 RELAY = ["--ranks-per-node=3", "--route=relay"]
 BENCH = ["bench", *SHAPE, "--tokens", "1,8", "--iterations=2", "--repeats=3"]
+OPTIONS = [
+    ["--reduce=local", "--combine-quant=fp8", "--quant=nvfp4", "--max-sms=5"],
+    ["--layout=packed", "--alignment=8", "--quant=mxfp8"],
+    ["--layout=rank", "--prequantized", "--combine-input", "--quant=fp8"],
+]
 
 
 @pytest.fixture
@@ -99,7 +105,7 @@ def test_verify_under_each_launcher(digest, device, launcher):
     ],
 )
 def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, message):
-    receive = getattr(ll_ep._core.kernels.Kernels, half)
+    receive = getattr(Kernels, half)
 
     def corrupting(kernels, *arguments):
         comm, layout = kernels._comm, kernels._layout
@@ -109,7 +115,7 @@ def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, 
             comm.memory[area.offset + 10 : area.end : stride] ^= 4
         return receive(kernels, *arguments)
 
-    monkeypatch.setattr(ll_ep._core.kernels.Kernels, half, corrupting)
+    monkeypatch.setattr(Kernels, half, corrupting)
     for mode in ("known", "reference"):
         flags = ["--transport=local", "--ranks=4", f"--device={device}", f"--mode={mode}"]
         output = cli(*VERIFY, *flags, "--quant=none", status=1)
@@ -183,6 +189,35 @@ def test_bench_in_one_process(cli, tmp_path, device, method):
     assert f"{report['results'][1]['us']['round_trip']['p50']:.1f}" in table
 
 
+@pytest.mark.parametrize("options", [[], *OPTIONS], ids=lambda flags: "".join(flags[:1]))
+def test_bench_as_in_a_model(cli, device, options):
+    flags = ["--method=model", "--ranks=4", f"--device={device}", "--iterations=3", "--json"]
+    report = json.loads(cli(*BENCH, "--tokens=8", "--repeats=1", *flags, *options).out)
+    times = {name: time["p50"] for name, time in report["results"][0]["us"].items()}
+    assert times["round_trip"] == pytest.approx(times["dispatch"] + times["combine"], abs=0.02)
+
+
+def test_stale_rows_fail_the_bench_as_in_a_model(cli, monkeypatch, device):
+    send, first_rows = Kernels.send_dispatch, {}
+
+    def stale(kernels, stream, request, handle):
+        request.x = first_rows.setdefault(kernels._comm.rank, request.x)
+        send(kernels, stream, request, handle)
+
+    monkeypatch.setattr(Kernels, "send_dispatch", stale)
+    flags = ["--method=model", "--ranks=4", f"--device={device}", "--repeats=1"]
+    assert "timed round trip 1 is wrong" in cli(*BENCH, *flags, status=1).err
+
+
+@pytest.mark.gpu
+def test_bench_over_pcie(cli, tmp_path):
+    table = cli(*BENCH, "--method=pcie", "--ranks=4", "--json", tmp_path / "report").out
+    report = json.loads((tmp_path / "report").read_text())
+    assert_is_report(report)
+    few, many = (result["link"] for result in report["results"])
+    assert few["combine_bytes"] < many["combine_bytes"] and "send / cudaMemcpy" in table
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
@@ -203,13 +238,6 @@ def test_wire_bytes_count_a_row_once_per_remote_rank(cli, trace):
     assert result["wire_bytes"]["combine"] == 8 * 3 * 768 * 3 // 4
     rows, routes, entries = 8 * 2 * (384 + 12), 8 * 2 * 3 * 8, 8 * 3 * 4
     assert result["wire_bytes"]["dispatch"] == (rows + routes + entries + 4 * 64) * 3 // 4
-
-
-OPTIONS = [
-    ["--reduce=local", "--combine-quant=fp8", "--quant=nvfp4", "--max-sms=5"],
-    ["--layout=packed", "--alignment=8", "--quant=mxfp8"],
-    ["--layout=rank", "--prequantized", "--combine-input", "--quant=fp8"],
-]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda flags: flags[0])
@@ -250,6 +278,8 @@ def test_contradictory_flags(cli):
         (["--method=phased", "--transport=shm"], "runs in one process"),
         (["--tokens=9", "--max-tokens=8"], "at most 8"),
         (["--overlap", "--method=phased"], "--overlap needs"),
+        (["--method=model", "--cold"], "--cold is not for --method model"),
+        (["--method=pcie", "--device=cpu"], "needs an NVIDIA GPU"),
         (["--shim", "--route=relay"], "leave out --route"),
         (["--shim", "--batch"], "pass --prequantized"),
         (["--shim", "--batch", "--quant=none", "--combine-quant=fp8"], "leave out --combine-quant"),

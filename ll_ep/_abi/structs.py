@@ -424,6 +424,13 @@ class Delay:
 
 
 @struct
+class ReadClock:
+    """Notes the time."""
+
+    nanoseconds: Annotated[Pointer, "u64*"]
+
+
+@struct
 class NoArguments:
     """C++ has no empty struct."""
 
@@ -445,6 +452,7 @@ KERNELS = {
     "combine_round_receive_sums": CombineReceive,
     "combine_await_readers": NoArguments,
     "delay": Delay,
+    "read_clock": ReadClock,
 }
 FP8_KERNELS = {
     "combine_send_fp8": CombineSend,

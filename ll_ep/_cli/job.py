@@ -19,8 +19,10 @@ import torch.multiprocessing
 from .. import _groups
 from .._abi.shape import Shape
 from .._buffer import Buffer
+from .._core.connect import connect_in_process
 from .._devices import check_device
 from .._errors import Error
+from .._settings import Settings
 from .._transports import Site
 from .output import guarded
 
@@ -62,15 +64,17 @@ class Job:
         return device
 
     @contextlib.contextmanager
-    def buffers(self, shape: Shape) -> Iterator[list[Buffer]]:
-        """Those of the ranks that this process drives."""
+    def buffers(self, shape: Shape, **arrangement: Any) -> Iterator[list[Buffer]]:
+        """Those of the ranks that this process drives. `arrangement` is `connect_in_process`'s."""
         options: dict[str, Any] = {**asdict(shape), "device": self.device}
         options |= {name: getattr(self.args, name) for name in _BUFFER_FLAGS}
         options["in_place"] = [self.args.layout] if self.args.combine_input else []
         world_size = options.pop("world_size")
         with contextlib.ExitStack() as stack:
             if self.communicator is None and world_size > 1:
-                yield [stack.enter_context(b) for b in Buffer.local(world_size, **options)]
+                settings = Settings.of(world_size, **options)
+                comms = connect_in_process(settings, **arrangement)
+                yield [stack.enter_context(b) for b in Buffer._in_process(comms, settings)]
             else:
                 yield [stack.enter_context(Buffer(self.communicator, **options))]
 

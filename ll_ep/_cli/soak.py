@@ -17,7 +17,7 @@ from .._abi.shape import Shape
 from .._buffer import Buffer
 from .._results import Received
 from .._testing import checks
-from .._testing.delay import delay
+from .._testing.clock import delay
 from .job import Job
 from .output import progress_bar
 from .workload import Tokens

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,8 +80,16 @@ def connect(group: Group, settings: CommSettings) -> Comm:
     return _announced(group.attempt(lambda: Comm(settings, programs, rank, *parts, sharers)))
 
 
+def _on_the_device(rank: int, regions: RegionTable, device: torch.device) -> torch.Tensor:
+    return local.allocate(regions.nbytes, device)
+
+
 @torch.inference_mode(False)
-def connect_in_process(settings: CommSettings) -> list[Comm]:
+def connect_in_process(
+    settings: CommSettings,
+    memory_of: Callable[[int, RegionTable, torch.device], torch.Tensor] = _on_the_device,
+    shares_kernels: bool = True,  # or else each rank loads a copy, as it would in its own process
+) -> list[Comm]:
     if settings.transport not in ("auto", "local"):
         raise ValueError(
             f"transport={settings.transport!r} connects processes; leave it out of Buffer.local"
@@ -89,9 +98,10 @@ def connect_in_process(settings: CommSettings) -> list[Comm]:
     mapped = mapped_pairs(settings)
     topology = topology_of(settings, mapped)
     regions = _regions(settings, topology)
-    programs = Programs(local.Local(_groups.wrap(None), device, []), len(ranks))
-    comms = []
-    for rank, heap in enumerate(local.heaps(len(ranks), regions.nbytes, device)):
+    transport = local.Local(_groups.wrap(None), device, [])
+    shared, comms = Programs(transport, len(ranks)), []
+    for rank, heap in enumerate(local.heaps([memory_of(r, regions, device) for r in ranks])):
+        programs = shared if shares_kernels else Programs(transport, 1)
         comms.append(Comm(settings, programs, rank, regions, heap, mapped[rank], topology))
     for comm in comms:
         comm.order.siblings = [other.order for other in comms if other is not comm]

@@ -122,8 +122,12 @@ class Arrivals:
         starts = starts if offsets is None else [0, *offsets.tolist()]
         return [starts[local] + torch.arange(self.counts[local]) for local in experts]
 
+    def valid(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Those rows of a tensor of this result, or of another with the same routing."""
+        return _bits(tensor)[self.index].contiguous().view(tensor.dtype)
+
     def _fetch(self, tensor: torch.Tensor) -> torch.Tensor:
-        return _bits(tensor)[self.index].cpu().contiguous().view(tensor.dtype)
+        return self.valid(tensor).cpu()
 
     def _per_expert(self, *tensors: torch.Tensor) -> Iterator[tuple[Any, ...]]:
         pieces = (tensor.split(self.sizes) if self.sizes else () for tensor in tensors)

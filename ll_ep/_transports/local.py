@@ -16,19 +16,19 @@ def map_memory(descriptor: int, nbytes: int, flags: int) -> torch.Tensor:
         raise heap_does_not_fit(nbytes, "cpu", error) from error
 
 
-def heaps(count: int, nbytes: int, device: torch.device) -> list[Heap]:
-    def allocate() -> torch.Tensor:
-        if device.type == "cpu":  # private, so that a forked child gets a copy
-            return map_memory(-1, nbytes, mmap.MAP_PRIVATE)
-        try:
-            return torch.empty(nbytes, dtype=torch.uint8, device=device)
-        except torch.OutOfMemoryError as error:
-            raise heap_does_not_fit(nbytes, device, "out of memory") from error
+def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":  # private, so that a forked child gets a copy
+        return map_memory(-1, nbytes, mmap.MAP_PRIVATE)
+    try:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError as error:
+        raise heap_does_not_fit(nbytes, device, "out of memory") from error
 
-    memories = [allocate() for _ in range(count)]
+
+def heaps(memories: list[torch.Tensor]) -> list[Heap]:
     addresses = [memory.data_ptr() for memory in memories]
     # Each rank holds all heaps until it is closed, since it writes to all of them.
-    return [Heap(memory, addresses, [0] * count, memories) for memory in memories]
+    return [Heap(memory, addresses, [0] * len(memories), memories) for memory in memories]
 
 
 class Local(Transport):
@@ -40,4 +40,4 @@ class Local(Transport):
         return None
 
     def allocate(self, nbytes: int) -> Heap:
-        return heaps(1, nbytes, self.device)[0]
+        return heaps([allocate(nbytes, self.device)])[0]

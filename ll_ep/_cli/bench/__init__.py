@@ -10,7 +10,7 @@ import torch
 
 from ..._abi.constants import MAX_BATCH_TOKENS
 from ..._abi.shape import LIMITS
-from ..._devices import check_device
+from ..._devices import check_device, platform_of
 from ..._testing.checks import Recipe
 from .. import job, options
 from ..job import Job
@@ -150,6 +150,19 @@ def _settle_suite(args: Namespace, on_gpu: bool) -> None:
             args.ranks = args.ranks or torch.cuda.device_count()
 
 
+def _check_one_rank(args: Namespace, ranks: int) -> None:
+    """Refuses what a method that times rank 0 alone cannot show."""
+    unused = {"--batch": args.batch, "--cold": args.cold, "--shim": args.shim}
+    unused |= {"--free-puts": args.free_puts, "--route relay": args.route == "relay"}
+    if args.method == "pcie":
+        unused |= {"--unmapped": args.unmapped, "--ranks-per-node": args.ranks_per_node}
+        unused["--ranks 1"] = ranks == 1
+        if platform_of(check_device(args.device)) != "cuda":
+            raise ValueError("--method pcie needs an NVIDIA GPU; use --method model")
+    if flag := next((flag for flag, given in unused.items() if given), None):
+        raise ValueError(f"{flag} is not for --method {args.method}; leave it out")
+
+
 def _check_shim(args: Namespace) -> None:
     """Refuses what DeepEP's interface cannot ask for."""
     recipe, only = args.recipe, "--shim has DeepEP's options only"
@@ -171,6 +184,8 @@ def run(args: Namespace) -> int:
     ranks = _settle_method(args, on_gpu)
     args.iterations = args.iterations or (20 if on_gpu else 4)
     args.recipe = options.recipe(args, args.quant)
+    if args.method in report.ONE_RANK_METHODS:
+        _check_one_rank(args, ranks)
     if args.shim:
         _check_shim(args)
     if args.overlap and not (on_gpu and args.method == "processes"):

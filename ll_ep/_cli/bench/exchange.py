@@ -14,13 +14,14 @@ from ..._abi.shape import Shape
 from ..._buffer import Buffer
 from ..._errors import Error
 from ..._testing import checks
-from ..._testing.delay import delay
+from ..._testing.clock import delay
 from ...compat import deep_ep
 from .. import options
 from ..job import Job
 from ..setting import setting_of
 from ..workload import Tokens
-from . import baseline, elastic, network, peers, report
+from . import baseline, elastic, network, pcie, peers, report
+from .model import ModelTrips
 from .timing import (
     Clock,
     ColdClock,
@@ -34,11 +35,15 @@ from .trips import RoundTrip, Streams
 from .volume import Volume
 
 Times = dict[str, dict[str, float]]
+_ARRANGEMENTS: dict[str, dict[str, Any]] = {
+    "model": {"shares_kernels": False},
+    "pcie": {"shares_kernels": False, "memory_of": pcie.memory_of},
+}
 
 
 def measure(job: Job, shape: Shape, batches: list[Tokens]) -> tuple[dict[str, Any], ...]:
     measurement = Measurement(job, shape, batches)
-    with job.buffers(shape) as buffers:
+    with job.buffers(shape, **_ARRANGEMENTS.get(job.args.method, {})) as buffers:
         setting = setting_of(job, job.args.workload.shape, buffers)
         result = measurement.library(buffers)
     setting["baseline"], result["us"]["baseline"] = measurement.baseline()
@@ -78,7 +83,44 @@ class Measurement:
             buffers, self.batches, self.recipe, checks.identity, dispatch=method
         )
         self._require_right(faults)
-        counted = self._counted(buffers)
+        volume = Volume(self.shape, [batch.topk_idx for batch in self.batches], self.recipe)
+        result: dict[str, Any] = {"heap_bytes": buffers[0].nbytes}
+        result |= {"wire_bytes": volume.wire_bytes(), **self._counted(buffers)}
+        if self.args.method in report.ONE_RANK_METHODS:
+            result |= self._one_rank(buffers)
+        else:
+            result["us"] = self._all_ranks(buffers, method, right, volume)
+        return result | {"floor_us": self._floor(buffers[0], volume.memory_bytes())}
+
+    def _one_rank(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
+        over_pcie = self.args.method == "pcie"
+        trips = ModelTrips(buffers, self.batches, self.recipe, in_halves=over_pcie)
+        parts = trips.samples(self.args.iterations, self.args.repeats)
+        self._require_right(trips.faults())
+        dispatch, combine = (steps.sum(0) for steps in np.split(parts, 2))
+        samples = {"round_trip": dispatch + combine, "dispatch": dispatch, "combine": combine}
+        if over_pcie:
+            samples.update(zip(report.HALVES, parts, strict=True))
+        times = {"us": {name: self._percentiles(values) for name, values in samples.items()}}
+        return times | {"link": self._link(trips)} if over_pcie else times
+
+    def _link(self, trips: ModelTrips) -> dict[str, Any]:
+        """What rank 0 sends over PCIe in a call, as a mean over the iterations."""
+        sent = [
+            Volume(self.shape, [batch.topk_idx for batch in batches], self.recipe).sent_bytes()
+            for batches in trips.token_sets
+        ]
+        sent = [sent[i % len(sent)] for i in range(self.args.iterations)]
+        means = {f"{kind}_bytes": int(np.mean([s[kind][0] for s in sent])) for kind in sent[0]}
+        return means | {"copy_bytes_per_us": round(pcie.copy_bytes_per_us(self.job.device))}
+
+    def _all_ranks(
+        self,
+        buffers: Sequence[Buffer],
+        method: checks.Dispatch,
+        right: Sequence[torch.Tensor],
+        volume: Volume,
+    ) -> Times:
         trip, clock = RoundTrip(buffers, self.batches, self.recipe, method), self._trip_clock()
         calls: list[Sequence[Step]] = [trip.dispatch, trip.combine]
         host = HostClock(*self.counts).each(trip.whole_calls()) if self.on_gpu else []
@@ -103,19 +145,12 @@ class Measurement:
         times = {name: self._percentiles(values, self.divisor) for name, values in samples.items()}
         for kind, values in zip(("dispatch", "combine"), host, strict=False):
             times[f"host_{kind}"] = self._percentiles(values, len(buffers))
-        volume = Volume(self.shape, [batch.topk_idx for batch in self.batches], self.recipe)
         if self.args.overlap:
             wire_us = times["round_trip"]["p50"] - times["free_puts"]["p50"]
             overlap = network.overlap(self.job, trip, self._clock(), wire_us, volume)
             times |= {name: self._percentiles(values) for name, values in overlap.items()}
             self._require_unchanged(trip, right)
-        return {
-            "heap_bytes": buffers[0].nbytes,
-            "wire_bytes": volume.wire_bytes(),
-            **counted,
-            "floor_us": self._floor(buffers[0], volume.memory_bytes()),
-            "us": times,
-        }
+        return times
 
     def _counted(self, buffers: Sequence[Buffer]) -> dict[str, dict[str, float]]:
         """What the kernels have handed to the network, as a mean over the ranks."""
@@ -208,6 +243,7 @@ class Measurement:
             if (
                 self.on_gpu
                 and not self.args.batch
+                and self.args.method not in report.ONE_RANK_METHODS
                 and all(self.job.group.all_gather(peers.installed(module)))
             ):
                 try:

@@ -13,11 +13,14 @@ from ..setting import describe
 
 FORMAT = 1  # of the JSON report
 METHODS = {
+    "model": "one rank's synchronous calls between other work, after its peers have sent",
+    "pcie": "the same in halves, with the peers' rows in host memory",
     "phased": "all ranks on one stream, all sends and then all receives; time per rank",
     "solo": "one rank",
     "concurrent": "a stream for each rank; time for all of them",
     "processes": "a process for each rank; time of the slowest",
 }
+ONE_RANK_METHODS = ("model", "pcie")
 HALVES = ("dispatch_send", "dispatch_receive", "combine_send", "combine_receive")
 _TIMES = {
     "round_trip": "round trip",
@@ -83,6 +86,12 @@ def _hidden_share(times: dict[str, dict[str, float]]) -> str:
     return f"{(in_turn - overlapped) / (plain - free):.0%}" if plain > free else "-"
 
 
+def _link_share(result: dict[str, Any], kind: str) -> str:
+    """The rate of a send against cudaMemcpy's."""
+    link, time = result["link"], result["us"][f"{kind}_send"]["p50"]
+    return f"{link[f'{kind}_bytes'] / time / link['copy_bytes_per_us']:.0%}"
+
+
 def _print_exchange(summary: dict[str, Any]) -> None:
     table = _table(results := summary["results"])
     _add_times(table, results, _TIMES)
@@ -91,6 +100,10 @@ def _print_exchange(summary: dict[str, Any]) -> None:
     table.add_row("baseline / round trip", *(f"{gain:.1f}" for gain in gains))
     for kind in ("dispatch", "combine"):
         table.add_row(f"{kind} wire kB", *(f"{r['wire_bytes'][kind] / 1e3:.0f}" for r in results))
+    if "link" in results[0]:
+        # A combine's send stores no rows if they are read in place.
+        for kind in ("dispatch",) if summary["combine_input"] else ("dispatch", "combine"):
+            table.add_row(f"{kind} send / cudaMemcpy", *(_link_share(r, kind) for r in results))
     if summary["unmapped_pairs"]:
         table.add_row("messages", *(f"{r['traffic']['messages']:.1f}" for r in results))
         table.add_row("network kB", *(f"{r['traffic']['bytes'] / 1e3:.0f}" for r in results))

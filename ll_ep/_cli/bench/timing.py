@@ -6,13 +6,17 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..._buffer import Buffer
 from ..._groups import Group
+from ..._testing.clock import read_clock
 
 Step = Callable[[], object]
+Timed = Callable[[Step], Any]  # runs a step under a clock, and returns its result
 _WARM_UPS = 3
 
 
@@ -50,7 +54,7 @@ class GraphClock:
     barrier: Step
     streams: Sequence[torch.cuda.Stream] = ()
 
-    def _capture(self, steps: Sequence[Step]) -> torch.cuda.CUDAGraph:
+    def capture(self, steps: Sequence[Step]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for stream in self.streams:
@@ -67,7 +71,7 @@ class GraphClock:
 
     def total(self, *calls: Sequence[Step]) -> list[float]:
         """A sample is the mean over one replay."""
-        graph = self._capture([*itertools.chain(*calls)])
+        graph = self.capture([*itertools.chain(*calls)])
         events = [torch.cuda.Event(enable_timing=True) for _ in range(self.repeats + 1)]
         events[0].record()
         for event in events[1:]:
@@ -85,7 +89,7 @@ class GraphClock:
             events.append(torch.cuda.Event(enable_timing=True, external=True))
             events[-1].record()
 
-        graph = self._capture([mark, *(part for step in steps for part in (step, mark))])
+        graph = self.capture([mark, *(part for step in steps for part in (step, mark))])
         samples: list[list[float]] = [[] for _ in steps]
         for _ in range(self.repeats):
             graph.replay()
@@ -119,6 +123,33 @@ class ColdClock:
 
 
 Clock = HostClock | GraphClock | ColdClock
+
+
+def spans(buffer: Buffer, run: Callable[[Timed], None], repeats: int) -> np.ndarray:
+    """For each repeat of `run`, the time of each step that it has timed, between two kernels that
+    read the clock. It runs eagerly once, and then on a GPU in a graph."""
+    pairs: list[torch.Tensor] = []
+
+    def timed(step: Step) -> object:
+        pairs.append(torch.empty(2, dtype=torch.int64, device=buffer.device))
+        before, after = pairs[-1]
+        read_clock(buffer, before)
+        result = step()
+        read_clock(buffer, after)
+        return result
+
+    def once() -> None:
+        pairs.clear()
+        run(timed)
+
+    once()
+    on_gpu = buffer.device.type == "cuda"
+    repeat = GraphClock(1, repeats, lambda: None).capture([once]).replay if on_gpu else once
+    samples = []
+    for _ in range(repeats):
+        repeat()
+        samples.append(torch.stack(pairs).diff().flatten())
+    return torch.stack(samples).cpu().numpy() / 1e3
 
 
 def percentiles(group: Group, samples: Sequence[float], divisor: int = 1) -> dict[str, float]:

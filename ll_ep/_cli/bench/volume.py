@@ -33,16 +33,17 @@ class Volume:
         wire = self.layout.row_layouts[FORMATS[quant]]
         return wire.data_bytes + wire.scale_bytes
 
-    def wire_bytes(self) -> dict[str, int]:
-        """A rank's mean to all others: rows, scales and manifests, without flags or headers."""
+    def sent_bytes(self) -> dict[str, torch.Tensor]:
+        """Each rank's to all others: rows, scales and manifests, without flags or headers."""
         entries = self.layout.manifest["entries"]
         dispatch = self.tokens * (self.row_bytes(self.recipe.quant) + 8 * self.shape.top_k)
         dispatch += entries.offset + entries.item_bytes * self.entries
-        combine = self.outputs * self.row_bytes(self.recipe.combine_quant)
-        return {
-            kind: int((table.sum() - table.trace()) / self.shape.world_size)
-            for kind, table in (("dispatch", dispatch), ("combine", combine))
-        }
+        combine = self.outputs.T * self.row_bytes(self.recipe.combine_quant)
+        tables = {"dispatch": dispatch, "combine": combine}
+        return {kind: table.sum(1) - table.diagonal() for kind, table in tables.items()}
+
+    def wire_bytes(self) -> dict[str, int]:
+        return {kind: int(sent.mean()) for kind, sent in self.sent_bytes().items()}
 
     def puts(self, node_ranks: int, relays: bool) -> dict[str, torch.Tensor]:
         """For each kind of call, the bytes that each rank puts to each. -1 stands for no message.
