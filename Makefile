@@ -36,7 +36,7 @@ test-network: softnet
 	$(BIN)/python -m pytest -q -m network
 
 bench: $(READY)
-	$(BIN)/ll-ep bench
+	$(BIN)/ll-ep bench --method model
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -272,6 +272,15 @@ def test_plot(cli, tmp_path):
     assert "picture's ending" in cli(*BENCH, *flags, tmp_path / "plot.txt", status=2).err
 
 
+def test_the_bench_speaks_before_pytorch_is_loaded_and_before_each_size():
+    code = "import sys, _ll_ep_script; sys.exit(_ll_ep_script.main())"
+    script = [sys.executable, "-X", "importtime", "-c", code]
+    result = run([*script, *BENCH, "--method=phased", "--ranks=4", "--device=cpu", "--json"])
+    assert_is_report(json.loads(succeeded(result)))
+    assert result.stderr.index("loading PyTorch") < result.stderr.index(" torch")
+    assert "--tokens 8 (2 of 2)" in result.stderr
+
+
 def test_contradictory_flags(cli):
     for flags, message in [
         (["--method=solo", "--ranks=2"], "leave out --ranks 2"),

@@ -20,6 +20,11 @@ def guarded(action: Callable[[], int], speaker: str = "ll-ep") -> int:
         return 130
 
 
+def announce(step: str) -> None:
+    """Unlike a bar, this also shows in a log or through a launcher."""
+    sys.stderr.write(f"ll-ep: {step}\n")
+
+
 def progress_bar(shown: bool) -> Progress:
     console = Console(stderr=True)
     # A refresh thread would disturb timings on the CPU.

@@ -14,7 +14,7 @@ from ..._devices import check_device, platform_of
 from ..._testing.checks import Recipe
 from .. import job, options
 from ..job import Job
-from ..output import progress_bar
+from ..output import announce
 from ..workload import Workload, preset
 from . import plot, report
 
@@ -212,14 +212,13 @@ def _bench(job: Job) -> int:
     args, workload = job.args, job.args.workload
     suite = importlib.import_module(f".{args.suite}", __name__)  # the experts are slow to import
     results = []
-    with progress_bar(job.leads) as bar:
-        task = bar.add_task("timing", total=len(args.tokens))
-        for count in args.tokens:
-            bar.update(task, description=f"{count} tokens", refresh=True)
-            shape, batches = workload.batches(count, args.routing == "skewed", args.batch)
-            setting, result = suite.measure(job, shape, batches)
-            results.append({"tokens": count, "max_tokens": shape.max_tokens, **result})
-            bar.advance(task)
+    for number, count in enumerate(args.tokens, 1):
+        if job.leads:
+            work = "compiling if need be, checking and timing" if number == 1 else "timing"
+            announce(f"{work} --tokens {count} ({number} of {len(args.tokens)})")
+        shape, batches = workload.batches(count, args.routing == "skewed", args.batch)
+        setting, result = suite.measure(job, shape, batches)
+        results.append({"tokens": count, "max_tokens": shape.max_tokens, **result})
     if not job.leads:
         return 0
     summary = {

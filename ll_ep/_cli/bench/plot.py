@@ -1,5 +1,6 @@
 """A benchmark as a picture."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ _LINES = {
     "deep_ep": ("DeepEP", "^-", "tab:red"),
     "baseline": ("", "v-", "tab:gray"),
 }
+_OTHER_COLOURS = ("tab:red", "tab:purple", "tab:brown")
 
 
 def new_figure(path: Path) -> Any:
@@ -27,13 +29,18 @@ def new_figure(path: Path) -> Any:
     return figure
 
 
-def draw(summary: dict[str, Any], path: Path) -> None:
+def draw(
+    summary: dict[str, Any], path: Path, others: Mapping[str, Mapping[int, float]] | None = None
+) -> None:
+    """`others` has times that were taken elsewhere, by label and then by tokens."""
     figure = new_figure(path)
     axes, results = figure.subplots(), sorted(summary["results"], key=lambda r: r["tokens"])
     for name, (label, style, colour) in _LINES.items():
         if points := [(r["tokens"], r["us"][name]["p50"]) for r in results if name in r["us"]]:
             label = label or summary["baseline"]
             axes.plot(*zip(*points, strict=True), style, color=colour, label=label)
+    for (label, times), colour in zip((others or {}).items(), _OTHER_COLOURS, strict=False):
+        axes.plot(list(times), list(times.values()), "^--", color=colour, label=label)
     tokens = [result["tokens"] for result in results]
     axes.plot(tokens, [result["floor_us"] for result in results], "k:", label="floor")
     axes.set(xscale="log", yscale="log", xlabel="tokens per rank", ylabel="round trip, µs (p50)")
