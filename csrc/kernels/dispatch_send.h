@@ -109,7 +109,8 @@ DEVICE void send_routing(const Rank& me, const DispatchSend& args, const Dispatc
 template <Format FORMAT, bool QUANTIZING>
 struct TokenPiece {
   static constexpr RowLayout ROW = row_layout(FORMAT);
-  using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, 4>>;
+  static constexpr int DEPTH = WAVE > 32 ? 2 : 4;  // more would spill on AMD's wider waves
+  using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, DEPTH>>;
   static constexpr u32 PIECES = Mover::PIECES;
   Mover mover;
   WaveArray<i64, TOP_K> ids;
