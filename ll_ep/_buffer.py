@@ -16,7 +16,7 @@ from ._compiled import traced
 from ._compiled.operators import Port
 from ._core.batches import Batches
 from ._core.comm import HURRIED_SECONDS, Comm
-from ._core.connect import connect, connect_in_process
+from ._core.connect import connect
 from ._core.exchange import Exchange
 from ._core.handle import BatchHandle, Handle
 from ._core.owner import CommOwner
@@ -97,16 +97,7 @@ class Buffer(BatchCalls, CommOwner):
     @classmethod
     def local(cls, world_size: int, **arguments: Any) -> list[Self]:
         """All ranks in this process. Send on each with `async_op=True`, then wait on each."""
-        settings = Settings.of(world_size, **arguments)
-        return cls._in_process(connect_in_process(settings), settings)
-
-    @classmethod
-    def _in_process(cls, comms: Iterable[Comm], settings: Settings) -> list[Self]:
-        buffers = []
-        for comm in comms:
-            buffers.append(cls.__new__(cls))
-            buffers[-1]._adopt(comm, settings, _groups.wrap(None))
-        return buffers
+        return cls._in_process(Settings.of(world_size, **arguments))
 
     @staticmethod
     def heap_bytes(world_size: int, *, staging: bool = False, **arguments: Any) -> int:

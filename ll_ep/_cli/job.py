@@ -19,7 +19,6 @@ import torch.multiprocessing
 from .. import _groups
 from .._abi.shape import Shape
 from .._buffer import Buffer
-from .._core.connect import connect_in_process
 from .._devices import check_device
 from .._errors import Error
 from .._settings import Settings
@@ -72,9 +71,8 @@ class Job:
         world_size = options.pop("world_size")
         with contextlib.ExitStack() as stack:
             if self.communicator is None and world_size > 1:
-                settings = Settings.of(world_size, **options)
-                comms = connect_in_process(settings, **arrangement)
-                yield [stack.enter_context(b) for b in Buffer._in_process(comms, settings)]
+                buffers = Buffer._in_process(Settings.of(world_size, **options), **arrangement)
+                yield [stack.enter_context(buffer) for buffer in buffers]
             else:
                 yield [stack.enter_context(Buffer(self.communicator, **options))]
 

@@ -1,13 +1,28 @@
 """The base of every interface's buffer."""
 
 import weakref
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
+from .. import _groups
 from .comm import Comm
+from .connect import connect_in_process
 
 
 class CommOwner:
     """Closes its comm when it is dropped. It stands for a rank, so there is only ever one of it."""
+
+    @classmethod
+    def _in_process(cls, settings: Any, **arrangement: Any) -> list[Self]:
+        """A buffer for each rank. `arrangement` is `connect_in_process`'s."""
+        buffers = []
+        for comm in connect_in_process(settings, **arrangement):
+            buffers.append(cls.__new__(cls))
+            buffers[-1]._adopt(comm, settings, _groups.wrap(None))
+        return buffers
+
+    def _adopt(self, comm: Comm, settings: Any, group: _groups.Group, /) -> None:
+        """Sets an interface's buffer up round a connected comm."""
+        raise NotImplementedError
 
     def _own(self, comm: Comm) -> None:
         self._comm, self._finalizer = comm, weakref.finalize(self, comm.abandon)

@@ -128,6 +128,11 @@ def _settle_method(args: Namespace, on_gpu: bool) -> int:
     return 1 if args.method == "solo" else job.world_size(args, 8 if on_gpu else 2)
 
 
+def _refuse(flags: dict[str, object], choice: str) -> None:
+    if flag := next((flag for flag, given in flags.items() if given), None):
+        raise ValueError(f"{flag} is not for {choice}; leave it out")
+
+
 def _settle_suite(args: Namespace, on_gpu: bool) -> None:
     """Refuses the flags that a suite would ignore."""
     if args.suite == "exchange":
@@ -139,8 +144,7 @@ def _settle_suite(args: Namespace, on_gpu: bool) -> None:
     unused["an option of the calls"] = options.recipe(args, "none") != Recipe()
     unused[f"--quant {args.quant}"] = args.quant not in ("fp8", "none")
     unused["--cold"] = args.cold and args.suite == "layer"
-    if flag := next((flag for flag, given in unused.items() if given), None):
-        raise ValueError(f"{flag} is not for --suite {args.suite}; leave it out")
+    _refuse(unused, f"--suite {args.suite}")
     args.intermediate = args.intermediate or preset(args)[3]
     if args.suite == "gemms":
         args.method, args.cold, args.tokens = "phased", True, args.tokens or [[128]]
@@ -159,8 +163,7 @@ def _check_one_rank(args: Namespace, ranks: int) -> None:
         unused["--ranks 1"] = ranks == 1
         if platform_of(check_device(args.device)) != "cuda":
             raise ValueError("--method pcie needs an NVIDIA GPU; use --method model")
-    if flag := next((flag for flag, given in unused.items() if given), None):
-        raise ValueError(f"{flag} is not for --method {args.method}; leave it out")
+    _refuse(unused, f"--method {args.method}")
 
 
 def _check_shim(args: Namespace) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from ..._abi.regions import RegionTable
 from ..._abi.shape import round_up
-from ..._transports import gpus
+from ..._transports import gpus, local
 from .timing import GraphClock
 
 _PAGE_BYTES = 2**21
@@ -18,7 +18,7 @@ def memory_of(rank: int, regions: RegionTable, device: torch.device) -> torch.Te
     from ..._jit.cuda import checked, current, driver, primary_context
 
     if rank == 0:
-        return torch.empty(regions.nbytes, dtype=torch.uint8, device=device)
+        return local.allocate(regions.nbytes, device)
     near = round_up(regions.fixed_bytes, _PAGE_BYTES)
     far = round_up(regions.nbytes - regions.fixed_bytes, _PAGE_BYTES)
     places, access = driver.CUmemLocationType, driver.CUmemAccessDesc()

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,7 +11,6 @@ from ... import _groups
 from ..._abi.shape import Shape
 from ..._core.batches import Batches
 from ..._core.comm import Comm
-from ..._core.connect import connect_in_process
 from ..._core.exchange import Exchange
 from ..._core.handle import BatchHandle
 from ..._core.owner import CommOwner
@@ -44,14 +43,6 @@ class SharedHeap(CommOwner):
         self._settings, self._ranks = settings, ranks
         self._batches_by_shape: dict[tuple[Any, ...], Batches] = {}
         self._batches_by_key: dict[str, Batches] = {}
-
-    @classmethod
-    def _in_process(cls, settings: HeapSettings) -> list[Self]:
-        buffers = []
-        for comm in connect_in_process(settings):
-            buffers.append(cls.__new__(cls))
-            buffers[-1]._adopt(comm, settings, _groups.wrap(None))
-        return buffers
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """The stream of asynchronous calls. The CPU has none."""
