@@ -11,6 +11,7 @@
 #include "kernels/dispatch_send.h"
 #include "kernels/dispatch_totals.h"
 #include "kernels/post.h"
+#include "kernels/whole_calls.h"
 #include "sync/handover.h"
 #include "sync/readers.h"
 #include "testing/clock.h"
@@ -20,7 +21,7 @@
 #define HALF(name, kind, ...) KERNEL(name, run_half<ll_ep::kind, ll_ep::__VA_ARGS__>)
 
 HALF(dispatch_send, DISPATCH, dispatch_send)
-HALF(dispatch_receive, DISPATCH, dispatch_receive)
+HALF(dispatch_receive, DISPATCH, dispatch_receive</*MAY_BE_BY_RANK=*/true>)
 HALF(dispatch_totals_send, DISPATCH, dispatch_totals_send)
 HALF(dispatch_totals_receive, DISPATCH, dispatch_totals_receive)
 HALF(dispatch_round_receive, DISPATCH, dispatch_round_receive)
@@ -32,6 +33,10 @@ HALF(combine_receive, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::SUM_WIDTH>)
 HALF(combine_receive_few, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::NARROW_SUM_WIDTH>)
 HALF(combine_round_receive, COMBINE, combine_round_receive<ll_ep::OWN_IN_Y>)
 HALF(combine_round_receive_sums, COMBINE, combine_round_receive<ll_ep::OWN_TO_BE_SUMMED>)
+
+KERNEL(dispatch_whole, dispatch_whole)
+KERNEL(combine_whole, combine_whole<ll_ep::SUM_WIDTH>)
+KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
 
 KERNEL(combine_await_readers, only_wait_for_readers)
 KERNEL(delay, delay)

@@ -36,7 +36,11 @@ class Received:
 
     def _planned(self, name: str, *size: int) -> torch.Tensor:
         start = self._spec.plan[name].offset
-        return self._handle.plan[start : start + 4 * math.prod(size)].view(torch.int32).view(size)
+        words = self._handle.plan[start : start + 4 * math.prod(size)].view(torch.int32)
+        return words if len(size) == 1 else words.view(size)
+
+    def _planned_address(self, name: str) -> int:
+        return self._handle.plan.data_ptr() + self._spec.plan[name].offset
 
     def _row_numbers(self) -> torch.Tensor:
         return torch.arange(len(self.x), dtype=torch.int32, device=self.x.device)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-_ALIGNMENT = 16  # of the widest access
+ALIGNMENT = 16  # of the widest access
 
 
 def check_tensor(
@@ -35,12 +35,41 @@ def check_tensor(
         raise ValueError(f"{name} has strides {list(tensor.stride())}; pass {fix}")
 
 
-def for_kernel(name: str, tensor: Any, *form: Any) -> torch.Tensor:
-    """A tensor that a kernel can read or write, for one that passes `check_tensor(..., *form)`."""
+def for_kernel(
+    name: str,
+    tensor: Any,
+    size: tuple[int, ...],
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
+    meaning: str,
+    strides: tuple[int, ...] | None = None,
+) -> torch.Tensor:
+    """A tensor that a kernel can read or write, for one that passes `check_tensor`."""
+    if strides is None and is_ordinary(tensor, size, dtypes, device):
+        return tensor
     if type(tensor) is not torch.Tensor:
         tensor = unwrapped(name, tensor)
-    check_tensor(name, tensor, *form)
+    check_tensor(name, tensor, size, dtypes, device, meaning, strides)
     return with_memory(name, tensor)
+
+
+def is_ordinary(
+    tensor: Any, size: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> bool:
+    """Lets the usual tensor through with as few questions as possible, which take 0.1 us each."""
+    if type(tensor) is not torch.Tensor or tensor.dtype not in dtypes or tensor.device != device:
+        return False
+    try:
+        actual, storage = tensor.shape, tensor.untyped_storage()
+        start = storage.data_ptr()
+        return (
+            (actual == size or (len(actual) == len(size) == 2 and size == (-1, actual[1])))
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+            and 0 < start <= tensor.data_ptr() <= start + storage.nbytes() - tensor.nbytes
+        )
+    except RuntimeError:  # it is sparse or nested, or has no storage
+        return False
 
 
 def strides_of(tensor: Any) -> tuple[int, ...] | None:
@@ -92,7 +121,7 @@ def with_memory(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
-    return tensor.data_ptr() % _ALIGNMENT == 0
+    return tensor.data_ptr() % ALIGNMENT == 0
 
 
 def require_aligned(name: str, tensor: torch.Tensor) -> None:
@@ -102,7 +131,7 @@ def require_aligned(name: str, tensor: torch.Tensor) -> None:
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy if it is a view that starts where wide accesses cannot."""
-    if tensor.data_ptr() % _ALIGNMENT == 0:
+    if tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
     return tensor.view(torch.uint8).clone().view(tensor.dtype)
 

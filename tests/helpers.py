@@ -38,6 +38,7 @@ def poison_allocators(replace=setattr):
 
     for name in ("new_empty", "new_empty_strided"):
         replace(torch.Tensor, name, poisoning(getattr(torch.Tensor, name)))
+    replace(torch, "empty_like", poisoning(torch.empty_like))
 
 
 def tokens(shape, count, rng, unrouted=0.1):

@@ -17,7 +17,9 @@ pytestmark = [
 ]
 MAPPED = [*structs.KERNELS, *structs.FP8_KERNELS]
 KERNELS = [*MAPPED, *structs.PUT_KERNELS]
-MOVERS = [name for name in KERNELS if re.search("send|receive", name) and "totals" not in name]
+MOVERS = [
+    name for name in KERNELS if re.search("send|receive|whole", name) and "totals" not in name
+]
 WRITE_BACK, INVALIDATE = "buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"
 
 
@@ -43,13 +45,15 @@ def assert_sound(path, names):
     assert re.findall(r"private_segment_fixed_size: (\d+)", notes) == ["0"] * len(names)
     assert re.findall(r"wavefront_size: (\d+)", notes) == ["64"] * len(names)
     for name in MOVERS:
-        code, wide = accesses(kernels[name]), "dwordx2" if "few" in name else "dwordx4"
+        code, wide = accesses(kernels[name]), "dwordx2" if "receive_few" in name else "dwordx4"
         assert f"global_store_{wide}" in code, name
         assert f"global_load_{'dwordx2' if name == 'combine_receive_fp8' else wide}" in code, name
-        if "send" in name:  # a send's only other release comes before a store
+        if "receive" not in name:  # a send's only other release comes before a store
             signals = re.findall(rf"{WRITE_BACK}\n(.*\n)?global_atomic_add_x2 .* sc1\n", code)
             assert signals and set(signals) == {"s_waitcnt vmcnt(0)\n"}, name
-        else:  # after the poll, and complete before the barrier that lets others read
+        if (
+            "send" not in name
+        ):  # after the poll, and complete before the barrier that lets others read
             assert re.search(rf"global_load.* sc0 sc1\n(?s:.*){INVALIDATE}\n", code), name
         assert not re.search(r"^(global|flat|buffer)_.*\ns_barrier", code, re.MULTILINE), name
     assert "v_cvt_pk_fp8_f32" in kernels["dispatch_send"]

@@ -26,7 +26,7 @@ FENCES = {
     "paths/mapped.h": ["release"],
     "paths/put.h": ["release"],
     "sync/arrivals.h": ["acquire"],
-    "sync/credits.h": ["acquire"],
+    "sync/credits.h": ["acquire", "release.gpu"],
     "sync/failures.h": ["release", "release"],
     "sync/overlap.h": ["acquire"],
     "sync/readers.h": ["sc", "acquire", "acquire"],
@@ -40,6 +40,7 @@ def compiled(layout, arch="sm_90", csrc=CSRC, formats=(PLAIN,)):
     program = Program(layout, csrc=csrc, formats=formats)
     # For a virtual architecture NVRTC stops at the PTX, which is all that is read.
     options = [*nvrtc._OPTIONS, f"-arch={arch.replace('sm', 'compute')}", "-lineinfo"]
+    options.append("-DRARE=DEVICE")  # so that each kernel is one graph
     return ptx.kernels_in(
         nvrtc._compile(program, program.config("cuda"), options).ptx.decode(), csrc
     )
@@ -66,16 +67,18 @@ def assert_scopes(steps):
 def assert_fences(steps, arch):
     sites = sorted({(step.file, step.line, step.opcode) for step in steps if step.kind == "fence"})
     has_halves = int(arch.removeprefix("sm_")) >= 90
+    wanted = [(file, *f"{kind}.sys".split(".")[:2]) for file in FENCES for kind in FENCES[file]]
     assert [(file, opcode) for file, _, opcode in sites] == [
-        (file, f"fence.{kind if has_halves or kind == 'sc' else 'acq_rel'}.sys")
-        for file in FENCES
-        for kind in FENCES[file]
+        (file, f"fence.{kind if has_halves or kind == 'sc' else 'acq_rel'}.{scope}")
+        for file, kind, scope in wanted
     ]
 
 
 def assert_acquires(steps, file):
     """Poll, fence, barrier: only then may the block touch what the peer has handed over."""
     for fence in some(steps, "fence", file):
+        if fence.opcode.endswith(".gpu"):
+            continue
         assert kinds(fence.last("flag load", "barrier")) == {"flag load"}, fence
         assert "row store" not in kinds(fence.next("barrier", "row store")), fence
 
@@ -85,11 +88,19 @@ def assert_send(steps):
     updates = some(steps, "flag update", "paths/mapped.h")
     signals = [step for step in updates if ".add." in step.opcode]
     assert signals
-    for signal in signals:  # stores, barrier, fence unless it is to the rank itself, signal
-        before = signal.last("fence", "barrier", *DATA)
-        fences = some(before, "fence", "paths/mapped.h")
-        assert kinds(before - set(fences)) <= {"barrier"}
+    for signal in signals:  # stores, barrier, fence, signal
+        fences = signal.last("fence", "barrier", *DATA)
+        assert fences == set(some(fences, "fence", "paths/mapped.h"))
         assert all(kinds(fence.last("barrier", *DATA)) == {"barrier"} for fence in fences)
+
+
+def assert_own_arrival(steps):
+    """The same for a receive in the same kernel, with a fence for this GPU."""
+    fences = [step for step in steps if step.kind == "fence" and step.opcode.endswith(".gpu")]
+    assert fences
+    for fence in fences:
+        assert kinds(fence.last("barrier", *DATA)) == {"barrier"}
+        assert kinds(fence.next("barrier", "flag update", *DATA)) == {"flag update"}
 
 
 def assert_receive(steps):
@@ -126,9 +137,11 @@ def assert_forwards(steps):
 def assert_ordered(kernels):
     assert_scopes([step for steps in kernels.values() for step in steps])
     for name, steps in kernels.items():
-        if "send" in name:
+        if name == "dispatch_whole":
+            assert_own_arrival(steps)
+        if "send" in name or "whole" in name:
             assert_send(steps)
-        if "receive" in name:
+        if "receive" in name or "whole" in name:
             assert_receive(steps)
         if name.endswith("_post"):
             assert_post(steps)
@@ -156,7 +169,7 @@ def test_mapped_peers_alone():
     assert_ordered(compiled(HeapLayout(PAIR)))
 
 
-FENCE = "    if (!MAY_BE_ALONE || peer != me.index) release_fence();\n"
+FENCE = "    release_fence();\n"
 SIGNAL = "    add_to_flag(arrival_counter(heap, kind, me.index, epoch), arrival_word(share));\n"
 WEAKENINGS = {
     "a fence for this GPU only": ("platform/cuda.h", "fence.release.sys", "fence.release.gpu"),
@@ -164,6 +177,7 @@ WEAKENINGS = {
     "the wrong fence": ("sync/arrivals.h", "acquire_fence()", "release_fence()"),
     "no acquire": ("sync/credits.h", "acquire_fence()", ""),
     "a release too late": ("paths/mapped.h", FENCE + SIGNAL, SIGNAL + FENCE),
+    "no release to the rank itself": ("sync/credits.h", "device_release_fence()", ""),
     "a signal without a barrier": ("sync/credits.h", "sync_block();", ""),
     "a credit without a barrier": ("sync/arrivals.h", "sync_block();", ""),
     "a copy without a barrier": (

@@ -56,8 +56,10 @@ struct ExpertOutputs {
   PeerState states[WORLD];
 
   // Returns whether all tokens are to be NaN. Includes a barrier.
-  DEVICE bool wait(const Rank& me, const CombineReceive& args) {
+  DEVICE bool wait(const Rank& me, const CombineReceive& args, bool awaits_own_send) {
     const u32 own_tag = own_tag_of(args), plan_is_poisoned = *at<u32>(args.plan, plan::POISONED);
+    const bool has_own_rows = *at<u32>(args.plan, plan::FIRST_PLACES, 0, me.index) != ABSENT;
+    const u32 withheld = combine_tag::WITHHELD.pack(has_own_rows ? NOT_WITHHELD : DISPATCH_MISSED);
     bool poisoned = false;
     const auto note = [&](int peer, PeerState state) {
       states[peer] = state;
@@ -66,7 +68,8 @@ struct ExpertOutputs {
     wait_for_arrivals(
         me, COMBINE, recv,
         [&](int peer, u32, u32 tag) { note(peer, state_of_arrived(tag, own_tag)); },
-        [&](int peer, u32 epoch) { note(peer, state_of_lost(me, peer, epoch)); });
+        [&](int peer, u32 epoch) { note(peer, state_of_lost(me, peer, epoch)); },
+        awaits_own_send ? ABSENT : own_tag | withheld);
     return sync_block_or(poisoned);
   }
 
@@ -161,7 +164,7 @@ constexpr int SUM_BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
 template <Format FORMAT, class Mover, OwnOutputs OWN>
 DEVICE void sum_outputs(const Rank& me, const CombineReceive& args, const ExpertOutputs& outputs,
                         Terms<OWN>& terms, bool poisoned) {
-  for (PieceCursor<Mover::PIECES> cursor; cursor.row < args.tokens;) {
+  for (PieceCursor cursor(Mover::PIECES); cursor.row < args.tokens;) {
     const int token = cursor.row, piece = cursor.piece;
     const auto rows = terms.locate(me, args, outputs, token, poisoned);
     const auto weights = terms.weights;
@@ -174,10 +177,9 @@ DEVICE void sum_outputs(const Rank& me, const CombineReceive& args, const Expert
 }
 
 // A lane sums WIDTH bytes of a row.
-template <Format FORMAT, int WIDTH, OwnOutputs OWN = OWN_SENT>
+template <Format FORMAT, int WIDTH, OwnOutputs OWN = OWN_SENT, bool IS_ROUND = false>
 DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
   using Mover = RowCopy<ROW_BYTES, 1, true, WIDTH>;
-  constexpr bool IS_ROUND = OWN != OWN_SENT;
   constexpr bool MAY_READ_IN_PLACE = IN_PLACE && FORMAT == PLAIN && !IS_ROUND;
   SHARED ExpertOutputs outputs;
   SHARED Leases leases;
@@ -185,10 +187,10 @@ DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
 
   // These loads are in flight during the wait.
   Terms<OWN> terms = {};
-  if (const PieceCursor<Mover::PIECES> first; first.row < args.tokens)
+  if (const PieceCursor first(Mover::PIECES); first.row < args.tokens)
     terms.load(me, args, first.row);
   if (MAY_READ_IN_PLACE) leases.take(me);
-  bool poisoned = outputs.wait(me, args);
+  bool poisoned = outputs.wait(me, args, /*awaits_own_send=*/OWN == OWN_SENT || IS_ROUND);
   if (!stays_after_wait()) return;
   if (OWN == OWN_TO_BE_SUMMED && !poisoned && outputs.states[me.index] == DELIVERED) {
     sum_own_outputs<Mover>(me, args);
@@ -207,7 +209,7 @@ DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
 
 template <OwnOutputs OWN>
 DEVICE void combine_round_receive(const Rank& me, const CombineReceive& args) {
-  combine_receive<PLAIN, SUM_WIDTH, OWN>(me, args);
+  combine_receive<PLAIN, SUM_WIDTH, OWN, /*IS_ROUND=*/true>(me, args);
 }
 
 }  // namespace ll_ep

@@ -17,7 +17,7 @@ namespace ll_ep {
 // One piece of one token's node sum.
 template <Format FORMAT>
 struct NodeSum {
-  using Mover = Choose<FORMAT == FP8, RowQuantizer<FP8>, RowCopy<ROW_BYTES, 2>>;
+  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, 2>>;
   static constexpr RowLayout ROW = row_layout(FORMAT);
   WaveArray<Address, TOP_K> terms;
 
@@ -76,7 +76,7 @@ DEVICE void describe_relayed(const Rank& me, const CombineRelay& args, const Rec
 template <Format FORMAT>
 DEVICE void relay_outputs_in(const Rank& me, const CombineRelay& args, RecvState& recv) {
   NodeSum<FORMAT> sum;
-  PieceCursor<NodeSum<FORMAT>::Mover::PIECES> cursor;
+  PieceCursor cursor(NodeSum<FORMAT>::Mover::PIECES);
   const u32 sums = args.mode.by_node ? *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES) : 0;
   sum.look_up(me, args.plan, cursor.row);  // in flight during the wait
   wait_for_arrivals<RELAY>(me, COMBINE, recv, [](int, u32, u32) {}, [](int, u32) {});

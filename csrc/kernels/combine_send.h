@@ -70,26 +70,26 @@ struct OutputTargets {
 };
 
 // The index is clamped, so this load can be in flight before the number of outputs is known.
-DEVICE PlannedRow planned_row(const Rank& me, const CombineSend& args, u32 listed) {
+DEVICE PlannedRow planned_row(const Rank& me, const CombineSend& args, u32 turn) {
   if (args.mode.listing == BY_TOKEN) {
-    return *at(args.plan, me.plan.tokens, lesser(listed, capacity(me) - 1));
+    return *at(args.plan, me.plan.tokens, lesser(turn, capacity(me) - 1));
   }
-  return *at(args.plan, me.plan.rows, lesser(listed, capacity(me) * ROWS_PER_TOKEN - 1));
+  return *at(args.plan, me.plan.rows, lesser(turn, capacity(me) * ROWS_PER_TOKEN - 1));
 }
 
 // One piece of one output: a row of y, or if SUMMING the weighted sum of a token's rows.
 template <Format FORMAT, bool SUMMING>
 struct OutputPiece {
-  using Mover = Choose<FORMAT == FP8, RowQuantizer<FP8>, RowCopy<ROW_BYTES, SUMMING ? 2 : 8>>;
+  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, SUMMING ? 2 : 8>>;
   static constexpr u32 PIECES = Mover::PIECES;
   Mover mover;
   PlannedRow planned;
   WaveArray<Route, TOP_K> terms;
 
-  DEVICE void look_up(const Rank& me, const CombineSend& args, u32 listed) {
-    planned = planned_row(me, args, listed);
+  DEVICE void look_up(const Rank& me, const CombineSend& args, u32 turn) {
+    planned = planned_row(me, args, turn);
     if constexpr (SUMMING) {
-      const u32 first = TOP_K * lesser(listed, capacity(me) - 1);
+      const u32 first = TOP_K * lesser(turn, capacity(me) - 1);
       terms.each([&](int k, Route& term) { term = *at(args.plan, me.plan.terms, first + k); });
     }
   }
@@ -116,7 +116,7 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
                         u32 outputs) {
   using Piece = OutputPiece<FORMAT, SUMMING>;
   Piece piece;
-  PieceCursor<Piece::PIECES> cursor;
+  PieceCursor cursor(Piece::PIECES);
   const auto is_wanted = [&] {
     const int peer = rank_in(piece.planned.address);
     return cursor.row < outputs && is_recipient(me, args, peer) && !stays_in_y(me, args, peer);
@@ -143,11 +143,11 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
 // Tells the peers that read the combine input in place which rows to read.
 DEVICE void send_row_numbers(const Rank& me, const CombineSend& args, const OutputTargets& targets,
                              u32 outputs) {
-  u32 listed = block() * threads() + thread();
-  PlannedRow planned = planned_row(me, args, listed);
+  u32 turn = block() * threads() + thread();
+  PlannedRow planned = planned_row(me, args, turn);
   sync_block();
   if (!stays_after_wait()) return;
-  for (; listed < outputs; listed += grid_threads(), planned = planned_row(me, args, listed)) {
+  for (; turn < outputs; turn += grid_threads(), planned = planned_row(me, args, turn)) {
     if (u32* numbers = targets.row_numbers[rank_in(planned.address)]) {
       numbers[place_in(planned.address)] = planned.row;
     }

@@ -10,6 +10,7 @@
 #include "routing/plan.h"
 #include "routing/received.h"
 #include "routing/relayed.h"
+#include "routing/turns.h"
 #include "rows/formats.h"
 #include "rows/scaled_copy.h"
 #include "sync/arrivals.h"
@@ -21,10 +22,12 @@ namespace ll_ep {
 // Enters a token in the plan's list of received tokens, and returns its place there.
 DEVICE u32 record_token(const Rank& me, u8* plan, const Manifests& manifests, int source, int token,
                         TokenBitmap bitmap) {
-  const u32 index = index_of(bitmap, token), listed = manifests.starts[BY_TOKEN][source] + index;
-  *at(plan, me.plan.tokens, listed) = {u32(source * me.max_tokens + token),
-                                       address_of(source, index)};
-  return listed;
+  const u32* starts = manifests.starts[BY_TOKEN];
+  const u32 index = index_of(bitmap, token);
+  const u32 turn = turn_of(me, starts[source] + index, starts[WORLD]);
+  *at(plan, me.plan.tokens, turn) = {u32(source * me.max_tokens + token),
+                                     address_of(source, index)};
+  return turn;
 }
 
 // The weight of a row. A token that names an expert several times counts that row as often, so its
@@ -46,94 +49,101 @@ DEVICE float mean_weight(WaveArray<Route, TOP_K>& routes, int expert) {
   return multiply(sum, multiply((1u << 31) / count_bits(choices), 0x1p-31f));
 }
 
-// One entry of the manifests, which becomes one row of the result.
+DEVICE bool is_packed(const DispatchReceive& args) { return args.layout == PACKED_LAYOUT; }
+
+// One entry of the manifests, which becomes one row of the result. All lanes of a wave ask
+// together.
 struct ReceivedRow {
-  u32 listed, index;  // among all entries, and among those of its source
-  int source, expert, token;
-  WaveArray<Route, TOP_K> routes;
-  TokenBitmap bitmap;
+  const Rank& me;
+  const DispatchReceive& args;
+  const Manifests& manifests;
+  const u32 listed;  // among all entries
+  const int source = manifests.source_of(listed);
+  const u32 index = listed - manifests.starts[BY_ENTRY][source];  // among those of its source
+  const u32 word = *at(manifests.of(me, source), me.entries, index);
+  const int expert = entry::EXPERT.in(word), token = entry::TOKEN.in(word);
+  const u8* const sent = manifests.inbox_row(me, source, token, args.row.token_stride);
+
+  // Where the row goes. `firsts` holds each expert's first row if the result is packed.
+  DEVICE int plane() const { return is_packed(args) ? 0 : expert; }
+  DEVICE u32 row_in_plane(const u32* firsts) const {
+    const u32 first_entry = manifests.first_entry(me, source, expert);
+    const u32 place = manifests.rows_before(me, source, expert) + index - first_entry;
+    return is_packed(args) ? firsts[expert] + place : place;
+  }
 
   // Notes all that combine and the caller need to know of the row. Done by one wave.
-  DEVICE void record(const Rank& me, u8* plan, const Manifests& manifests, u32 result_row) {
+  DEVICE void record(const u32* firsts) const {
+    u8* plan = args.plan;
+    WaveArray<Route, TOP_K> routes;
+    routes.each(
+        [&](int k, Route& route) { route = received_route(me, sent + args.row.routes_at, k); });
+    const TokenBitmap bitmap = manifests.bitmap(me, source, token);
+    const u32 result_row = plane() * args.rows + row_in_plane(firsts);
     // A combine that sums on this rank first finds each token's rows among its terms.
     const u32 first_term = TOP_K * record_token(me, plan, manifests, source, token, bitmap);
     routes.each([&](int k, Route route) {
       if (route.target >= 0 && route.target != expert) return;  // that expert's row enters itself
       *at(plan, me.plan.terms, first_term + k) = {route.target < 0 ? -1 : int(result_row),
                                                   route.weight};
+      if (source == me.index) *at(plan, me.plan.own_rows, token * TOP_K + k) = result_row;
     });
     const float weight = mean_weight(routes, expert);
     if (lane() != 0) return;
     *at(plan, me.plan.row_weights, result_row) = weight;
     *at(plan, me.plan.src_rank, result_row) = source;
     *at(plan, me.plan.src_token, result_row) = token;
-    *at(plan, me.plan.rows, listed) = {result_row, address_of(source, index)};
+    const u32 turn = turn_of(me, listed, manifests.starts[BY_ENTRY][WORLD]);
+    *at(plan, me.plan.rows, turn) = {result_row, address_of(source, index)};
   }
 };
 
-// `firsts` holds each expert's first row if the result is packed, and is null otherwise.
-template <Format FORMAT>
 DEVICE void unpack_by_expert(const Rank& me, const DispatchReceive& args,
                              const Manifests& manifests, const u32* firsts) {
-  constexpr RowLayout ROW = row_layout(FORMAT);
-  ScaledCopy<FORMAT, 8> mover;
-  each_piece<mover.PIECES>(manifests.starts[BY_ENTRY][WORLD], [&](u32 listed, int piece) {
-    const int source = manifests.source_of(listed);
-    const u32 index = listed - manifests.starts[BY_ENTRY][source];
-    const u32 word = *at(manifests.of(me, source), me.entries, index);
-    const int expert = entry::EXPERT.in(word), token = entry::TOKEN.in(word);
-    const u8* from = manifests.inbox_row(me, source, token, ROW.token_stride);
-    mover.load(from, from + ROW.scales_at, piece);
-    ReceivedRow received = {listed, index, source, expert, token, {}, {}};
-    if (piece == 0) {
-      received.routes.each(
-          [&](int k, Route& route) { route = received_route(me, from + ROW.routes_at, k); });
-      received.bitmap = manifests.bitmap(me, source, token);
-    }
-
-    const u32 first_entry = manifests.first_entry(me, source, expert);
-    const u32 place = manifests.rows_before(me, source, expert) + index - first_entry;
-    const u32 plane = firsts ? 0 : expert, row = firsts ? firsts[expert] + place : place;
-    const u32 result_row = plane * args.rows + row;
-    mover.data.store(args.x + u64(result_row) * ROW.data_bytes, nullptr, piece);
-    mover.each_word(piece, [&](int word, u32 bits) {
-      args.scales[scale_word_index<FORMAT>(plane, args.rows, row, word)] = bits;
-    });
-    if (piece == 0) received.record(me, args.plan, manifests, result_row);
-  });
+  using Mover = ScaledCopy<8>;
+  each_piece(manifests.starts[BY_ENTRY][WORLD], Mover::pieces(args.row),
+             [&](u32 listed, int piece) {
+               Mover mover = {args.row};
+               const ReceivedRow received = {me, args, manifests, listed};
+               mover.load(received.sent, received.sent + args.row.scales_at, piece);
+               const u32 plane = received.plane(), row = received.row_in_plane(firsts);
+               mover.store_data(args.x + u64(plane * args.rows + row) * args.row.data_bytes, piece);
+               const ScaleWords words = scales_for_gemms(args.row, plane, args.rows, row);
+               mover.each_word(piece, [&](int word, u32 bits) { args.scales[words[word]] = bits; });
+             });
 }
 
 // Copies the rows of a result by rank that their senders have not stored in place.
-template <Format FORMAT>
 DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args,
                            const Manifests& manifests) {
-  constexpr RowLayout ROW = row_layout(FORMAT);
   const bool in_place = signature::SLOT.in(args.signature);
   if (in_place && !HAS_PUT_PEERS) return;
-  ScaledCopy<FORMAT, 4> mover;
-  each_piece<mover.PIECES>(manifests.starts[BY_TOKEN][WORLD], [&](u32 listed, int piece) {
-    const int source = manifests.source_of(listed, BY_TOKEN);
-    if (in_place && shares_memory(me, source, manifests.recv.peers[source])) return;
-    const int token = manifests.token_at(me, source, listed - manifests.starts[BY_TOKEN][source]);
-    const u32 row = source * me.max_tokens + token;
-    const u8* from = manifests.inbox_row(me, source, token, ROW.token_stride);
-    mover.load(from, from + ROW.scales_at, piece);
-    mover.store(args.x + u64(row) * ROW.scales_at, (u8*)(args.scales + u64(row) * ROW.scale_words),
-                piece);
-  });
+  using Mover = ScaledCopy<4>;
+  each_piece(manifests.starts[BY_TOKEN][WORLD], Mover::pieces(args.row),
+             [&](u32 listed, int piece) {
+               Mover mover = {args.row};
+               const int source = manifests.source_of(listed, BY_TOKEN);
+               if (in_place && shares_memory(me, source, manifests.recv.peers[source])) return;
+               const int token =
+                   manifests.token_at(me, source, listed - manifests.starts[BY_TOKEN][source]);
+               const u32 row = source * me.max_tokens + token;
+               const u8* from = manifests.inbox_row(me, source, token, args.row.token_stride);
+               mover.load(from, from + args.row.scales_at, piece);
+               mover.store(args.x + u64(row) * args.row.scales_at,
+                           (u8*)(args.scales + u64(row) * args.row.scale_words), piece);
+             });
 }
 
 // Fills in the ids and the weights of a result by rank.
-template <Format FORMAT>
 DEVICE void unpack_routes(const Rank& me, const DispatchReceive& args, const Manifests& manifests) {
-  constexpr RowLayout ROW = row_layout(FORMAT);
   constexpr int LIKELY_TOKENS = 256;
   const u32 first = (wave() * blocks() + block()) * WAVE + lane();
   ROLLED
   for (u32 choice = first; choice < capacity(me) * TOP_K; choice += grid_threads()) {
     const int source = choice / TOP_K / me.max_tokens, token = choice / TOP_K % me.max_tokens;
     const TokenBitmap bitmap = manifests.bitmap(me, source, token);
-    const u8* routes = manifests.inbox_row(me, source, token, ROW.token_stride) + ROW.routes_at;
+    const u8* routes =
+        manifests.inbox_row(me, source, token, args.row.token_stride) + args.row.routes_at;
     // A likely token's route is loaded before it is known to be wanted, so that both loads are in
     // flight together.
     Route route = {};
@@ -143,6 +153,9 @@ DEVICE void unpack_routes(const Rank& me, const DispatchReceive& args, const Man
     const bool here = sent & (u32(route.target) < experts_on(me.index));
     args.ids[choice] = here ? route.target : -1;
     args.weights[choice] = here ? route.weight : 0;
+    if (source == me.index) {
+      *at(args.plan, me.plan.own_rows, token * TOP_K + choice % TOP_K) = choice / TOP_K;
+    }
     if (sent && choice % TOP_K == 0) record_token(me, args.plan, manifests, source, token, bitmap);
   }
 }
@@ -172,22 +185,35 @@ DEVICE void pack_experts(const Rank& me, const DispatchReceive& args, const Mani
   }
 }
 
-// Writes each expert's count, and in a packed result its offset and the ids of its rows.
-DEVICE void count_rows(const Rank& me, const DispatchReceive& args, const Manifests& manifests,
-                       const u32* firsts) {
-  const int grid_waves = grid_threads() / WAVE;
-  for (int expert = spare_thread() / WAVE; expert < experts_on(me.index); expert += grid_waves) {
-    const u32 rows = manifests.rows_before(me, WORLD, expert);
-    if (lane() == 0) {
-      *at<u32>(args.plan, plan::COUNTS, expert) = rows;
-      add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, expert), rows);
-      if (firsts) *at<u32>(args.plan, plan::OFFSETS, expert) = firsts[expert + 1];
-    }
-    if (args.records_ranges) record_ranges(me, args.plan, manifests, expert);
-    if (!firsts) continue;
-    ROLLED
-    for (u32 row = firsts[expert] + lane(); row < firsts[expert + 1]; row += WAVE) {
-      args.ids[row] = row < firsts[expert] + rows ? expert : -1;
+// Writes an expert's count, and in a packed result its offset and the ids of its rows. Done by one
+// wave.
+DEVICE void record_expert(const Rank& me, const DispatchReceive& args, const Manifests& manifests,
+                          const u32* firsts, int expert) {
+  const u32 rows = manifests.rows_before(me, WORLD, expert);
+  if (lane() == 0) {
+    *at<u32>(args.plan, plan::COUNTS, expert) = rows;
+    add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, expert), rows);
+    if (is_packed(args)) *at<u32>(args.plan, plan::OFFSETS, expert) = firsts[expert + 1];
+  }
+  if (args.records_ranges) record_ranges(me, args.plan, manifests, expert);
+  if (!is_packed(args)) return;
+  ROLLED
+  for (u32 row = firsts[expert] + lane(); row < firsts[expert + 1]; row += WAVE) {
+    args.ids[row] = row < firsts[expert] + rows ? expert : -1;
+  }
+}
+
+// Other waves do this than those that copy the rows, as far as there are enough.
+DEVICE void record_experts_and_rows(const Rank& me, const DispatchReceive& args,
+                                    const Manifests& manifests, const u32* firsts) {
+  const u32 experts = experts_on(me.index);
+  const u32 rows = args.layout == RANK_LAYOUT ? 0 : manifests.starts[BY_ENTRY][WORLD];
+  ROLLED
+  for (u32 job = spare_thread() / WAVE; job < experts + rows; job += grid_threads() / WAVE) {
+    if (job < experts) {
+      record_expert(me, args, manifests, firsts, job);
+    } else {
+      ReceivedRow{me, args, manifests, job - experts}.record(firsts);
     }
   }
 }
@@ -199,25 +225,25 @@ DEVICE bool is_recording_wave() {
 }
 DEVICE bool is_readers_block() { return block() == blocks() / 3; }
 
+template <bool MAY_BE_BY_RANK>
 DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
   SHARED Manifests manifests;
-  SHARED u32 packed_firsts[LOCAL_EXPERTS + 1];
+  SHARED u32 firsts[LOCAL_EXPERTS + 1];  // the first row of each expert, if packed
   wait_for_earlier_kernels();
 
   if (IN_PLACE && args.waits_for_readers && is_readers_block()) wait_for_readers(me);
   manifests.wait(me);
   if (!stays_after_wait()) return;
-  const u32* firsts = args.layout == PACKED_LAYOUT ? packed_firsts : nullptr;
-  if (firsts) pack_experts(me, args, manifests, packed_firsts);
-  with_format(signature::FORMAT.in(args.signature), [&](auto tag) {
-    constexpr Format FORMAT = decltype(tag)::VALUE;
-    if (args.layout != RANK_LAYOUT) return unpack_by_expert<FORMAT>(me, args, manifests, firsts);
-    unpack_by_rank<FORMAT>(me, args, manifests);
-    unpack_routes<FORMAT>(me, args, manifests);
-  });
-  count_rows(me, args, manifests, firsts);
-  if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
+  if (is_packed(args)) pack_experts(me, args, manifests, firsts);
   if (is_recording_wave()) record_call(me, args.plan, manifests, args.signature);
+  record_experts_and_rows(me, args, manifests, firsts);
+  if (!MAY_BE_BY_RANK || args.layout != RANK_LAYOUT) {
+    unpack_by_expert(me, args, manifests, firsts);
+  } else {
+    unpack_by_rank(me, args, manifests);
+    unpack_routes(me, args, manifests);
+  }
+  if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
   return_credit(me, DISPATCH);
 }
 

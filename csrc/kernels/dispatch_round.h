@@ -7,6 +7,7 @@
 #include "kernels/round_copy.h"
 #include "routing/places.h"
 #include "routing/totals.h"
+#include "routing/turns.h"
 #include "rows/bytes.h"
 #include "sync/overlap.h"
 
@@ -34,7 +35,8 @@ DEVICE void describe_row(const Rank& me, const RoundReceive& args, const Places&
   const auto [source, token, expert, index, row] = places[listed];
   if (row >= args.rows) return;
   const Manifests& manifests = places.manifests;
-  const u8* sent = manifests.inbox_row(me, source, token, args.token_stride) + args.routes_at;
+  const u8* sent =
+      manifests.inbox_row(me, source, token, args.row.token_stride) + args.row.routes_at;
   WaveArray<Route, TOP_K> routes;
   routes.each([&](int k, Route& route) { route = received_route(me, sent, k); });
   u32 first_term = 0;
@@ -68,7 +70,7 @@ DEVICE void describe_row(const Rank& me, const RoundReceive& args, const Places&
   args.sources[2 * u64(args.rows) + row] = choices;
   if (!places.is_dense()) set_label(args, row, expert, weight);
   const auto listing = places.is_dense() ? me.plan.tokens : me.plan.rows;
-  *at(args.plan, listing, listed) = {row, address_of(source, index)};
+  *at(args.plan, listing, turn_of(me, listed, places.count())) = {row, address_of(source, index)};
 }
 
 DEVICE void describe_rows(const Rank& me, const RoundReceive& args, const Places& places) {
@@ -91,9 +93,9 @@ DEVICE void mark_padding(const Rank& me, const RoundReceive& args, const Places&
     const u32 end = lesser(places.offset(expert), args.rows);
     if (row == begin) mark_unused(places, begin, end, lane(), WAVE);
     if (!args.zeroes_padding || row >= end) continue;
-    zero_bytes(args.x + u64(row) * args.data_bytes, args.data_bytes, lane(), WAVE);
+    zero_bytes(args.x + u64(row) * args.row.data_bytes, args.row.data_bytes, lane(), WAVE);
     for (u32 word = lane(); word < args.scale_words; word += WAVE) {
-      args.scales[strided_scale(args, row, word)] = 0;
+      args.scales[strided_scales(args, row)[word]] = 0;
     }
   }
 }

@@ -11,6 +11,7 @@
 #include "routing/placement.h"
 #include "routing/routes.h"
 #include "routing/sorter.h"
+#include "routing/turns.h"
 #include "rows/formats.h"
 #include "rows/movers.h"
 #include "rows/scaled_copy.h"
@@ -82,7 +83,7 @@ DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
   if (!manifest.head) return;
   const u32 node_tokens = sorter.node_tokens(args.routes);
   send.if_open(me, peer, [&](auto path) {
-    path.describe_dispatch(send.epoch, tag, manifest, u64(node_tokens) * args.token_stride);
+    path.describe_dispatch(send.epoch, tag, manifest, u64(node_tokens) * args.row.token_stride);
   });
   *header_of(manifest.head) = {sorter.first_place, args.signature, args.note,
                                bits_of(global_scale_of(args)), me.shape_digest};
@@ -106,23 +107,19 @@ DEVICE void send_routing(const Rank& me, const DispatchSend& args, const Dispatc
 }
 
 // One piece of one token, on its way through a wave's registers.
-template <Format FORMAT, bool QUANTIZING>
+template <bool QUANTIZING>
 struct TokenPiece {
-  static constexpr RowLayout ROW = row_layout(FORMAT);
   static constexpr int DEPTH = WAVE > 32 ? 2 : 4;  // more would spill on AMD's wider waves
-  using Mover = Choose<QUANTIZING, RowQuantizer<FORMAT>, ScaledCopy<FORMAT, DEPTH>>;
-  static constexpr u32 PIECES = Mover::PIECES;
-  Mover mover;
-  WaveArray<i64, TOP_K> ids;
-  WaveArray<float, TOP_K> weights;
+  Choose<QUANTIZING, RowQuantizer, ScaledCopy<DEPTH>> mover;
+  WaveArray<i64, TOP_K> ids = {};
+  WaveArray<float, TOP_K> weights = {};
 
-  DEVICE void load(const DispatchSend& args, u32 item) {
-    const u64 token = item / PIECES;
+  DEVICE void load(const DispatchSend& args, u64 token, int piece) {
     if constexpr (QUANTIZING) {
-      mover.load(args.x + token * ROW_BYTES, item % PIECES);
+      mover.load(args.x + token * ROW_BYTES, piece);
     } else {
-      mover.load(args.x + token * ROW.data_bytes, args.scales + token * ROW.scale_bytes,
-                 item % PIECES);
+      mover.load(args.x + token * args.row.data_bytes, args.scales + token * args.row.scale_bytes,
+                 piece);
     }
     ids.each([&](int k, i64& id) {
       id = given_id(args.routes, token * TOP_K + k);
@@ -145,12 +142,13 @@ struct TokenPiece {
   // A row goes to the dispatch inbox, unless the result is read in place.
   static DEVICE TokenOffsets offsets_of(const Rank& me, const DispatchSend& args, u32 epoch,
                                         int token) {
-    const u64 inbox = dispatch_inbox_offset(me, me.index, epoch) + u64(token) * ROW.token_stride;
+    const u64 inbox =
+        dispatch_inbox_offset(me, me.index, epoch) + u64(token) * args.row.token_stride;
     if (!IN_PLACE || !args.data_in_place)
-      return {inbox, inbox + ROW.scales_at, inbox + ROW.routes_at};
+      return {inbox, inbox + args.row.scales_at, inbox + args.row.routes_at};
     const u64 row = me.index * me.max_tokens + token;
-    return {args.data_in_place + row * ROW.scales_at,
-            args.scales_in_place + row * 4 * ROW.scale_words, inbox + ROW.routes_at};
+    return {args.data_in_place + row * args.row.scales_at,
+            args.scales_in_place + row * 4 * args.row.scale_words, inbox + args.row.routes_at};
   }
 
   DEVICE void store_routes(Route* routes, WaveArray<u32, TOP_K>& experts, int peer) const {
@@ -161,20 +159,23 @@ struct TokenPiece {
   }
 
   DEVICE void store(const Rank& me, const DispatchSend& args, const DispatchTargets& targets,
-                    u32 item) {
+                    int token, int piece) {
     const SendState& send = targets.send;
-    const int token = item / PIECES, piece = item % PIECES;
     const TokenOffsets offsets = offsets_of(me, args, send.epoch, token);
-    mover.encode(FORMAT == NVFP4 ? global_scale_of(args) : 1.0f);
+    mover.encode(is_format(args.row.format, NVFP4) ? global_scale_of(args) : 1.0f);
     WaveArray<u32, TOP_K> experts;
     ids.each([&](int k, i64 id) { experts.mine[k / WAVE] = expert_for(args.routes, id, token); });
-    for (int first = 0; first < WORLD; first += 32) {
+    // Tokens begin with different peers, or on a switch all stores would aim at one of them.
+    constexpr int GROUPS = ceil_div(WORLD, 32);
+    const u32 turn = me.index + token;
+    for (int group = 0; group < GROUPS; ++group) {
+      const int first = (group + turn) % GROUPS * 32;
       ROLLED
-      for (u32 ranks = destinations(me, experts, first); ranks; ranks &= ranks - 1) {
-        const int peer = first + lowest_bit(ranks);
+      for (u32 ranks = destinations(me, experts, first); ranks;) {
+        const int peer = first + take_next(ranks, turn % lesser(WORLD, 32));
         send.if_open(me, peer, [&](auto path) {
           const TokenTarget target =
-              path.token_target(targets.packer, send.epoch, offsets, token, row_layout(FORMAT));
+              path.token_target(targets.packer, send.epoch, offsets, token, args.row);
           const bool stays = args.keeps_own_rows && peer == me.index;
           if (!stays) mover.store(target.data, target.scales, piece);
           if (piece == 0) store_routes((Route*)target.routes, experts, peer);
@@ -184,36 +185,32 @@ struct TokenPiece {
   }
 };
 
-template <class Piece>
+template <bool QUANTIZING>
 DEVICE void send_pieces(const Rank& me, const DispatchSend& args, DispatchTargets& targets) {
-  const u32 copy_blocks = blocks() - args.first_copy_block;
-  const u32 items = args.routes.tokens * Piece::PIECES;
-  u32 item = wave() * copy_blocks + block() - args.first_copy_block;
-  Piece piece;
-  if (item < items) piece.load(args, item);  // in flight while the wait for credit ends
+  const u32 tokens = args.routes.tokens;
+  TokenPiece<QUANTIZING> piece = {{args.row}};
+  PieceCursor at(piece.mover.pieces(args.row), args.first_copy_block);
+  if (at.row < tokens) piece.load(args, at.row, at.piece);  // in flight while the wait ends
   sync_block();
   if (!stays_after_wait()) return;
   for (u32 tile_end = Packer::TILE;; tile_end += Packer::TILE) {
-    const u32 end = HAS_PUT_PEERS ? lesser(items, tile_end * Piece::PIECES) : items;
-    while (item < end) {
-      piece.store(me, args, targets, item);
-      item += waves() * copy_blocks;
-      if (item < items) piece.load(args, item);
+    const u32 end = HAS_PUT_PEERS ? lesser(tokens, tile_end) : tokens;
+    while (at.row < end) {
+      piece.store(me, args, targets, at.row, at.piece);
+      at.advance();
+      if (at.row < tokens) piece.load(args, at.row, at.piece);
     }
-    if (end == items) return;
+    if (end == tokens) return;
     targets.packer.advance(args.routes, tile_end);
   }
 }
 
 // This block's part of the rows. It does not depend on the manifests.
 DEVICE void send_tokens(const Rank& me, const DispatchSend& args, DispatchTargets& targets) {
-  with_format(signature::FORMAT.in(args.signature), [&](auto tag) {
-    constexpr Format FORMAT = decltype(tag)::VALUE;
-    if constexpr (FORMAT != PLAIN) {
-      if (!args.scales) return send_pieces<TokenPiece<FORMAT, true>>(me, args, targets);
-    }
-    send_pieces<TokenPiece<FORMAT, false>>(me, args, targets);
-  });
+  if constexpr (QUANTIZES) {
+    if (args.row.format != PLAIN && !args.scales) return send_pieces<true>(me, args, targets);
+  }
+  send_pieces<false>(me, args, targets);
 }
 
 DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {

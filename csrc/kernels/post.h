@@ -7,6 +7,7 @@
 #include "paths/path.h"
 #include "platform/grid.h"
 #include "routing/nodes.h"
+#include "routing/turns.h"
 #include "rows/bytes.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
@@ -131,11 +132,12 @@ template <Format FORMAT, bool SUMMING>
 DEVICE void stage_outputs(const Rank& me, const CombineSend& args, u32 begin, u32 end, u8* to) {
   using Piece = OutputPiece<FORMAT, SUMMING>;
   constexpr RowLayout ROW = row_layout(FORMAT);
+  const u32 outputs = *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
   Piece piece;
   ROLLED
   for (u32 item = wave(); item < (end - begin) * Piece::PIECES; item += waves()) {
     u8* row = to + u64(item / Piece::PIECES) * ROW.stride;
-    piece.look_up(me, args, begin + item / Piece::PIECES);
+    piece.look_up(me, args, turn_of(me, begin + item / Piece::PIECES, outputs));
     piece.load(args, item % Piece::PIECES);
     piece.mover.encode(1);
     piece.mover.store(row, row + ROW.scales_at, item % Piece::PIECES);

@@ -37,12 +37,9 @@ struct MappedPath {
     set_tag(COMBINE, epoch, tag);
   }
 
-  // The fence covers the stores of the whole block, by way of the barrier before it. This rank's
-  // own receive needs none, as it runs after the send has ended. That saves time only if no other
-  // lane of the wave fences.
+  // The fence covers the stores of the whole block, by way of the barrier before it.
   DEVICE void signal_arrival(Kind kind, u32 epoch, u32 share) const {
-    constexpr bool MAY_BE_ALONE = WORLD == 1 || HAS_PUT_PEERS;
-    if (!MAY_BE_ALONE || peer != me.index) release_fence();
+    release_fence();
     add_to_flag(arrival_counter(heap, kind, me.index, epoch), arrival_word(share));
   }
 

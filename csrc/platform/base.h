@@ -28,6 +28,9 @@ constexpr T greater(T a, T b) {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// The widest access that stays aligned in every row of this many bytes.
+constexpr int access_width(int row_bytes) { return lesser(16, row_bytes & -row_bytes); }
+
 template <bool FIRST, class A, class B>
 struct Choice {
   using Type = A;

@@ -14,6 +14,7 @@
 #define SHARED_GLOBAL static thread_local
 #define UNROLLED
 #define ROLLED
+#define RARE DEVICE
 #define KERNEL(name, ...)                                                      \
   extern "C" __attribute__((visibility("default"))) void ll_ep_##name(         \
       const ll_ep::Rank* me, const ll_ep::arguments::name* args, int blocks) { \
@@ -53,7 +54,7 @@ void launch(int blocks, Body body) {
 DEVICE int thread() { return 0; }
 DEVICE int threads() { return 1; }
 DEVICE int launched_block() { return running.block; }
-DEVICE int blocks() { return running.blocks; }
+DEVICE int launched_blocks() { return running.blocks; }
 DEVICE void wait_for_earlier_kernels() {}
 DEVICE void let_next_kernel_start() {}
 template <class T>
@@ -91,6 +92,7 @@ DEVICE bool replace_flag(u64* flag, u64 old, u64 value) {
 }
 DEVICE void acquire_fence() {}
 DEVICE void release_fence() {}
+DEVICE void device_release_fence() {}
 DEVICE void full_fence() { __sync_synchronize(); }
 
 DEVICE u64 now_ns() {

@@ -8,6 +8,11 @@
 #define SHARED_GLOBAL __shared__  // the same, declared outside of one
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
+// An H100 fetches only a kernel's first 64 KB of code ahead. Once other layers have run, each KB
+// beyond that takes 0.4 us. So what seldom runs is a function of its own, which lies at the end.
+#ifndef RARE
+#define RARE static __device__ __noinline__
+#endif
 #define KERNEL(name, ...)                                                 \
   extern "C" __global__ void __launch_bounds__(ll_ep::MAX_THREADS, 1)     \
       ll_ep_##name(const __grid_constant__ ll_ep::Rank me,                \
@@ -22,7 +27,7 @@ constexpr int WAVE = 32;  // threads that run in step: a warp
 DEVICE int thread() { return threadIdx.x; }
 DEVICE int threads() { return blockDim.x; }
 DEVICE int launched_block() { return blockIdx.x; }
-DEVICE int blocks() { return gridDim.x; }
+DEVICE int launched_blocks() { return gridDim.x; }
 
 // With programmatic dependent launch, a kernel's blocks are placed on multiprocessors as soon as
 // all blocks of the one before have allowed it. They must wait before they touch global memory.
@@ -93,9 +98,11 @@ DEVICE void full_fence() { asm volatile("fence.sc.sys;" ::: "memory"); }
 #if __CUDA_ARCH__ >= 900
 DEVICE void acquire_fence() { asm volatile("fence.acquire.sys;" ::: "memory"); }
 DEVICE void release_fence() { asm volatile("fence.release.sys;" ::: "memory"); }
+DEVICE void device_release_fence() { asm volatile("fence.release.gpu;" ::: "memory"); }
 #else
 DEVICE void acquire_fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 DEVICE void release_fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+DEVICE void device_release_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 #endif
 
 DEVICE u64 now_ns() {

@@ -5,29 +5,36 @@
 
 namespace ll_ep {
 
-// The block whose work these threads do. That is their own, unless they have taken over from a
-// block that left during a long wait; see sync/handover.h.
+// The blocks that run one half of a call. They are all of a kernel's, unless it runs both halves;
+// see kernels/whole_calls.h.
+SHARED_GLOBAL int first_block_of_half, blocks_of_half;
+
+// The one of those whose work these threads do. That is their own, unless they have taken over from
+// a block that left during a long wait; see sync/handover.h.
 SHARED_GLOBAL int acting_block;
 
 DEVICE int block() { return acting_block; }
+DEVICE int blocks() { return blocks_of_half; }
+DEVICE bool is_whole_call() { return blocks() < launched_blocks(); }
 DEVICE u32 grid_threads() { return threads() * blocks(); }
 
 // Rows are cut into pieces that one wave moves at a time. Consecutive pieces go to different
 // blocks, so that even one row spreads over several multiprocessors.
-template <u32 PIECES>
 struct PieceCursor {
-  u32 row, piece;
+  const u32 pieces;       // in a row
+  const int first_block;  // those before it have other work
+  u32 row = 0, piece = 0;
 
-  DEVICE PieceCursor() : row(0), piece(0) { skip(wave() * blocks() + block()); }
-  DEVICE void skip(u32 pieces) {
-    row += (piece + pieces) / PIECES, piece = (piece + pieces) % PIECES;
+  DEVICE PieceCursor(u32 pieces, int first_block = 0) : pieces(pieces), first_block(first_block) {
+    skip(wave() * (blocks() - first_block) + block() - first_block);
   }
-  DEVICE void advance() { skip(waves() * blocks()); }
+  DEVICE void skip(u32 count) { row += (piece + count) / pieces, piece = (piece + count) % pieces; }
+  DEVICE void advance() { skip(waves() * (blocks() - first_block)); }
 };
 
-template <u32 PIECES, class Visit>
-DEVICE void each_piece(u32 rows, Visit visit) {
-  for (PieceCursor<PIECES> at; at.row < rows; at.advance()) visit(at.row, at.piece);
+template <class Visit>
+DEVICE void each_piece(u32 rows, u32 pieces, Visit visit) {
+  for (PieceCursor at(pieces); at.row < rows; at.advance()) visit(at.row, at.piece);
 }
 
 // Numbers the grid's threads for side jobs, starting with the waves that get pieces last.

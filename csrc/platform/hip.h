@@ -9,6 +9,7 @@
 #define SHARED_GLOBAL SHARED
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
+#define RARE DEVICE  // a call would need scratch memory
 #define KERNEL(name, ...)                                                                     \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, ll_ep::MAX_THREADS))) void \
   ll_ep_##name(const ll_ep::Rank me, const ll_ep::arguments::name args) {                     \
@@ -22,7 +23,7 @@ constexpr int WAVE = 64;
 DEVICE int thread() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int threads() { return __builtin_amdgcn_workgroup_size_x(); }
 DEVICE int launched_block() { return __builtin_amdgcn_workgroup_id_x(); }
-DEVICE int blocks() { return __builtin_amdgcn_grid_size_x() / u32(threads()); }
+DEVICE int launched_blocks() { return __builtin_amdgcn_grid_size_x() / u32(threads()); }
 DEVICE void wait_for_earlier_kernels() {}
 DEVICE void let_next_kernel_start() {}
 template <class T>
@@ -106,6 +107,7 @@ DEVICE bool replace_flag(u64* flag, u64 old, u64 value) {
 DEVICE void full_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 DEVICE void release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
+DEVICE void device_release_fence() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
 
 // The runtime makes sure that the wall clock has this rate.
 DEVICE u64 now_ns() { return 10 * __builtin_amdgcn_s_memrealtime(); }

@@ -43,6 +43,7 @@ DEVICE u32 sum_up_to_lane(u32 sum) {
 template <int MAX_COUNT, class Size>
 DEVICE void running_totals(u32* starts, int count, u32 total, Size size) {
   if (lane() == 0) starts[0] = total;
+  ROLLED
   for (int first = 0; first < count; first += WAVE) {
     const int i = first + lane();
     const u32 sum = sum_up_to_lane<MAX_COUNT>(i < count ? size(i) : 0);

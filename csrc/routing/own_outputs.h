@@ -1,5 +1,6 @@
-// What a rank's experts have made of its own tokens. In a round of a batch those outputs skip the
-// heap: the send leaves them in y, and the receive takes them from there.
+// What a rank's experts have made of its own tokens. In a round of a batch, and in a call that is
+// one kernel, those outputs skip the heap: the send leaves them in y, and the receive takes them
+// from there.
 #pragma once
 
 #include "heap.h"
@@ -27,7 +28,7 @@ DEVICE const u8* own_output(const Rank& me, const CombineReceive& args, int toke
 // read it and overwrite it, so no barrier is needed.
 template <class Mover>
 DEVICE void sum_own_outputs(const Rank& me, const CombineReceive& args) {
-  each_piece<Mover::PIECES>(args.tokens, [&](u32 token, int piece) {
+  each_piece(args.tokens, Mover::PIECES, [&](u32 token, int piece) {
     WaveArray<const u8*, TOP_K> rows;
     WaveArray<float, TOP_K> weights;
     weights.each([&](int k, float& weight) {

@@ -23,7 +23,7 @@ struct Packer {
       for (u32& word : bitmaps[node]) word = 0;
       earlier[node] = choices[node] = 0;
     }
-    if (thread() == 0) tokens = args.routes.tokens, token_stride = args.token_stride;
+    if (thread() == 0) tokens = args.routes.tokens, token_stride = args.row.token_stride;
     sync_block();
   }
 

@@ -41,13 +41,14 @@ struct Sorter {
   u32 first_place;  // in this rank's combine inbox, where outputs from lower ranks come first
   u32 node_entries, node_rows;  // of the lower ranks in the peer's node: choices, and tokens
 
-  static DEVICE int words(const Routes& routes) { return ceil_div(routes.tokens, 32); }
+  static DEVICE int words(const Routes& routes) { return (u32(routes.tokens) + 31) / 32; }
 
   // Words from one bitmap to the next. An odd number avoids bank conflicts.
   static DEVICE int pitch(const Routes& routes) { return words(routes) | 1; }
 
   static DEVICE int tile(const Routes& routes) {
-    return MOST_EXPERTS * pitch(routes) <= ROOM ? MOST_EXPERTS : ROOM / pitch(routes);
+    const bool all_fit = MOST_EXPERTS <= 32 || MOST_EXPERTS * pitch(routes) <= ROOM;
+    return all_fit ? MOST_EXPERTS : ROOM / u32(pitch(routes));
   }
 
   DEVICE void clear(const Routes& routes) {

@@ -24,52 +24,62 @@ DEVICE void write_element(u8* row, int channel, float value) {
 
 struct WholeRow {
   static constexpr int PIECES = 1;
-  const u8* source;
+  const u8* source = nullptr;
 
-  DEVICE void load(const u8* row, int, Reading = READ_ONCE) { source = row; }
+  static DEVICE u32 pieces(const RowLayout&) { return PIECES; }
+  DEVICE void load(const u8* row, int) { source = row; }
 };
 
 template <int BYTES, int MAX_DEPTH, bool STREAMING = false, int MAX_WIDTH = 16>
 struct RowCopy : WholeRow {
+  static constexpr int PIECE_BYTES = ROW_BYTES;  // no format has more
+
+  DEVICE void load_some(const u8* row, int, int, Reading) { source = row; }
+  DEVICE void store_some(u8* row, int bytes, int) const { memcpy(row, source, bytes); }
   DEVICE void encode(float) {}
   DEVICE void store(u8* row, u8*, int) const { memcpy(row, source, BYTES); }
 };
 
-template <Format FORMAT>
 struct RowQuantizer : WholeRow {
-  static constexpr RowLayout ROW = row_layout(FORMAT);
+  const RowLayout layout;
   u8 codes[HIDDEN + 1];
-  u32 scale_words[ROW.scale_words];
+  u32 scale_words[row_layout(NVFP4).scale_words];  // no format has more
+
+  RowQuantizer(const RowLayout& layout = row_layout(FP8)) : layout(layout) {}
 
   __attribute__((noinline)) void encode(float global_scale) {
+    if (has_fnuz(layout.format)) return encode_groups<to_e4m3<FNUZ>>(global_scale);
+    if (!is_format(layout.format, NVFP4)) return encode_groups<to_e4m3<false>>(global_scale);
+    encode_groups<soft::to_e2m1>(global_scale);
+    codes[HIDDEN] = 0;
+    for (int i = 0; i < layout.data_bytes; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  }
+
+  DEVICE void store(u8* data, u8* scales, int) const {
+    memcpy(data, codes, layout.data_bytes);
+    memcpy(scales, scale_words, 4 * layout.scale_words);
+  }
+
+ private:
+  template <auto CODE_OF>
+  DEVICE void encode_groups(float global_scale) {
     const u8* __restrict row = source;
-    scale_words[ROW.scale_words - 1] = 0;
-    for (int begin = 0, group = 0; begin < HIDDEN; begin += ROW.group, ++group) {
-      const int end = lesser(begin + ROW.group, HIDDEN);
+    scale_words[layout.scale_words - 1] = 0;
+    for (int begin = 0, group = 0; begin < HIDDEN; begin += layout.group, ++group) {
+      const int end = lesser<int>(begin + layout.group, HIDDEN);
       u32 amax = 0;
       for (int c = begin; c < end; ++c) {
         amax = greater(amax, bits_of(read_element(row, c)) & MAGNITUDE);
       }
-      const Scaling scaling = scaling_for<FORMAT>(amax, global_scale);
-      if constexpr (HAS_FLOAT_SCALES<FORMAT>) {
+      const Scaling scaling = scaling_for(layout.format, amax, global_scale);
+      if (has_float_scales(layout.format)) {
         scale_words[group] = scaling.scale;
       } else {
         ((u8*)scale_words)[group] = scaling.scale;
       }
-      for (int c = begin; c < end; ++c) {
-        const float value = multiply(read_element(row, c), scaling.gain);
-        codes[c] = FORMAT == NVFP4 ? soft::to_e2m1(value) : to_e4m3<HAS_FNUZ<FORMAT>>(value);
-      }
+      for (int c = begin; c < end; ++c)
+        codes[c] = CODE_OF(multiply(read_element(row, c), scaling.gain));
     }
-    if constexpr (FORMAT == NVFP4) {
-      codes[HIDDEN] = 0;
-      for (int i = 0; i < ROW.data_bytes; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-    }
-  }
-
-  DEVICE void store(u8* data, u8* scales, int) const {
-    memcpy(data, codes, ROW.data_bytes);
-    memcpy(scales, scale_words, sizeof scale_words);
   }
 };
 

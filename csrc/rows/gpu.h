@@ -12,9 +12,6 @@
 
 namespace ll_ep {
 
-// The widest access that stays aligned in every row of this many bytes.
-constexpr int access_width(int row_bytes) { return lesser(16, row_bytes & -row_bytes); }
-
 template <int BYTES>
 struct Packet {
   static constexpr int ELEMENTS = BYTES / ELEMENT_BYTES;
@@ -59,6 +56,7 @@ struct RowCopy {
   static constexpr int WIDTH = lesser(MAX_WIDTH, access_width(BYTES));
   static constexpr int PIECES = ceil_div(BYTES, WIDTH * WAVE * MAX_DEPTH);
   static constexpr int DEPTH = ceil_div(BYTES, WIDTH * WAVE * PIECES);
+  static constexpr int PIECE_BYTES = DEPTH * WAVE * WIDTH;
   Packet<WIDTH> packets[DEPTH] = {};
 
   static DEVICE int offset(int piece, int i) {
@@ -66,13 +64,13 @@ struct RowCopy {
   }
 
   static DEVICE bool inside(int piece, int i) {
-    return PIECES * DEPTH * WAVE * WIDTH == BYTES || offset(piece, i) < BYTES;
+    return PIECES * PIECE_BYTES == BYTES || offset(piece, i) < BYTES;
   }
 
-  DEVICE void load(const u8* row, int piece, Reading reading = READ_ONCE) {
+  DEVICE void load(const u8* row, int piece) {
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
-      if (inside(piece, i)) packets[i].load(row + offset(piece, i), reading);
+      if (inside(piece, i)) packets[i].load(row + offset(piece, i));
     }
   }
 
@@ -84,19 +82,39 @@ struct RowCopy {
       if (inside(piece, i)) packets[i].template store<STREAMING>(row + offset(piece, i));
     }
   }
+
+  // The same for a row of another length.
+  DEVICE void load_some(const u8* row, int bytes, int piece, Reading reading) {
+    const u8* from = row + u32(offset(piece, 0));
+    const int left = bytes - offset(piece, 0);
+    UNROLLED
+    for (int i = 0; i < DEPTH; ++i) {
+      if (i * WAVE * WIDTH < left) packets[i].load(from + i * WAVE * WIDTH, reading);
+    }
+  }
+
+  DEVICE void store_some(u8* row, int bytes, int piece) const {
+    u8* to = row + u32(offset(piece, 0));
+    const int left = bytes - offset(piece, 0);
+    UNROLLED
+    for (int i = 0; i < DEPTH; ++i) {
+      if (i * WAVE * WIDTH < left) packets[i].template store<STREAMING>(to + i * WAVE * WIDTH);
+    }
+  }
 };
 
 // A lane takes 16 consecutive channels, whose codes fill one store.
-template <Format FORMAT>
 struct RowQuantizer {
-  static constexpr RowLayout ROW = row_layout(FORMAT);
   static constexpr int CHANNELS = 16;
   static constexpr int WIDTH = access_width(ROW_BYTES);
   static constexpr int PIECES = ceil_div(HIDDEN, WAVE* CHANNELS);
   static constexpr int DEPTH = CHANNELS * ELEMENT_BYTES / WIDTH;
+  const RowLayout layout = row_layout(FP8);
   Packet<WIDTH> packets[DEPTH] = {};
-  Packet<FORMAT == NVFP4 ? 8 : 16> codes;
-  u32 scale;
+  Packet<16> codes = {};
+  u32 scale = 0;
+
+  static DEVICE u32 pieces(const RowLayout&) { return PIECES; }
 
   static DEVICE int offset(int piece, int i) {
     return ((piece * WAVE + lane()) * DEPTH + i) * WIDTH;
@@ -123,34 +141,52 @@ struct RowQuantizer {
     UNROLLED
     for (int i = 0; i < CHANNELS; ++i) amax = greater(amax, bits_of(value(i)) & MAGNITUDE);
     UNROLLED
-    for (int step = 1; step < ROW.group / CHANNELS; step *= 2) {
-      amax = greater(amax, from_lane(amax, lane() ^ step));
+    for (int step = 1; step < row_layout(FP8).group / CHANNELS; step *= 2) {
+      const u32 theirs = from_lane(amax, lane() ^ step);
+      if (step < group_lanes()) amax = greater(amax, theirs);
     }
-    const Scaling scaling = scaling_for<FORMAT>(amax, global_scale);
+    const Scaling scaling = scaling_for(layout.format, amax, global_scale);
     scale = scaling.scale;
-    codes = {};
-    UNROLLED
-    for (int i = 0; i < CHANNELS; i += 2) {
-      const float low = multiply(value(i), scaling.gain);
-      const float high = multiply(value(i + 1), scaling.gain);
-      if constexpr (FORMAT == NVFP4) {
-        codes.word[i / 8] |= (soft::to_e2m1(low) | soft::to_e2m1(high) << 4) << i % 8 * 4;
-      } else {
-        codes.word[i / 4] |= to_e4m3x2<HAS_FNUZ<FORMAT>>(low, high) << i % 4 * 8;
-      }
+    if (is_format(layout.format, NVFP4)) {
+      encode_pairs<8>(scaling.gain, [](float low, float high) {
+        return soft::to_e2m1(low) | soft::to_e2m1(high) << 4;
+      });
+    } else if (has_fnuz(layout.format)) {
+      encode_pairs<16>(scaling.gain,
+                       [](float low, float high) { return to_e4m3x2<FNUZ>(low, high); });
+    } else {
+      encode_pairs<16>(scaling.gain,
+                       [](float low, float high) { return to_e4m3x2<false>(low, high); });
     }
   }
 
   // May write up to the next multiple of 16 bytes of data, and zeros up to one of 4 bytes of
   // scales.
   DEVICE void store(u8* data, u8* scales, int piece) const {
-    const int index = piece * WAVE + lane(), group = index / (ROW.group / CHANNELS);
-    if (inside(piece, 0)) codes.template store<true>(data + index * sizeof codes);
-    if (index % (ROW.group / CHANNELS) != 0) return;
-    if constexpr (HAS_FLOAT_SCALES<FORMAT>) {
-      if (inside(piece, 0)) ((u32*)scales)[group] = scale;
-    } else if (group < 4 * ROW.scale_words) {
-      scales[group] = inside(piece, 0) ? scale : 0;
+    const int index = piece * WAVE + lane(), group = index >> lowest_bit(group_lanes());
+    const bool has_channels = inside(piece, 0), has_scale = (index & (group_lanes() - 1)) == 0;
+    if (is_format(layout.format, NVFP4)) {
+      if (has_channels) Packet<8>{codes.word[0], codes.word[1]}.store<true>(data + 8 * index);
+    } else if (has_channels) {
+      codes.store<true>(data + 16 * index);
+    }
+    if (has_float_scales(layout.format)) {
+      if (has_scale && has_channels) ((u32*)scales)[group] = scale;
+    } else if (has_scale && group < 4 * layout.scale_words) {
+      scales[group] = has_channels ? scale : 0;
+    }
+  }
+
+ private:
+  DEVICE int group_lanes() const { return layout.group / CHANNELS; }
+
+  template <int PAIR_BITS, class Convert>
+  DEVICE void encode_pairs(float gain, Convert convert) {
+    codes = {};
+    UNROLLED
+    for (int i = 0; i < CHANNELS / 2; ++i) {
+      const u32 pair = convert(multiply(value(2 * i), gain), multiply(value(2 * i + 1), gain));
+      codes.word[i * PAIR_BITS / 32] |= pair << i * PAIR_BITS % 32;
     }
   }
 };

@@ -7,39 +7,53 @@
 namespace ll_ep {
 
 // A row of scales may end within a word, which is then filled with zeros.
-template <Format FORMAT>
-DEVICE u32 load_scale_word(const u8* scales, int index) {
-  constexpr int BYTES = row_layout(FORMAT).scale_bytes;
-  if constexpr (BYTES % 4 == 0) return ((const u32*)scales)[index];
+DEVICE u32 load_scale_word(const RowLayout& layout, const u8* scales, int index) {
+  constexpr bool ALL_ARE_WHOLE = bits_in_any(&RowLayout::scale_bytes) % 4 == 0;
+  if (ALL_ARE_WHOLE || layout.scale_bytes % 4 == 0) return ((const u32*)scales)[index];
   u32 word = 0;
-  for (int i = 0; i < 4 && 4 * index + i < BYTES; ++i) word |= u32(scales[4 * index + i]) << 8 * i;
+  UNROLLED
+  for (int i = 0; i < 4; ++i) {
+    if (4 * index + i < layout.scale_bytes) word |= u32(scales[4 * index + i]) << 8 * i;
+  }
   return word;
 }
 
-template <Format FORMAT, int MAX_DEPTH>
+// Pieces are sized for rows of a byte a channel. Other formats have more of them, or fewer.
+template <int MAX_DEPTH>
 struct ScaledCopy {
-  static constexpr RowLayout ROW = row_layout(FORMAT);
-  static constexpr int PIECES = RowCopy<ROW.data_bytes, MAX_DEPTH>::PIECES;
-  static constexpr int PIECE_WORDS = greater(1, ceil_div(ROW.scale_words, PIECES));
-  RowCopy<ROW.data_bytes, MAX_DEPTH, true> data;
-  WaveArray<u32, PIECE_WORDS> words;
+  static constexpr int WIDTH = access_width(bits_in_any(&RowLayout::data_bytes));
+  using Data = RowCopy<QUANTIZES ? HIDDEN : ROW_BYTES, MAX_DEPTH, true, WIDTH>;
+  // NVFP4 has the most scales: a byte for 8 of data.
+  static constexpr int PIECE_WORDS = ceil_div(lesser(Data::PIECE_BYTES, HIDDEN), 32);
+  const RowLayout& layout;
+  Data data = {};
+  WaveArray<u32, PIECE_WORDS> words = {};
+
+  static DEVICE u32 pieces(const RowLayout& layout) {
+    return (layout.data_bytes - 1) / Data::PIECE_BYTES + 1;
+  }
 
   template <class Visit>
   DEVICE void each_word(int piece, Visit visit) {
     words.each([&](int i, u32& word) {
-      if (piece * PIECE_WORDS + i < ROW.scale_words) visit(piece * PIECE_WORDS + i, word);
+      const int index = piece * PIECE_WORDS + i;
+      if (QUANTIZES && index < layout.scale_words) visit(index, word);
     });
   }
 
   DEVICE void load(const u8* row, const u8* scales, int piece, Reading reading = READ_ONCE) {
-    data.load(row, piece, reading);
-    each_word(piece, [&](int index, u32& word) { word = load_scale_word<FORMAT>(scales, index); });
+    data.load_some(row, layout.data_bytes, piece, reading);
+    each_word(piece, [&](int index, u32& word) { word = load_scale_word(layout, scales, index); });
   }
 
   DEVICE void encode(float) {}
 
+  DEVICE void store_data(u8* row, int piece) const {
+    data.store_some(row, layout.data_bytes, piece);
+  }
+
   DEVICE void store(u8* row, u8* scales, int piece) {
-    data.store(row, nullptr, piece);
+    store_data(row, piece);
     each_word(piece, [&](int index, u32 word) { ((u32*)scales)[index] = word; });
   }
 };

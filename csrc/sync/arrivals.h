@@ -27,7 +27,7 @@ DEVICE int awaited_rank(const Rank& me, Kind kind, int peer, u32 epoch) {
 }
 
 // Whether a peer's call will never arrive. If the peer is lost or has expired, this sees to that.
-DEVICE bool rule_out_arrival(const Rank& me, Kind kind, int peer, u32 epoch, bool expired) {
+RARE bool rule_out_arrival(const Rank& me, Kind kind, int peer, u32 epoch, bool expired) {
   u64* counter = arrival_counter(me.heap, kind, peer, epoch);
   const u64 word = load_flag(counter);
   if (!(word & CLOSED)) {
@@ -60,32 +60,36 @@ struct Arrival {
 };
 
 // Waits until it can call either arrived(peer, epoch, tag) or absent(peer, epoch) for each peer. A
-// relay waits only for those of its own node. A barrier and stays_after_wait() must follow.
+// relay waits only for those of its own node. A receive that needs nothing of this rank's send
+// gives the tag that would have come. A barrier and stays_after_wait() must follow.
 template <Half HALF = RECEIVE, class Arrived, class Absent>
 DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrived arrived,
-                              Absent absent) {
+                              Absent absent, u32 own_tag = ABSENT) {
   const int first = HALF == RELAY ? first_rank(node_of(me.index)) : 0;
   const auto is_ready = [&](int index) {
     if (HALF == RELAY && node_of(index) != node_of(me.index)) return true;
     Peer peer;
     copy_peer(peer, me.peers[index]);
     const auto [epoch, word] = Arrival::poll(me, kind, HALF, index, peer);
-    if (count_in(word) != count_after(epoch)) return false;
+    const bool is_known = own_tag != ABSENT && index == me.index;
+    if (!is_known && count_in(word) != count_after(epoch)) return false;
+    const u32 tag = is_known ? own_tag : tag_in(word);
     acquire_fence();  // makes the peer's rows visible to the block, by way of the next barrier
     if (index == first) recv.epoch = epoch;
-    recv.note(index, peer, tag_in(word));
-    arrived(index, epoch, tag_in(word));
+    recv.note(index, peer, tag);
+    arrived(index, epoch, tag);
     return true;
   };
   const auto drops = [&](int index, bool expired) {
     const u32 epoch = epoch_of(me, kind, HALF);
-    if (!rule_out_arrival(me, kind, index, epoch, expired)) return false;
+    const bool is_sending = is_whole_call() && index == me.index;  // and has a deadline of its own
+    if (!rule_out_arrival(me, kind, index, epoch, expired && !is_sending)) return false;
     if (index == first) recv.epoch = epoch;
     recv.note(index, me.peers[index], ABSENT);
     absent(index, epoch);
     return true;
   };
-  const auto awaits = [&](int index) {
+  const auto awaits = [&me, kind](int index) {
     return RELAYS ? awaited_rank(me, kind, index, epoch_of(me, kind, HALF)) : index;
   };
   wait_as_grid(me, kind, is_ready, drops, awaits);

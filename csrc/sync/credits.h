@@ -29,6 +29,15 @@ struct SendState {
   }
 };
 
+// Whether a peer is to be sent nothing. If it has expired, this sees to that.
+RARE bool rule_out_credit(const Rank& me, Kind kind, int peer, bool expired) {
+  const bool lost = is_lost(me, peer);
+  if (!lost && !expired) return false;
+  if (!lost) give_up_on(me, kind, peer, peer);
+  if (!is_whole_call()) close_arrivals(me, kind, peer);
+  return true;
+}
+
 // Waits until each peer has received the call that last used this one's slot, and then calls
 // opened(peer, path, epoch). A barrier and stays_after_wait() must follow.
 template <class Opened>
@@ -55,15 +64,20 @@ DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened o
     return true;
   };
   const auto drops = [&](int index, bool expired) {
-    const bool lost = is_lost(me, index);
-    if (!lost && !expired) return false;
-    if (!lost) give_up_on(me, kind, index, index);
-    close_arrivals(me, kind, index);
+    if (!rule_out_credit(me, kind, index, expired)) return false;
     if (index == 0) send.epoch = epoch_of(me, kind, SEND);
     send.peers[index].path = NO_PATH;
     return true;
   };
   wait_as_grid(me, kind, is_ready, drops);
+}
+
+// A receive that runs after the send has ended needs no fence. One that runs beside it needs a
+// cheaper one than the peers do, and only in a dispatch. So this is done by another wave.
+DEVICE void signal_own_arrival(const Rank& me, Kind kind, const SendState& send, u32 share) {
+  if (send.peers[me.index].path == NO_PATH) return;
+  if (kind == DISPATCH && is_whole_call()) device_release_fence();
+  add_to_flag(arrival_counter(me.heap, kind, me.index, send.epoch), arrival_word(share));
 }
 
 // Ends a send. Only the first `senders` blocks have stored anything, and signal.
@@ -72,9 +86,10 @@ DEVICE void signal_arrival(const Rank& me, Kind kind, const SendState& send, int
   sync_block();
   each_watched_peer([&](int peer) {
     if (peer == 0) add_to_flag(progress_counter(me.heap, kind, SEND), progress);
-    if (share == 0) return;
+    if (share == 0 || peer == me.index) return;
     send.if_open(me, peer, [&](auto path) { path.signal_arrival(kind, send.epoch, share); });
   });
+  if (share > 0 && is_bookkeeping_thread()) signal_own_arrival(me, kind, send, share);
 }
 
 }  // namespace ll_ep

@@ -49,7 +49,7 @@ DEVICE void notify_all(const Rank& me, Region region, u64 value, IsSpared is_spa
 // error, and this rank may stop. So that the others do not blame it for that, it tells them whose
 // fault its first loss was. `awaited` is the rank that failed to act, which is the peer unless that
 // is behind a relay.
-DEVICE void give_up_on(const Rank& me, Kind kind, int peer, int awaited) {
+RARE void give_up_on(const Rank& me, Kind kind, int peer, int awaited) {
   store_flag(at<u64>(me.heap, heap::LOST, peer), 1ull << 32 | epoch_of(me, COMBINE, RECEIVE));
   if (MASKING) return;
   const u64 blamed = load_flag(at<u64>(me.heap, heap::BLAMES, awaited));
@@ -63,9 +63,9 @@ DEVICE void give_up_on(const Rank& me, Kind kind, int peer, int awaited) {
   notify_all(me, heap::BLAMES, culprit + 1, [&](int rank) { return rank == culprit; });
 }
 
-// Makes sure that nothing more counts as having arrived from a peer. Only kernels of the same kind
-// do this, and those never run together. So all blocks of a receive agree on whether a peer has
-// arrived, however close to the deadline it comes.
+// Makes sure that nothing more counts as having arrived from a peer. Only halves of the same kind
+// do this, and a send does not if its receive is running too. So all blocks of a receive agree on
+// whether a peer has arrived, however close to the deadline it comes.
 DEVICE void close_arrivals(const Rank& me, Kind kind, int peer) {
   for (int slot = 0; slot < SLOTS; ++slot) {
     set_flag_bits(arrival_counter(me.heap, kind, peer, slot), CLOSED);

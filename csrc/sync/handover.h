@@ -20,13 +20,13 @@ enum HandoverStep : u32 { OFFERED = 1, LEFT = 2 };
 SHARED_GLOBAL u32 handover_steps;
 
 DEVICE u64* handover_word(const Rank& me, Kind kind, int block) {
-  return at<u64>(me.heap, heap::HANDOVERS, kind, block);
+  return at<u64>(me.heap, heap::HANDOVERS, kind, first_block_of_half + block);
 }
 
 DEVICE bool continues_group(int block) { return block % GROUP != 0 && block < blocks(); }
 
 // Called now and then by each waiting thread. Returns whether its block leaves.
-DEVICE bool hand_over(const Rank& me, Kind kind, u64 waited_ns) {
+RARE bool hand_over(const Rank& me, Kind kind, u64 waited_ns) {
   wait_for_earlier_kernels();  // a send that this kernel overlaps may still be using the words
   if (block() % GROUP != 0) {
     const bool leaves = replace_flag(handover_word(me, kind, block()), OFFERED, LEFT);
@@ -63,16 +63,20 @@ DEVICE bool take_over_next_block(const Rank& me, Kind kind) {
 }
 
 // The first step of every kernel that asks for its block.
-DEVICE void begin_kernel() {
-  if (thread() == 0) acting_block = launched_block(), handover_steps = 0;
+DEVICE void begin_kernel(int first = 0, int end = launched_blocks()) {
+  if (thread() == 0) {
+    first_block_of_half = first, blocks_of_half = end - first;
+    acting_block = launched_block() - first, handover_steps = 0;
+  }
   sync_block();
 }
 
-// Runs one half of a call for this block, and for those that have left their work to it.
+// Runs one half of a call for this block, and for those that have left their work to it. The half
+// has the kernel's blocks from `first` up to `end`.
 template <Kind KIND, auto HALF, class Args>
-DEVICE void run_half(const Rank& me, const Args& args) {
+DEVICE void run_half(const Rank& me, const Args& args, int first = 0, int end = launched_blocks()) {
   if (thread() == 0) prefetch_argument(me), prefetch_argument(args);
-  begin_kernel();
+  begin_kernel(first, end);
   ROLLED
   do {
     HALF(me, args);

@@ -28,7 +28,7 @@ DEVICE void evict(const Rank& me, u8* readers_heap) {
 }
 
 // Waits until the mapped peers have received every combine that this rank has. One block does so.
-DEVICE void wait_for_readers(const Rank& me) {
+RARE void wait_for_readers(const Rank& me) {
   const auto has_finished = [&](int peer) {
     const MappedPath path{me, peer, me.peers[peer].heap};
     const bool can_read = shares_memory(me, peer, me.peers[peer]);

@@ -42,7 +42,7 @@ struct WaitClock {
 
 // What one thread knows of a peer that keeps it waiting.
 struct PeerWait {
-  bool waiting, expired;
+  bool expired;
   u64 heartbeat, heard_ns;
 
   // A peer that is itself waiting sends heartbeats, and each one moves its deadline.
@@ -65,13 +65,14 @@ DEVICE void send_heartbeat(const Rank& me, u64 timeout_ns) {
 }
 
 template <class Awaits>
-DEVICE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns,
-                      Awaits awaits) {
+RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns,
+                    Awaits awaits) {
   // The host lowers the timeout to cut waits short.
   const u64 timeout_ns = interrupted() ? 0 : load_flag(at<u64>(me.status, status::TIMEOUT_NS));
   if (clock.advance(elapsed_ns, timeout_ns)) send_heartbeat(me, timeout_ns);
   for (int i = 0; i < WATCHED; ++i) {
-    if (waits[i].waiting) waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
+    if (watched_peer(i) >= WORLD) break;
+    waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
   }
 }
 
@@ -90,27 +91,30 @@ struct AwaitsPeerItself {
 //   leaves(elapsed_ns)     Whether this block gives its work to another.
 //   awaits(peer)           The rank whose heartbeats count for a peer.
 template <class IsReady, class Drops, class Leaves, class Awaits>
-DEVICE void keep_polling(const Rank& me, PeerWait (&waits)[WATCHED], int waiting, IsReady is_ready,
+DEVICE void keep_polling(const Rank& me, bool (&is_due)[WATCHED], int due, IsReady is_ready,
                          Drops drops, Leaves leaves, Awaits awaits) {
   const u64 start_ns = now_ns();
+  PeerWait waits[WATCHED] = {};
   WaitClock clock = {};
   bool may_drop = true;
-  for (u64 elapsed_ns = 0;;) {
+  for (u64 elapsed_ns = 0, chores_ns = CHORE_PERIOD_NS;;) {
     for (int i = 0; i < WATCHED; ++i) {
       const int peer = watched_peer(i);
-      if (!waits[i].waiting) continue;
+      if (!is_due[i]) continue;
       if (!is_ready(peer) && !(may_drop && drops(peer, waits[i].expired))) continue;
-      waits[i].waiting = false, --waiting;
-      if (block() == 0) add_to_flag(at<u64>(me.heap, heap::WAITED_NS, peer), elapsed_ns);
+      is_due[i] = false, --due;
+      if (block() != 0 || peer == me.index) continue;
+      add_to_flag(at<u64>(me.heap, heap::WAITED_NS, peer), elapsed_ns);
     }
-    if (waiting == 0) return;
+    if (due == 0) return;
     relax(elapsed_ns);
     transport::progress(me);
     elapsed_ns = greater(now_ns(), start_ns) - start_ns;
-    may_drop = elapsed_ns >= clock.last_chore_ns + CHORE_PERIOD_NS;
+    may_drop = elapsed_ns >= chores_ns;
     if (!may_drop) continue;
     if (leaves(elapsed_ns)) return;
     do_chores(me, waits, clock, elapsed_ns, awaits);
+    chores_ns = elapsed_ns + CHORE_PERIOD_NS;
   }
 }
 
@@ -119,15 +123,13 @@ DEVICE void keep_polling(const Rank& me, PeerWait (&waits)[WATCHED], int waiting
 template <class IsReady, class Drops, class Leaves = NeverLeaves, class Awaits = AwaitsPeerItself>
 DEVICE void wait_for_peers(const Rank& me, IsReady is_ready, Drops drops, Leaves leaves = {},
                            Awaits awaits = {}) {
-  PeerWait waits[WATCHED] = {};
-  int waiting = 0;
+  bool is_due[WATCHED] = {};
+  int due = 0;
   for (int i = 0; i < WATCHED; ++i) {
-    waits[i].waiting = watched_peer(i) < WORLD && !is_ready(watched_peer(i));
-    waiting += waits[i].waiting;
+    is_due[i] = watched_peer(i) < WORLD && !is_ready(watched_peer(i));
+    due += is_due[i];
   }
-  if (__builtin_expect(waiting > 0, 0)) {
-    keep_polling(me, waits, waiting, is_ready, drops, leaves, awaits);
-  }
+  if (__builtin_expect(due > 0, 0)) keep_polling(me, is_due, due, is_ready, drops, leaves, awaits);
 }
 
 // A wait of all blocks of a grid. A barrier and stays_after_wait() must follow.

@@ -50,7 +50,7 @@ class BatchSpec(OutputSpec):
     ) -> None:
         like = "rank" if form.layout == "dense" else "packed"
         super().__init__(heap, device, experts, form.format, like, form.alignment, rows)
-        self.form, self.layout, self.row = form, form.layout, heap.row_layouts[form.format]
+        self.form, self.layout = form, form.layout
         self.signature |= Step.ROUND_STEP << SIGNATURE["STEP"].shift
 
         given = form.scales

@@ -41,6 +41,7 @@ def row_layout(format_: Format, shape: Shape) -> RowLayout:
     scales_at = format_.padded_bytes(shape)
     routes_at = round_up(scales_at + scales, 16)
     return RowLayout(
+        format=format_.code,
         group=format_.group,
         data_bytes=data,
         scales_at=scales_at,

@@ -33,12 +33,19 @@ class TensorSpec:
         return self.allocator(device)()
 
     def allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
-        """Allocating from a model tensor skips a microsecond of argument parsing."""
         model = torch.empty(0, dtype=self.dtype, device=device)
         size, strides = self.size, self.strides
         if len(size) == 2 and strides[0] > size[1]:  # the last row gets its padding too
             return lambda: model.new_empty((size[0], strides[0]))[:, : size[1]]
         return functools.partial(model.new_empty_strided, size, strides)
+
+    def quick_allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
+        """Skips a microsecond of argument parsing, with a model whose elements are all one."""
+        if math.prod(self.size) <= 1 or self.strides != dense(self.size, self.dtype).strides:
+            return self.allocator(device)
+        repeated = (0,) * len(self.size)
+        model = torch.empty_strided(self.size, repeated, dtype=self.dtype, device=device)
+        return functools.partial(torch.empty_like, model)
 
     def view(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
         """A tensor like this that begins `offset` bytes into a heap."""
@@ -67,7 +74,7 @@ class OutputSpec:
         shape = heap.shape
         self.shape, self.experts, self.format = shape, experts, format_
         self.layout, self.alignment, self.by_rank = layout, alignment, layout == "rank"
-        self.plan, self._device = heap.plan, device
+        self.plan, self.row, self._device = heap.plan, heap.row_layouts[format_], device
         if count is None:
             count = heap.packed_rows(alignment) if layout == "packed" else shape.capacity
         self.rows = (experts, count) if layout == "expert" else (count,)
@@ -97,7 +104,7 @@ class OutputSpec:
     @functools.cached_property
     def allocators(self) -> list[Callable[[], Any]]:
         """One for each part. Those that are absent give None."""
-        return [part.allocator(self._device) if part else type(None) for part in self.parts]
+        return [part.quick_allocator(self._device) if part else type(None) for part in self.parts]
 
     def _scales(self, words: int) -> TensorSpec:
         dtype, (*planes, count) = self.format.scale_dtypes[0], self.rows

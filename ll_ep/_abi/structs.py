@@ -41,12 +41,18 @@ def struct(description: type[T]) -> type[T]:
     members = {
         "__doc__": description.__doc__,
         "__slots__": (),  # so that a misspelt field is an error
+        "__reduce__": lambda self: (type(self).from_buffer_copy, (bytes(self),)),
         "_fields_": [(name, ctype) for name, (_, ctype) in fields.items()],
         "cpp_types": {name: cpp for name, (cpp, _) in fields.items()},
         "alignment": getattr(description, "alignment", 0),
     }
     STRUCTS.append(type(description.__name__, (ctypes.Structure,), members))
     return STRUCTS[-1]
+
+
+def blank(structure: type[T]) -> T:
+    """One of zeros."""
+    return structure()
 
 
 def fields_of(structure: Any) -> list[str]:
@@ -149,14 +155,15 @@ class Message:
 class RowLayout:
     """A row of one format as it travels: its data, its scales, and on the way out its routes."""
 
-    group: Int  # channels that share a scale
-    data_bytes: Int
-    scales_at: Int
-    scale_bytes: Int
-    scale_words: Int
-    stride: Int  # without the routes
-    routes_at: Int
-    token_stride: Int  # with them
+    format: Int
+    group: U32  # channels that share a scale
+    data_bytes: U32
+    scales_at: U32
+    scale_bytes: U32
+    scale_words: U32
+    stride: U32  # without the routes
+    routes_at: U32
+    token_stride: U32  # with them
 
 
 # A kernel's first argument, which is the same for every call.
@@ -253,7 +260,7 @@ class DispatchSend:
     routes: Routes
     x: ConstBytes
     signature: U32
-    token_stride: U32
+    row: RowLayout
     first_copy_block: Int  # blocks before it only route
     note: U32 = 0
     first_token: U32 = 0  # of x in the caller's batch, for messages
@@ -273,6 +280,7 @@ class DispatchReceive:
     scales: Annotated[Pointer, "u32*"]
     ids: Annotated[Pointer, "int*"]
     weights: Annotated[Pointer, "float*"]
+    row: RowLayout
     layout: Int
     rows: U32  # of one expert, or in all if the result has no dimension for experts
     expert_alignment: U32
@@ -312,9 +320,7 @@ class RoundReceive:
     rows: U32
     expert_alignment: U32
     signature: U32
-    data_bytes: U32
-    routes_at: U32
-    token_stride: U32
+    row: RowLayout
     scale_words: U32  # that the result keeps of a row's
     scale_row_step: U32
     scale_word_step: U32
@@ -370,6 +376,24 @@ class CombineReceive:
     own_y: ConstBytes = 0  # what the send was given, if it has kept this rank's own rows there
     pitch: U32 = 0
     overlaps: Flag = False
+
+
+@struct
+class WholeDispatch:
+    """Both halves of a dispatch."""
+
+    send_blocks: Int
+    send: DispatchSend
+    receive: DispatchReceive
+
+
+@struct
+class WholeCombine:
+    """Both halves of a combine."""
+
+    send_blocks: Int
+    send: CombineSend
+    receive: CombineReceive
 
 
 @struct
@@ -450,6 +474,9 @@ KERNELS = {
     "combine_receive_few": CombineReceive,
     "combine_round_receive": CombineReceive,
     "combine_round_receive_sums": CombineReceive,
+    "dispatch_whole": WholeDispatch,
+    "combine_whole": WholeCombine,
+    "combine_whole_few": WholeCombine,
     "combine_await_readers": NoArguments,
     "delay": Delay,
     "read_clock": ReadClock,

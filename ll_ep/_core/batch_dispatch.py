@@ -16,9 +16,9 @@ from .._abi.constants import MAX_BATCH_TOKENS, Refusal
 from .._abi.formats import PLAIN
 from .._errors import Error
 from .._results import BatchReceived
+from .arguments import round_arguments
 from .exchange import Exchange
 from .handle import BatchHandle, Handle
-from .kernels import round_arguments
 from .order import Call
 from .requests import ROUND, BatchRequest, DispatchRequest
 from .runs import Steps

@@ -21,18 +21,28 @@ from .._abi.structs import CombineMode
 from .._errors import Error
 from .._groups import Group
 from .._results import Pending, Received
-from .._tensors import is_aligned
+from .._tensors import is_aligned, overlap
 from .._version import __version__
 from . import nvtx
+from .arguments import Outputs, signature_of
 from .comm import Comm
 from .halves import Halves
 from .handle import Handle
-from .kernels import Kernels, signature_of
+from .kernels import Kernels
 from .order import Call, Receive
 from .requests import AT_ONCE, CombineRequest, DispatchRequest, Schedule
 
 T = TypeVar("T")
 _NUMBERS = itertools.count()
+_mode = cache(CombineMode)
+
+
+def _own_rows_may_stay(request: CombineRequest, sums: torch.Tensor) -> bool:
+    """Whether the receive can take them from y as they are, and leave y alone while it is sent."""
+    if request.y is None or request.fp8 or request.sums_rows:
+        return False
+    out = request.out
+    return out is None or (out is sums and not (request.pitch or overlap(out, request.y)))
 
 
 class Exchange:
@@ -60,7 +70,7 @@ class Exchange:
         self.spec = cache(partial(OutputSpec, layout, self.device, len(self.experts)))
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.new_bytes = torch.empty(0, dtype=torch.uint8, device=self.device).new_empty
-        self._new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
+        self._new_plan = dense((layout.plan.nbytes,), torch.uint8).quick_allocator(self.device)
         nvtx.add_ranges(self, "dispatch", "combine", "combine_input", "wait")
 
     @classmethod
@@ -114,7 +124,24 @@ class Exchange:
         self.halves.admit(DISPATCH, schedule)
         spec, home, scaled = request.spec, self.runtime.stream(), request.global_scale is not None
         handle = Handle(self.key, spec, request.x.shape[0], self._new_plan(), home, scaled)
-        outputs, is_callers = self._outputs(request, handle), request.out is not None
+        outputs = self._outputs(request, handle)
+        if spec.by_rank or not self._may_be_whole(schedule):
+            return self._dispatch_in_halves(request, handle, outputs, schedule)
+        stream = home if schedule.stream is None else schedule.stream
+        if stream != home:
+            self.runtime.keep([handle.plan, *request.tensors, *outputs], stream)
+        waits = self._waits_for_readers(handle, stream)
+        both = partial(self.kernels.whole_dispatch, request, handle, outputs, waits)
+        self.halves.run_whole(DISPATCH, both, home, stream)
+        return Call(DISPATCH, handle, Received(handle, outputs), None)
+
+    def _may_be_whole(self, schedule: Schedule) -> bool:
+        return self.kernels.joins_halves and not (schedule.deferred or schedule.observer)
+
+    def _dispatch_in_halves(
+        self, request: DispatchRequest, handle: Handle, outputs: Outputs, schedule: Schedule
+    ) -> Call[Received]:
+        spec, home, is_callers = request.spec, handle.stream, request.out is not None
         signature, records_ranges = signature_of(request, handle), request.records_ranges
 
         def receive(stream: int, wanted: bool) -> None:
@@ -127,8 +154,7 @@ class Exchange:
 
         def send(stream: int) -> None:
             if stream != home:
-                read = (request.x, request.scales, request.ids, request.weights)
-                self.runtime.keep([handle.plan, *read, request.global_scale], stream)
+                self.runtime.keep([handle.plan, *request.tensors], stream)
             self.kernels.send_dispatch(stream, request, handle)
 
         call = Call(DISPATCH, handle, Received(handle, outputs), receive)
@@ -153,11 +179,11 @@ class Exchange:
     def _outputs(self, request: DispatchRequest, handle: Handle) -> list[torch.Tensor | None]:
         """The data, the scales, the ids and the weights of a dispatch's result."""
         spec, (data, scales, ids, weights) = request.spec, request.spec.allocators
-        routes = (ids(), weights())
         if request.out is not None:
-            return [*request.out, *routes]
+            return [*request.out, ids(), weights()]
         if not (spec.by_rank and request.may_stay_in_place and "rank" in self.layout.in_place):
-            return [data(), scales(), *routes]
+            return [data(), scales(), ids(), weights()]
+        routes = (ids(), weights())
         handle.rows_slot, handle.resets = self._order.rows.take(), self._order.resets
         data_at, scales_at = self.layout.rows_in_place(spec.format, handle.rows_slot)
         in_heap = self._view(spec.scales, scales_at) if spec.scales else None
@@ -188,25 +214,51 @@ class Exchange:
 
     def start_combine(self, request: CombineRequest, schedule: Schedule) -> Call[torch.Tensor]:
         """For a caller that has its turn already."""
-        handle, out, order = request.handle, request.out, self._order
+        handle, out = request.handle, request.out
         if request.fp8:
             self.require_compiled(FP8)
         self._require_unspent(handle)
         self.halves.admit(COMBINE, schedule)
         home, size = self.runtime.stream(), (handle.tokens, self.shape.hidden)
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
-        mode, releases = self._mode_of(request), handle.in_place
+        mode = self._mode_of(request)
+        if not (self._may_be_whole(schedule) and _own_rows_may_stay(request, sums)):
+            return self._combine_in_halves(request, mode, sums, home, schedule)
+        stream = home if schedule.stream is None else schedule.stream
+        if stream != handle.stream or stream != home:
+            self.runtime.keep([handle.plan, request.y, request.weights, request.ids, sums], stream)
+        handle.spent = handle.in_place
+        both = partial(self.kernels.whole_combine, request, mode, sums)
+        self.halves.run_whole(COMBINE, both, home, stream)
+        if handle.spent:
+            self._release(handle)
+        return Call(COMBINE, handle, sums, None)
+
+    def _release(self, handle: Handle) -> None:
+        """Every peer has sent its combine, and read this rank's rows before that."""
+        order = self._order
+        order.rows.release(handle.rows_slot, order.received[COMBINE])
+        order.inputs.release(handle.input_slot, order.received[COMBINE])
+
+    def _combine_in_halves(
+        self,
+        request: CombineRequest,
+        mode: CombineMode,
+        sums: torch.Tensor,
+        home: int,
+        schedule: Schedule,
+    ) -> Call[torch.Tensor]:
+        handle, out, releases = request.handle, request.out, request.handle.in_place
         lets_go = schedule.deferred and not request.keeps_own_rows
         later = replace(request, y=None) if lets_go else request
 
         def receive(stream: int, wanted: bool) -> None:
-            target = sums if wanted or sums is not out else self.new_rows(size)
+            target = sums if wanted or sums is not out else torch.empty_like(sums)
             if stream != home:
                 self.runtime.keep([handle.plan, later.weights, later.ids, target, out], stream)
             self.kernels.receive_combine(stream, later, mode, target)
-            if releases:  # every peer has sent its combine, and read this rank's rows before that
-                order.rows.release(handle.rows_slot, order.received[COMBINE])
-                order.inputs.release(handle.input_slot, order.received[COMBINE])
+            if releases:
+                self._release(handle)
             if wanted and out is not None and out is not sums:
                 out.copy_(sums)
 
@@ -225,12 +277,12 @@ class Exchange:
 
     def _mode_of(self, request: CombineRequest) -> CombineMode:
         handle, y, by_rank = request.handle, request.y, request.handle.spec.by_rank
-        mode = CombineMode(request.by_token, by_rank, request.fp8, 0, request.by_node)
+        read_in_place = 0
         if handle.input is not None and handle.input_slot is not None and y is not None:
             travels_unchanged = not request.fp8 and request.by_token == by_rank
             if travels_unchanged and handle.input.data_ptr() == y.data_ptr():
-                mode.input = 1 + handle.input_slot
-        return mode
+                read_in_place = 1 + handle.input_slot
+        return _mode(request.by_token, by_rank, request.fp8, read_in_place, request.by_node)
 
     def _view(self, spec: TensorSpec, offset: int) -> torch.Tensor:
         if (view := self.comm.views.get((offset, spec))) is None:

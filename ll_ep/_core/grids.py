@@ -145,6 +145,21 @@ def overlapping_sums(layout: HeapLayout, tokens: int) -> Work:
     return sums(layout, tokens)._replace(sizes=BLOCK_SIZES[:-1])
 
 
+Halves = tuple[Sizing, Sizing, int]  # the send, the receive, and the most threads in a block
+WHOLE_DISPATCH: Halves = (dispatch_send, _copied_rows, BLOCK_SIZES[-1])
+BESIDE_EACH_OTHER = BLOCK_SIZES[-1] // 2  # a processor has registers for two such blocks
+
+
+def whole_call(
+    layout: HeapLayout, wave: int, halves: Halves, tokens: int, share: int, send_sms: int
+) -> tuple[int, int, int]:
+    """For both halves in one kernel: the send's blocks, all blocks, and the threads of each."""
+    send, receive, most_threads = halves
+    senders, send_threads = send(layout, tokens).grid(min(share, send_sms), wave)
+    receivers, receive_threads = receive(layout, tokens).grid(share, wave)
+    return senders, senders + receivers, min(max(send_threads, receive_threads), most_threads)
+
+
 def long_wait_ns(layout: HeapLayout) -> int:
     """After this long, most blocks of a waiting kernel leave their work to the rest. That slows the
     work, so the wait must be longer than the most rows can take on a slow link."""

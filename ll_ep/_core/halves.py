@@ -29,7 +29,7 @@ class Halves:
         if self._order.runs[kind] and not schedule.in_run:
             self.finish_run(kind)
         self.receive_unclaimed(kind, SLOTS - 1 if schedule.deferred else 0)
-        if schedule.raises:
+        if schedule.raises and self._comm.status.alert.value:
             self._raise_reported(kind)
         self._order.admit_send(kind, schedule.deferred)
 
@@ -65,6 +65,13 @@ class Halves:
         )
         if not schedule.deferred:
             self._receive(call, stream, wanted=True)
+
+    def run_whole(self, kind: int, both: Callable[[int], None], current: int, stream: int) -> None:
+        """Launches a synchronous call that is one kernel."""
+        if stream != current:
+            self._comm.chains[kind].fork(self._runtime, current, stream)
+        self._order.note_whole(kind)
+        self.launch(kind, both, stream)
 
     def wait(self, call: Call[Any], on_its_stream: bool) -> None:
         self._comm.notice_zeroing()

@@ -1,15 +1,12 @@
-"""Turns each half of a call into launches: which kernels, on what grid, with what arguments."""
+"""Turns a call, or each half of it, into launches: which kernels, and on what grid."""
 
 import functools
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .._abi import structs
-from .._abi.batch_outputs import BatchSpec
-from .._abi.bits import SIGNATURE
 from .._abi.config import kernels_of
 from .._abi.constants import (
     BLOCK_SIZES,
@@ -19,16 +16,22 @@ from .._abi.constants import (
     LINE_BYTES,
     Posting,
     Recipients,
-    Step,
 )
 from .._abi.layout import HeapLayout
 from .._abi.outputs import OutputSpec
 from .._abi.regions import Region
-from .._abi.structs import CombineMode, NoArguments, Rank, Routes
+from .._abi.structs import CombineMode, NoArguments, Rank
 from .._abi.topology import DIRECT
 from .._expert_map import identity_like
 from .._jit import Kernel, Runtime
 from . import grids
+from .arguments import (
+    CombineArguments,
+    DispatchArguments,
+    Outputs,
+    address,
+    totals_signature,
+)
 from .comm import Comm
 from .grids import Sizing
 from .handle import Handle
@@ -39,11 +42,6 @@ _COMBINE_SENDS = (
     ("combine_send_sums", "combine_send_sums_fp8"),
 )
 _POSTS = ("dispatch_post", "combine_post")
-_SLOT, _OVERLAP = SIGNATURE["SLOT"].shift, SIGNATURE["OVERLAP"].shift
-
-
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _in_lines(region: Region) -> structs.RowRegion:
@@ -67,44 +65,6 @@ def _rank_of(comm: Comm, layout: HeapLayout) -> Rank:
     )
 
 
-def signature_of(request: DispatchRequest, handle: Handle) -> int:
-    slot = 0 if handle.rows_slot is None else 1 + handle.rows_slot
-    return request.spec.signature | slot << _SLOT | request.micro_batch << _OVERLAP
-
-
-def round_arguments(
-    spec: BatchSpec, outputs: Sequence[torch.Tensor | None], sent: DispatchRequest
-) -> structs.RoundReceive:
-    """All but those that say which round it is."""
-    x, scales, ids, weights, sources = map(_address, outputs)
-    return structs.RoundReceive(
-        x=x,
-        scales=scales,
-        ids=ids,
-        weights=weights,
-        sources=sources,
-        rows=spec.rows[0],
-        expert_alignment=spec.alignment,
-        signature=spec.signature,
-        data_bytes=spec.row.data_bytes,
-        routes_at=spec.row.routes_at,
-        token_stride=spec.row.token_stride,
-        scale_words=spec.scale_words,
-        scale_row_step=spec.scale_steps[0],
-        scale_word_step=spec.scale_steps[1],
-        tiles_scales=spec.tiles_scales,
-        id_bytes=spec.form.id_dtype.itemsize,
-        zeroes_padding=spec.form.zeroes_padding,
-        unweighted=spec.form.unweighted,
-        own_x=sent.x.data_ptr() if sent.keeps_own_rows else 0,
-        own_scales=_address(sent.scales),
-    )
-
-
-def _totals_signature(spec: OutputSpec) -> int:
-    return spec.signature ^ (Step.ROUND_STEP ^ Step.TOTALS_STEP) << SIGNATURE["STEP"].shift
-
-
 def _finish_puts(launch: Kernel, runtime: Runtime, even_to_lost_peers: bool) -> None:
     launch(1, runtime.wave, runtime.stream(), False, structs.FinishPuts(even_to_lost_peers))
 
@@ -126,7 +86,17 @@ class Kernels:
         self._comm, self._layout, self._send_sms = comm, layout, max_send_sms
         identity = None if expert_table is None else identity_like(expert_table)
         comm.kept.append(identity)
-        self._expert_tables = (_address(expert_table), _address(identity))
+        self._dispatch = DispatchArguments(
+            layout, comm.rank, (address(expert_table), address(identity))
+        )
+        self._combine = CombineArguments(layout)
+        # Puts and masks need the send to end before the receive begins. And one kernel has the
+        # blocks of both halves, which would be more than `max_sms`.
+        is_plain = not (layout.topology.has_put_peers or layout.masking)
+        self.joins_halves = is_plain and max_sms >= runtime.processors
+        self._whole_grid = functools.cache(
+            functools.partial(grids.whole_call, layout, runtime.wave)
+        )
         self._grid = functools.cache(
             lambda work, tokens, share: work(layout, tokens).grid(share, runtime.wave)
         )
@@ -156,49 +126,48 @@ class Kernels:
         alone = share >= self.runtime.processors
         self.launchers[kind][name](blocks, threads, stream, alone, args)
 
-    def _routes(self, request: DispatchRequest, tokens: int) -> Routes:
-        ids, table = request.ids, self._expert_tables[request.names_experts]
-        turn = self._comm.rank + request.first_turn
-        return Routes(ids.data_ptr(), _address(request.weights), table, tokens, ids.itemsize, turn)
+    def whole_dispatch(
+        self, request: DispatchRequest, handle: Handle, outputs: Outputs, waits: bool, stream: int
+    ) -> None:
+        """Both halves, as one kernel. That starts no sooner for being allowed to start early."""
+        tokens, share, args = handle.tokens, self._share(stream, False), self._dispatch
+        senders, blocks, threads = self._whole_grid(
+            grids.WHOLE_DISPATCH, tokens, share, self._send_sms
+        )
+        send = args.send(request, handle, self._first_copy_block(tokens, senders))
+        args.receive(handle, outputs, send.signature, waits, request.records_ranges)
+        args.whole.send_blocks = senders
+        self.launchers[DISPATCH]["dispatch_whole"](blocks, threads, stream, False, args.whole)
+
+    def whole_combine(
+        self, request: CombineRequest, mode: CombineMode, out: torch.Tensor, stream: int
+    ) -> None:
+        tokens, share, args = request.handle.tokens, self._share(stream, False), self._combine
+        name, receive = "combine_whole", grids.sums
+        if tokens <= self.few_tokens and share >= self.runtime.processors:
+            name, receive = "combine_whole_few", grids.spread_sums
+        halves = (self._combine_work(request, mode), receive, grids.BESIDE_EACH_OTHER)
+        senders, blocks, threads = self._whole_grid(halves, tokens, share, self._send_sms)
+        request.keeps_own_rows = True
+        args.send(request, mode)
+        args.receive(request, mode, out, False)
+        args.whole.send_blocks = senders
+        self.launchers[COMBINE][name](blocks, threads, stream, False, args.whole)
 
     def send_dispatch(self, stream: int, request: DispatchRequest, handle: Handle) -> None:
-        layout, tokens = self._layout, handle.tokens
-        share = min(self._share(stream), self._send_sms, request.send_sms)
+        tokens, share = handle.tokens, min(self._share(stream), self._send_sms, request.send_sms)
         blocks, _ = self._grid(grids.dispatch_send, tokens, share)
-        args = structs.DispatchSend(
-            plan=handle.plan.data_ptr(),
-            routes=self._routes(request, tokens),
-            x=request.x.data_ptr(),
-            signature=signature_of(request, handle),
-            token_stride=layout.row_layouts[request.spec.format].token_stride,
-            first_copy_block=self._first_copy_block(tokens, blocks),
-            note=request.note,
-            first_token=request.first_token,
-            keeps_own_rows=request.keeps_own_rows,
-            scales=_address(request.scales),
-            global_scale=_address(request.global_scale),
-        )
-        if handle.rows_slot is not None:
-            offsets = layout.rows_in_place(request.spec.format, handle.rows_slot)
-            args.data_in_place, args.scales_in_place = offsets
+        args = self._dispatch.send(request, handle, self._first_copy_block(tokens, blocks))
         self._send("dispatch_send", grids.dispatch_send, tokens, share, stream, args)
 
     def send_totals(
         self, stream: int, whole: DispatchRequest, plan: torch.Tensor, origin: torch.Tensor | None
     ) -> None:
-        tokens, share = len(whole.ids), min(self._share(stream), self._send_sms, whole.send_sms)
-        empty = structs.DispatchSend(
-            plan=plan.data_ptr(),
-            routes=Routes(),
-            x=0,
-            signature=_totals_signature(whole.spec),
-            token_stride=0,
-            first_copy_block=0,
-            note=whole.note,
-            global_scale=_address(whole.global_scale),
+        share = min(self._share(stream), self._send_sms, whole.send_sms)
+        args, at_once = (
+            self._dispatch.totals(whole, plan, origin),
+            min(len(whole.ids), BLOCK_SIZES[-1]),
         )
-        args = structs.TotalsSend(empty, self._routes(whole, tokens), _address(origin))
-        at_once = min(tokens, BLOCK_SIZES[-1])
         self._send("dispatch_totals_send", grids.totals_send, at_once, share, stream, args)
 
     def _send(
@@ -216,29 +185,16 @@ class Kernels:
         self,
         stream: int,
         handle: Handle,
-        outputs: Sequence[torch.Tensor | None],
+        outputs: Outputs,
         signature: int,
         waits_for_readers: bool,
         records_ranges: bool,
     ) -> None:
-        spec, (x, scales, ids, weights) = handle.spec, map(_address, outputs)
-        args = structs.DispatchReceive(
-            plan=handle.plan.data_ptr(),
-            x=x,
-            scales=scales,
-            ids=ids,
-            weights=weights,
-            layout=spec.layout_code,
-            rows=spec.rows[-1],
-            expert_alignment=spec.alignment,
-            signature=signature,
-            waits_for_readers=waits_for_readers,
-            records_ranges=records_ranges,
-        )
+        args = self._dispatch.receive(handle, outputs, signature, waits_for_readers, records_ranges)
         self._receive("dispatch_receive", grids.dispatch_receive, handle.tokens, stream, args)
 
     def receive_totals(self, stream: int, spec: OutputSpec, plan: torch.Tensor) -> None:
-        args = structs.TotalsReceive(plan.data_ptr(), spec.alignment, _totals_signature(spec))
+        args = structs.TotalsReceive(plan.data_ptr(), spec.alignment, totals_signature(spec))
         args.overlaps = self._follows_next_send(DISPATCH)
         self._receive("dispatch_totals_receive", grids.totals_receive, 0, stream, args)
 
@@ -261,25 +217,21 @@ class Kernels:
         name, share = "combine_await_readers", self._share(stream)
         self._launch(COMBINE, name, grids.one_block, 0, share, stream, NoArguments())
 
+    def _combine_work(self, request: CombineRequest, mode: CombineMode) -> Sizing:
+        if mode.input and not self._layout.topology.has_put_peers:
+            return grids.one_block if request.by_token else grids.row_numbers
+        return grids.encoded_rows if request.sums_rows or request.fp8 else grids.combine_send
+
     def send_combine(self, stream: int, request: CombineRequest, mode: CombineMode) -> None:
-        handle, layout = request.handle, self._layout
+        handle, layout, work = request.handle, self._layout, self._combine_work(request, mode)
         share = min(self._share(stream), self._send_sms, request.send_sms)
-        work = grids.encoded_rows if request.sums_rows or request.fp8 else grids.combine_send
-        if mode.input and not layout.topology.has_put_peers:
-            work = grids.one_block if request.by_token else grids.row_numbers
         posts, posting = layout.topology == DIRECT, self._comm.posting
         # Puts that are really copies take the GPU's time, so the order gains them nothing.
         puts_first = posts and posting != Posting.BY_BLOCK and not mode.input
         puts_first = puts_first and handle.tokens >= self.many_tokens
-        args = structs.CombineSend(
-            plan=handle.plan.data_ptr(),
-            y=_address(request.y),
-            mode=mode,
-            pitch=self._pitch(request),
-            failed=request.y is None,
-            recipients=Recipients.PUT_PEERS if puts_first else Recipients.ALL_PEERS,
-            keeps_own_rows=request.keeps_own_rows,
-        )
+        args = self._combine.send(request, mode)
+        if puts_first:
+            args.recipients = Recipients.PUT_PEERS
         name = _COMBINE_SENDS[request.sums_rows][request.fp8]
         self._launch(COMBINE, name, work, handle.tokens, share, stream, args)
         if posts:
@@ -287,9 +239,6 @@ class Kernels:
         if puts_first:
             args.recipients = Recipients.MAPPED_PEERS
             self._launch(COMBINE, name, work, handle.tokens, share, stream, args)
-
-    def _pitch(self, request: CombineRequest) -> int:
-        return request.pitch or self._layout.shape.row_bytes
 
     def relay_combine(self, stream: int, handle: Handle, mode: CombineMode) -> None:
         plan, share = handle.plan.data_ptr(), self._share(stream, sending=False)
@@ -305,21 +254,13 @@ class Kernels:
         self, stream: int, request: CombineRequest, mode: CombineMode, out: torch.Tensor
     ) -> None:
         tokens, share = request.handle.tokens, self._share(stream, sending=False)
-        args = structs.CombineReceive(
-            plan=request.handle.plan.data_ptr(),
-            weights=_address(request.weights),
-            ids=_address(request.ids),
-            out=out.data_ptr(),
-            tokens=tokens,
-            mode=mode,
-        )
+        overlaps = request.keeps_own_rows and self._follows_next_send(COMBINE)
+        args = self._combine.receive(request, mode, out, overlaps)
         if self._comm.flushes:
             self._flush_arrivals(COMBINE, share, stream)
         if request.keeps_own_rows:
-            args.own_y, args.pitch = _address(request.y), self._pitch(request)
-            args.overlaps = self._follows_next_send(COMBINE)
             name = "combine_round_receive_sums" if request.sums_rows else "combine_round_receive"
-            work = grids.overlapping_sums if args.overlaps else grids.sums
+            work = grids.overlapping_sums if overlaps else grids.sums
         elif request.fp8:
             name, work = "combine_receive_fp8", grids.sums
         elif tokens <= self.few_tokens and share >= self.runtime.processors:

@@ -81,8 +81,10 @@ class CallOrder:
         self.captured = False
 
     def admit_send(self, kind: int, async_op: bool) -> None:
-        name, sent = KINDS[kind], self.sent[kind]
         outstanding = len(self.outstanding[kind])
+        if not (outstanding or self.siblings):
+            return
+        name, sent = KINDS[kind], self.sent[kind]
         if outstanding >= (SLOTS if async_op else 1):
             raise Error(
                 f"{name} with async_op={async_op} is refused with {outstanding} outstanding, as "
@@ -111,6 +113,10 @@ class CallOrder:
     def note_sent(self, call: Call[Any]) -> None:
         self.sent[call.kind] += 1
         self.outstanding[call.kind].append(call)
+
+    def note_whole(self, kind: int) -> None:
+        self.sent[kind] += 1
+        self.received[kind] += 1
 
     def is_outstanding(self, call: Call[Any]) -> bool:
         """False once it has been received, or forgotten by a reset."""

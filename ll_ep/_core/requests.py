@@ -32,6 +32,11 @@ class DispatchRequest:
     send_sms: int = MAX_BLOCKS  # the most that the send occupies
     keeps_own_rows: bool = False  # the receive reads them from x
 
+    @property
+    def tensors(self) -> list[torch.Tensor | None]:
+        """Those that the send reads."""
+        return [self.x, self.scales, self.ids, self.weights, self.global_scale]
+
 
 @dataclass(slots=True)
 class BatchRequest:
@@ -74,7 +79,7 @@ class CombineRequest:
     ids: torch.Tensor | None = None  # int64, needed if the layout revises ids
     by_node: bool = False  # and relays add those up for their nodes
     send_sms: int = MAX_BLOCKS
-    keeps_own_rows: bool = False  # in y. For a batch, whose inputs are all complete from the start
+    keeps_own_rows: bool = False  # in y, which must then stay as it is until the receive
 
     @property
     def sums_rows(self) -> bool:

@@ -59,7 +59,7 @@ class Status:
         memory = torch.zeros(block.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.address = memory.data_ptr()
         self._words = {name: part.view(memory, torch.int64).numpy() for name, part in block.items()}
-        self._alert = ctypes.c_int64.from_address(self.address + block["alert"].offset)
+        self.alert = ctypes.c_int64.from_address(self.address + block["alert"].offset)
         self.clear()
 
     def clear(self) -> None:
@@ -74,18 +74,18 @@ class Status:
     @property
     def has_reports(self) -> bool:
         names = ("mismatched", "refused", "bad_token", "withheld")
-        return bool(self._alert.value) and any(self._words[name].any() for name in names)
+        return bool(self.alert.value) and any(self._words[name].any() for name in names)
 
     def raise_reported(self, which: Reports = Reports.ALL) -> None:
         """Raises a timeout until `clear`, and any other error once."""
-        if not self._alert.value:
+        if not self.alert.value:
             return
         if which == Reports.ALL:
-            self._alert.value = 0  # before reading, so that no later report is missed
+            self.alert.value = 0  # before reading, so that no later report is missed
         readers = (self._timed_out, self._mismatch, self._refusal, self._bad_route, self._withheld)
         for read in readers[:which]:
             if error := read():
-                self._alert.value = 1  # there may be more
+                self.alert.value = 1  # there may be more
                 raise error
 
     def _take_lowest(self, name: str) -> tuple[int, list[int]]:

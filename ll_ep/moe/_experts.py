@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._gemm import Input, as_weights, check_activation, down_gemm, gate_up_gemm, up_gemm
+from ._gemm import Input, as_weights, check_activation, run_gemm
+from ._repeats import Repeat, repeatable
 from ._rows import Rows
 from ._weights import FLOATS, Weights
+
+_REPEATS: dict[Any, Repeat] = {}  # all layers of a model share them
 
 
 class _Held(nn.Module):
@@ -25,8 +28,11 @@ class _Held(nn.Module):
                 value = nn.Parameter(value) if weights.scales is None else nn.Buffer(value)
             setattr(self, name, value)
 
+    def fields(self) -> list[Any]:
+        return [getattr(self, name) for name in self._fields]
+
     def weights(self) -> Weights:
-        return self._kind(*(getattr(self, name) for name in self._fields))
+        return self._kind(*self.fields())
 
 
 class Experts(nn.Module):
@@ -56,7 +62,7 @@ class Experts(nn.Module):
             )
         self.up, self.down, self.activation = _Held(up), _Held(down), activation
         self._size = (experts, hidden)
-        self._first: Any = up_gemm if up.shape[1] == inner else gate_up_gemm
+        self._gated = up.shape[1] != inner
 
     def _require_fit(self, own: range, x: torch.Tensor) -> None:
         """For a layer, which must not find that out between its dispatch and its combine."""
@@ -74,5 +80,14 @@ class Experts(nn.Module):
 
     def forward(self, x: Input, rows: Rows, out: torch.Tensor | None = None) -> torch.Tensor:
         """The outputs for `x`, unweighted. The arguments are those of the GEMMs."""
-        inner = self._first(x, self.up.weights(), rows, activation=self.activation)
-        return down_gemm(inner, self.down.weights(), rows, out=out)
+        up, down = self.up, self.down
+        call = repeatable(x, rows, out, up.fields(), down.fields(), self.activation)
+        if call and (repeat := _REPEATS.get(call.form)):
+            return repeat(call)
+        launches: list[Any] = []
+        first: Any = {"activation": self.activation, "gated": self._gated}
+        inner = run_gemm(x, up.weights(), rows, None, **first, launches=launches)
+        out = run_gemm(inner, down.weights(), rows, out, first=False, launches=launches)
+        if call and len(launches) == 2 and launches[0].kernel:
+            _REPEATS[call.form] = Repeat(*launches)
+        return out

@@ -34,7 +34,7 @@ def up_gemm(
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2" or None.
         out: Where to put the result. Rows that belong to no expert are left as they are.
     """
-    return _run(x, weights, rows, out, activation=activation)
+    return run_gemm(x, weights, rows, out, activation=activation)
 
 
 def gate_up_gemm(
@@ -46,7 +46,7 @@ def gate_up_gemm(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`activation(gate) * up`, the first and second half of `x @ w.T + bias`. See `up_gemm`."""
-    return _run(x, weights, rows, out, activation=activation, gated=True)
+    return run_gemm(x, weights, rows, out, activation=activation, gated=True)
 
 
 def down_gemm(
@@ -61,7 +61,7 @@ def down_gemm(
 
     After `row_weights=recv.row_weights`, give `combine` weights of 1.
     """
-    return _run(x, weights, rows, out, row_weights=row_weights, first=False)
+    return run_gemm(x, weights, rows, out, row_weights=row_weights, first=False)
 
 
 def as_weights(weights: Any) -> Weights:
@@ -103,7 +103,7 @@ def _result_dtype(x: torch.Tensor, weights: Weights, rows: Any, out: Any) -> tor
     return next(iter(found.values()), default)
 
 
-def _run(
+def run_gemm(
     x: Any,
     weights: Any,
     rows: Any,
@@ -113,6 +113,7 @@ def _run(
     gated: bool = False,
     row_weights: torch.Tensor | None = None,
     first: bool = True,
+    launches: list[Any] | None = None,  # gets that of the kernel, if there is one
 ) -> torch.Tensor:
     check_activation(activation)
     weights = as_weights(weights)
@@ -136,7 +137,9 @@ def _run(
     if traced or not (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         _plain.multiply(product)
     elif experts and out.numel():
-        _kernel_launcher()(product)
+        launch = _kernel_launcher()(product)
+        if launches is not None:
+            launches.append(launch)
     return out
 
 

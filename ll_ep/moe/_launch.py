@@ -69,6 +69,16 @@ class Constants(NamedTuple):
     stages: int
 
 
+class Launch(NamedTuple):
+    """One that has been made."""
+
+    kernel: Any  # compiled, or None under Triton's interpreter
+    grid: tuple[int, int, int]
+    operands: tuple[Operand, Matrices, Operand]
+    capacity: int
+    constants: Constants
+
+
 @functools.cache
 def _constants(*values: Any) -> Constants:
     return Constants(*map(tl.constexpr, values))
@@ -126,7 +136,7 @@ def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
     return Matrices(items, step * items.column, scales, bias), 0, BLOCK if by_block else 1
 
 
-def multiply(p: Product) -> None:
+def multiply(p: Product) -> Launch:
     (experts, _, depth), (capacity, width) = p.weights.shape, p.out.shape[-2:]
     outputs, step, stages, warps = _tiling(p)
     matrices, bits, group = _matrices(p.weights, step)
@@ -149,4 +159,5 @@ def multiply(p: Product) -> None:
     across = ceil_div(width * (1 + p.gated), outputs)
     down = max(experts, ceil_div(2 * _capacities(p.x.device)[0], across))
     with torch.cuda.device_of(p.x):
-        kernel[across, down](operands, groups, capacity, constants, num_warps=warps)
+        compiled = kernel[across, down](operands, groups, capacity, constants, num_warps=warps)
+    return Launch(compiled, (across, down, 1), operands, capacity, constants)

@@ -14,15 +14,24 @@ from .._buffer import Buffer
 from .._core.order import Call
 from .._errors import Error
 from .._results import BatchReceived, Received
-from .._tensors import unwrapped, with_memory
+from .._tensors import check_tensor, is_ordinary, strides_of, unwrapped, with_memory
 from . import _notes
 from ._backward import Routed
 from ._experts import Experts
 from ._trips import Trips
-from ._weights import FLOATS, check_strided
+from ._weights import FLOATS
 
 _QUANTS = (None, "fp8", "fp8_pow2")
 _LEAST_CHUNKS = 4  # in a batch
+
+
+def _contiguous(name: str, given: Any, *form: Any) -> Tensor:
+    """`form` is `check_tensor`'s."""
+    if is_ordinary(given, *form[:-1]):
+        return given
+    tensor = unwrapped(name, given, differentiable=True)
+    check_tensor(name, tensor, *form, strides_of(tensor))  # type: ignore[call-arg]
+    return with_memory(name, tensor).contiguous()
 
 
 class MoE(nn.Module):
@@ -73,7 +82,7 @@ class MoE(nn.Module):
                 None means as many as this rank needs.
         """
         batch = self._checked(x, topk_idx, topk_weights)
-        needed = max(1, ceil_div(len(x), self.buffer.max_tokens))
+        needed = max(1, ceil_div(x.shape[0], self.buffer.max_tokens))
         if chunks is not None:
             needed = whole_number("chunks", chunks, needed, 2**31)
         is_fixed = chunks is not None or self.buffer._comm.capturing()
@@ -92,19 +101,13 @@ class MoE(nn.Module):
     def _checked(self, x: Tensor, ids: Tensor, weights: Tensor) -> Sequence[Tensor]:
         """All chunks at once, so that none is sent before a later one is refused."""
         buffer = self.buffer
-        buffer._open()
-
-        def checked(name: str, given: Any, *form: Any) -> Tensor:
-            tensor = unwrapped(name, given, differentiable=True)
-            check_strided(name, tensor, *form)
-            return with_memory(name, tensor).contiguous()
-
-        x = checked("x", x, (-1, buffer.hidden), (buffer.dtype,), buffer, "[tokens, hidden]")
-        size, meaning = (len(x), buffer.top_k), "[tokens, top_k]"
-        ids = checked("topk_idx", ids, size, (torch.int64, torch.int32), buffer, meaning)
-        weights = checked("topk_weights", weights, size, FLOATS[::-1], buffer, meaning)
-        if isinstance(self.experts, Experts):
-            self.experts._require_fit(buffer.local_experts, x)
+        shape, device = buffer._open().shape, buffer.device
+        x = _contiguous("x", x, (-1, shape.hidden), (shape.dtype,), device, "[tokens, hidden]")
+        size, meaning = (x.shape[0], shape.top_k), "[tokens, top_k]"
+        ids = _contiguous("topk_idx", ids, size, (torch.int64, torch.int32), device, meaning)
+        weights = _contiguous("topk_weights", weights, size, FLOATS[::-1], device, meaning)
+        if isinstance(experts := self.experts, Experts):
+            experts._require_fit(buffer.local_experts, x)
         return x, ids, weights.float()
 
     def _route(
@@ -122,7 +125,9 @@ class MoE(nn.Module):
         with Trips(self.buffer) as trips:
             for done in itertools.count(1):
                 first = (done - 1) * size
-                chunk = [tensor[first : first + size] for tensor in (*batch, out)]
+                chunk = [*batch, out]
+                if first > 0 or needed > 1:
+                    chunk = [tensor[first : first + size] for tensor in chunk]
                 note = _notes.Note(self._number, done < needed, is_fixed, takes_batches)
                 recv = self._round_trip(trips, chunk, first, note, beside if done == 1 else None)
                 notes = {} if is_fixed else _notes.read(recv)
@@ -169,6 +174,11 @@ class MoE(nn.Module):
         beside: Callable[[], None] | None,
     ) -> Received:
         """Every send goes ahead of the work that does not depend on it."""
+        if not (self.overlap or beside):
+            *choices, out = chunk
+            recv = self._dispatch(trips, *choices, note=note.word(), first_token=first_token).result
+            trips.combine(recv, functools.partial(self._expert_outputs, recv), out=out)
+            return recv
         halves = (tensor.tensor_split(2 if self.overlap else 1) for tensor in chunk)
         parts, sent = list(zip(*halves, strict=True)), []
         for number, part in enumerate(parts, start=1 if self.overlap else 0):

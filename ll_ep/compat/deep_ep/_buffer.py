@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,7 @@ from ..._core.comm import Comm
 from ..._core.connect import connect
 from ..._core.exchange import Exchange
 from ..._core.order import Call
-from ..._core.requests import Schedule
+from ..._core.requests import AT_ONCE, Schedule
 from ..._errors import Error
 from ..._tensors import for_kernel
 from . import _sizes
@@ -114,6 +115,8 @@ class Buffer(NormalMode):
         return translation
 
     def _schedule(self, async_finish: bool, return_recv_hook: bool, observer: Any) -> Schedule:
+        if not (async_finish or return_recv_hook or observer):
+            return AT_ONCE
         if async_finish and return_recv_hook:
             raise ValueError("async_finish and return_recv_hook are both True; pass one of them")
         if not async_finish or (side := self._side_stream) is None:
@@ -123,15 +126,15 @@ class Buffer(NormalMode):
     def _completion(
         self, exchange: Exchange, call: Call[Any], async_finish: bool, return_recv_hook: bool
     ) -> tuple[EventOverlap, Hook | None]:
-        def hook() -> None:
-            self._comm.notice_zeroing()
-            if self._comm.order.is_outstanding(call) or not self._comm.access.open:
-                exchange.wait(call, on_its_stream=True)
-
         if not async_finish:
-            return EventOverlap(), hook if return_recv_hook else None
+            return EventOverlap(), partial(self._hook, exchange, call) if return_recv_hook else None
         with torch.cuda.stream(self._side_stream):
             return EventOverlap(EventHandle()), None
+
+    def _hook(self, exchange: Exchange, call: Call[Any]) -> None:
+        self._comm.notice_zeroing()
+        if self._comm.order.is_outstanding(call) or not self._comm.access.open:
+            exchange.wait(call, on_its_stream=True)
 
     def low_latency_dispatch(
         self,

@@ -1,12 +1,10 @@
 """DeepEP's arguments as requests, and results in DeepEP's form, for one shape."""
 
-import functools
 from typing import Any
 
 import torch
 
 from ..._abi.formats import FORMATS, Format
-from ..._abi.outputs import dense
 from ..._abi.shape import round_up
 from ..._core.exchange import Exchange
 from ..._core.handle import Handle
@@ -43,21 +41,18 @@ class Translation:
         self.exchange, shape, experts = exchange, exchange.shape, len(exchange.experts)
         self._next_input: torch.Tensor | None = None
         self._even_scale: tuple[int, int] | None = None
-        self._plan_views = [
-            functools.partial(dense(size, dtype).view, offset=exchange.layout.plan[name].offset)
-            for name, size, dtype in (
-                ("counts", (experts,), torch.int32),
-                ("src_token", (experts, shape.capacity), torch.int32),
-                ("ranges", (experts, shape.world_size), torch.int64),
-            )
-        ]
+        plan, capacity, world = exchange.layout.plan, shape.capacity, shape.world_size
+        # The sizes, strides and offsets of the parts of a plan that DeepEP returns.
+        self._counts = ((experts,), (1,), plan["counts"].offset // 4)
+        self._src_info = ((experts, capacity), (capacity, 1), plan["src_token"].offset // 4)
+        self._ranges = ((experts, world), (world, 1), plan["ranges"].offset // 8)
 
     def dispatch_request(
         self, x: Any, topk_idx: Any, format_: Format, global_scale: Any
     ) -> DispatchRequest:
         shape, device = self.exchange.shape, self.exchange.device
         x = for_kernel("x", x, (-1, shape.hidden), (shape.dtype,), device, "[tokens, hidden]")
-        if (tokens := len(x)) > shape.max_tokens:
+        if (tokens := x.shape[0]) > shape.max_tokens:
             raise ValueError(
                 f"x has {tokens} tokens but num_max_dispatch_tokens_per_rank={shape.max_tokens}; "
                 "dispatch fewer at a time, or raise that limit on every rank"
@@ -89,7 +84,9 @@ class Translation:
     def dispatch_results(self, recv: Received) -> tuple[Any, torch.Tensor, tuple[Any, ...]]:
         """DeepEP's `recv_x`, `recv_count` and `handle`."""
         shape, ours, data, scales = self.exchange.shape, recv._handle, recv.x, recv.scales
-        counts, src_info, ranges = (view(ours.plan) for view in self._plan_views)
+        words = ours.plan.view(torch.int32)
+        counts, src_info = words.as_strided(*self._counts), words.as_strided(*self._src_info)
+        ranges = words.view(torch.int64).as_strided(*self._ranges)
         src_info._ll_ep_handle = ours  # type: ignore[attr-defined]
         if scales is not None and ours.spec.format.name == "nvfp4":
             data, scales = data.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
