@@ -101,16 +101,16 @@ struct ReceivedRow {
 DEVICE void unpack_by_expert(const Rank& me, const DispatchReceive& args,
                              const Manifests& manifests, const u32* firsts) {
   using Mover = ScaledCopy<8>;
-  each_piece(manifests.starts[BY_ENTRY][WORLD], Mover::pieces(args.row),
-             [&](u32 listed, int piece) {
-               Mover mover = {args.row};
-               const ReceivedRow received = {me, args, manifests, listed};
-               mover.load(received.sent, received.sent + args.row.scales_at, piece);
-               const u32 plane = received.plane(), row = received.row_in_plane(firsts);
-               mover.store_data(args.x + u64(plane * args.rows + row) * args.row.data_bytes, piece);
-               const ScaleWords words = scales_for_gemms(args.row, plane, args.rows, row);
-               mover.each_word(piece, [&](int word, u32 bits) { args.scales[words[word]] = bits; });
-             });
+  const u32 rows = manifests.starts[BY_ENTRY][WORLD];
+  each_piece(rows, Mover::pieces(args.row), [&](u32 listed, int piece) {
+    Mover mover = {args.row};
+    const ReceivedRow received = {me, args, manifests, listed};
+    mover.load(received.sent, received.sent + args.row.scales_at, piece);
+    const u32 plane = received.plane(), row = received.row_in_plane(firsts);
+    mover.store_data(args.x + u64(plane * args.rows + row) * args.row.data_bytes, piece);
+    const ScaleWords words = scales_for_gemms(args.row, plane, args.rows, row);
+    mover.each_word(piece, [&](int word, u32 bits) { args.scales[words[word]] = bits; });
+  });
 }
 
 // Copies the rows of a result by rank that their senders have not stored in place.
@@ -119,19 +119,18 @@ DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args,
   const bool in_place = signature::SLOT.in(args.signature);
   if (in_place && !HAS_PUT_PEERS) return;
   using Mover = ScaledCopy<4>;
-  each_piece(manifests.starts[BY_TOKEN][WORLD], Mover::pieces(args.row),
-             [&](u32 listed, int piece) {
-               Mover mover = {args.row};
-               const int source = manifests.source_of(listed, BY_TOKEN);
-               if (in_place && shares_memory(me, source, manifests.recv.peers[source])) return;
-               const int token =
-                   manifests.token_at(me, source, listed - manifests.starts[BY_TOKEN][source]);
-               const u32 row = source * me.max_tokens + token;
-               const u8* from = manifests.inbox_row(me, source, token, args.row.token_stride);
-               mover.load(from, from + args.row.scales_at, piece);
-               mover.store(args.x + u64(row) * args.row.scales_at,
-                           (u8*)(args.scales + u64(row) * args.row.scale_words), piece);
-             });
+  const u32 rows = manifests.starts[BY_TOKEN][WORLD];
+  each_piece(rows, Mover::pieces(args.row), [&](u32 listed, int piece) {
+    Mover mover = {args.row};
+    const int source = manifests.source_of(listed, BY_TOKEN);
+    if (in_place && shares_memory(me, source, manifests.recv.peers[source])) return;
+    const int token = manifests.token_at(me, source, listed - manifests.starts[BY_TOKEN][source]);
+    const u32 row = source * me.max_tokens + token;
+    const u8* from = manifests.inbox_row(me, source, token, args.row.token_stride);
+    mover.load(from, from + args.row.scales_at, piece);
+    mover.store(args.x + u64(row) * args.row.scales_at,
+                (u8*)(args.scales + u64(row) * args.row.scale_words), piece);
+  });
 }
 
 // Fills in the ids and the weights of a result by rank.

@@ -127,16 +127,13 @@ struct TokenPiece {
     });
   }
 
-  // A bit for each of the 32 ranks from `first` on: whether it gets a copy of the token. The first
-  // rank of another node stands for all of that node.
-  static DEVICE u32 destinations(const Rank& me, WaveArray<u32, TOP_K>& experts, int first) {
-    u32 ranks = 0;
-    experts.each([&](int, u32 expert) {
-      const int rank = rank_of(expert), node = node_of(rank);
-      const u32 bit = (RELAYS && node != node_of(me.index) ? first_rank(node) : rank) - first;
-      if (expert < EXPERTS && bit < 32) ranks |= 1u << bit;
-    });
-    return wave_or(ranks);
+  // The rank that gets a copy of the token for a choice, or NOBODY. The first rank of another node
+  // stands for all of that node.
+  static DEVICE int destination(const Rank& me, const SendState& send, u32 expert) {
+    if (expert >= EXPERTS) return NOBODY;
+    const int own = rank_of(expert), node = node_of(own);
+    const int rank = RELAYS && node != node_of(me.index) ? first_rank(node) : own;
+    return send.peers[rank].path == NO_PATH ? NOBODY : rank;
   }
 
   // A row goes to the dispatch inbox, unless the result is read in place.
@@ -151,35 +148,41 @@ struct TokenPiece {
             args.scales_in_place + row * 4 * args.row.scale_words, inbox + args.row.routes_at};
   }
 
-  DEVICE void store_routes(Route* routes, WaveArray<u32, TOP_K>& experts, int peer) const {
-    experts.each([&](int k, u32 expert) {
-      const float weight = weights.mine[k / WAVE];
-      routes[k] = RELAYS ? Route{int(expert), weight} : route_on(peer, expert, weight);
-    });
-  }
-
+  // The loop over the peers runs in one wave, step by step. So all that can be is settled before.
   DEVICE void store(const Rank& me, const DispatchSend& args, const DispatchTargets& targets,
                     int token, int piece) {
     const SendState& send = targets.send;
     const TokenOffsets offsets = offsets_of(me, args, send.epoch, token);
+    const RankOrder order(me, token);
+    WaveArray<u32, TOP_K> turns;
+    WaveArray<Route, TOP_K> routes;
+    ids.each([&](int k, i64 id) {
+      const u32 expert = expert_for(args.routes, id, token);
+      const int rank = destination(me, send, expert);
+      turns.mine[k / WAVE] = rank == NOBODY ? ~0u : order.turn_of(rank);
+      routes.mine[k / WAVE] = {int(RELAYS ? expert : expert - first_expert(rank)),
+                               weights.mine[k / WAVE]};
+    });
     mover.encode(is_format(args.row.format, NVFP4) ? global_scale_of(args) : 1.0f);
-    WaveArray<u32, TOP_K> experts;
-    ids.each([&](int k, i64 id) { experts.mine[k / WAVE] = expert_for(args.routes, id, token); });
-    // Tokens begin with different peers, or on a switch all stores would aim at one of them.
-    constexpr int GROUPS = ceil_div(WORLD, 32);
-    const u32 turn = me.index + token;
-    for (int group = 0; group < GROUPS; ++group) {
-      const int first = (group + turn) % GROUPS * 32;
+
+    const auto store_for = [&](u32 turn, auto path) {
+      const TokenTarget target =
+          path.token_target(targets.packer, send.epoch, offsets, token, args.row);
+      const bool stays = !QUANTIZING && args.keeps_own_rows && path.peer == me.index;
+      if (!stays) mover.store(target.data, target.scales, piece);
+      routes.each([&](int k, Route route) {
+        const bool is_there = RELAYS || turns.mine[k / WAVE] == turn;
+        if (piece == 0) ((Route*)target.routes)[k] = is_there ? route : Route{-1, 0};
+      });
+    };
+    for (u32 first = 0; first < WORLD; first += 32) {
+      u32 due = 0;
+      turns.each([&](int, u32 turn) { due |= turn - first < 32 ? 1u << (turn - first) : 0; });
       ROLLED
-      for (u32 ranks = destinations(me, experts, first); ranks;) {
-        const int peer = first + take_next(ranks, turn % lesser(WORLD, 32));
-        send.if_open(me, peer, [&](auto path) {
-          const TokenTarget target =
-              path.token_target(targets.packer, send.epoch, offsets, token, args.row);
-          const bool stays = args.keeps_own_rows && peer == me.index;
-          if (!stays) mover.store(target.data, target.scales, piece);
-          if (piece == 0) store_routes((Route*)target.routes, experts, peer);
-        });
+      for (due = wave_or(due); due; due &= due - 1) {
+        const u32 turn = first + lowest_bit(due);
+        const int peer = order.rank_at(turn);
+        with_path(me, peer, send.peers[peer], [&](auto path) { store_for(turn, path); });
       }
     }
   }

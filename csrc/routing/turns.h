@@ -7,24 +7,22 @@
 namespace ll_ep {
 
 // Where the plan holds an output, given its place among all `outputs` as listed by peer. A combine
-// sends in the order of the plan. The list is cut into equal runs, which take turns, so each peer
-// gets its share all along however uneven the routing is. Each rank begins somewhere else.
+// sends in the order of the plan, which passes over that list many times and takes a few each time.
+// So each peer gets its share all along, however uneven the routing is. Each rank begins elsewhere.
 DEVICE u32 turn_of(const Rank& me, u32 listed, u32 outputs) {
-  constexpr u32 RUNS = 64;
+  constexpr u32 PASSES = 64;
   const u32 shifted = listed + outputs / WORLD * me.index;
-  const u32 place = shifted < outputs ? shifted : shifted - outputs;
-  const u32 long_runs = outputs % RUNS, short_length = outputs / RUNS;
-  const bool is_long = place < long_runs * (short_length + 1);
-  const u32 counted = is_long ? place : place - long_runs, length = short_length + is_long;
-  return counted % length * RUNS + counted / length;
+  const u32 place = shifted < outputs ? shifted : shifted - outputs, pass = place % PASSES;
+  return pass * (outputs / PASSES) + lesser(pass, outputs % PASSES) + place / PASSES;
 }
 
-// Takes one bit out of a set: the first from `start` on, or else the lowest.
-DEVICE int take_next(u32& bits, int start) {
-  const u32 later = bits & ~low_bits(start);
-  const int bit = lowest_bit(later ? later : bits);
-  bits ^= 1u << bit;
-  return bit;
-}
+// The order in which a dispatch serves the ranks with one token. Each token begins elsewhere.
+struct RankOrder {
+  u32 first;
+
+  DEVICE RankOrder(const Rank& me, u32 token) : first((me.index + token) % WORLD) {}
+  DEVICE u32 turn_of(u32 rank) const { return (rank + WORLD - first) % WORLD; }
+  DEVICE int rank_at(u32 turn) const { return (first + turn) % WORLD; }
+};
 
 }  // namespace ll_ep

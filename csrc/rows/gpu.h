@@ -163,18 +163,17 @@ struct RowQuantizer {
   // May write up to the next multiple of 16 bytes of data, and zeros up to one of 4 bytes of
   // scales.
   DEVICE void store(u8* data, u8* scales, int piece) const {
-    const int index = piece * WAVE + lane(), group = index >> lowest_bit(group_lanes());
+    const u32 index = piece * WAVE + lane(), group = index >> lowest_bit(group_lanes());
     const bool has_channels = inside(piece, 0), has_scale = (index & (group_lanes() - 1)) == 0;
-    if (is_format(layout.format, NVFP4)) {
-      if (has_channels) Packet<8>{codes.word[0], codes.word[1]}.store<true>(data + 8 * index);
-    } else if (has_channels) {
-      codes.store<true>(data + 16 * index);
-    }
-    if (has_float_scales(layout.format)) {
-      if (has_scale && has_channels) ((u32*)scales)[group] = scale;
-    } else if (has_scale && group < 4 * layout.scale_words) {
+    // Without an else, each of these is one instruction with a predicate.
+    const bool is_narrow = is_format(layout.format, NVFP4),
+               is_float = has_float_scales(layout.format);
+    if (has_channels & !is_narrow) codes.store<true>(data + 16 * index);
+    if (has_channels & is_narrow)
+      Packet<8>{codes.word[0], codes.word[1]}.store<true>(data + 8 * index);
+    if (has_scale & is_float & has_channels) ((u32*)scales)[group] = scale;
+    if (has_scale & !is_float & (group < 4 * layout.scale_words))
       scales[group] = has_channels ? scale : 0;
-    }
   }
 
  private:
