@@ -138,6 +138,10 @@ class Buffer(BatchCalls, CommOwner):
             self.close()
             raise
         self._port, self._batches = Port(self._exchange), Batches(self._exchange)
+        self._usual: tuple[Any, Any] = (
+            None,
+            None,
+        )  # the last options for a shortcut, and their spec
 
     @property
     def rank(self) -> int:
@@ -223,11 +227,19 @@ class Buffer(BatchCalls, CommOwner):
         if is_compiling():
             sent = traced.dispatch(self._port, x, (topk_idx, topk_weights), *options)
             return sent if async_op else sent.wait()
+        is_usual = not async_op and out is None and global_scale is None and type(alignment) is int
+        if is_usual and (usual := self._usual)[0] == (quant, layout, alignment):
+            recv = self._exchange.shortcuts.dispatch(usual[1], x, topk_idx, topk_weights)
+            if recv is not None:
+                return recv
         exchange = self._open()
         request = dispatch_request(exchange, x, topk_idx, topk_weights, *options)
         if async_op:
             return exchange.pending(exchange.dispatch(request, DEFERRED))
-        return exchange.dispatch(request).result
+        recv = exchange.dispatch(request).result
+        if is_usual and request.scales is None and not request.spec.by_rank:
+            self._usual = ((quant, layout, alignment), request.spec)
+        return recv
 
     def combine_input(self, recv: Received) -> torch.Tensor:
         """A tensor in the heap for the experts to write their outputs for `recv` into.
@@ -288,6 +300,10 @@ class Buffer(BatchCalls, CommOwner):
             sent = traced.combine(self._port, y, self._handle_of(recv), topk_weights, options, out)
             return sent if async_op else sent.wait()
         exchange, handle = self._open(), self._handle_of(recv)
+        if not async_op and quant is None and reduce == "exact":
+            sums = exchange.shortcuts.combine(handle, y, topk_weights, out)
+            if sums is not None:
+                return sums
         request = combine_request(exchange, handle, y, topk_weights, reduce, quant, out)
         if async_op:
             return exchange.pending(exchange.combine(request, DEFERRED))

@@ -45,7 +45,7 @@ def for_kernel(
     strides: tuple[int, ...] | None = None,
 ) -> torch.Tensor:
     """A tensor that a kernel can read or write, for one that passes `check_tensor`."""
-    if strides is None and is_ordinary(tensor, size, dtypes, device):
+    if strides is None and ordinary_address(tensor, size, dtypes, device):
         return tensor
     if type(tensor) is not torch.Tensor:
         tensor = unwrapped(name, tensor)
@@ -53,23 +53,23 @@ def for_kernel(
     return with_memory(name, tensor)
 
 
-def is_ordinary(
+def ordinary_address(
     tensor: Any, size: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
-) -> bool:
-    """Lets the usual tensor through with as few questions as possible, which take 0.1 us each."""
+) -> int:
+    """That of a plain, contiguous tensor of this form, or else 0. It asks as few questions as it
+    can, since they take 0.1 us each."""
     if type(tensor) is not torch.Tensor or tensor.dtype not in dtypes or tensor.device != device:
-        return False
+        return 0
     try:
-        actual, storage = tensor.shape, tensor.untyped_storage()
-        start = storage.data_ptr()
-        return (
-            (actual == size or (len(actual) == len(size) == 2 and size == (-1, actual[1])))
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-            and 0 < start <= tensor.data_ptr() <= start + storage.nbytes() - tensor.nbytes
+        actual, storage, address = tensor.shape, tensor.untyped_storage(), tensor.data_ptr()
+        if actual != size and not (len(actual) == 2 and size == (-1, actual[1])):
+            return 0
+        is_inside = (
+            0 < (start := storage.data_ptr()) <= address <= start + storage.nbytes() - tensor.nbytes
         )
+        return address if is_inside and tensor.is_contiguous() and not tensor.is_neg() else 0
     except RuntimeError:  # it is sparse or nested, or has no storage
-        return False
+        return 0
 
 
 def strides_of(tensor: Any) -> tuple[int, ...] | None:

@@ -112,9 +112,8 @@ def test_waiting_blocks_leave_room_for_what_they_wait_for(local, rng):
     trip_with_one_synchronous(buffers, 0, everyones, Recipe())  # loading a kernel would wait
     inputs, streams = [batch.to("cuda") for batch in everyones], [torch.cuda.Stream() for _ in "01"]
     for buffer in buffers:
-        kernels, buffer._comm.order.siblings = buffer._exchange.kernels, []
-        count = kernels.processors
-        kernels._whole_grid = lambda *_, count=count: (count, 3 * count, 1024)
+        count, buffer._comm.order.siblings = buffer._exchange.kernels.processors, []
+        buffer._exchange.whole.grid = lambda *_, count=count: (count, 3 * count, 1024)
 
     def on_each(call):
         torch.cuda.synchronize()

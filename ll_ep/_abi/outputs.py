@@ -33,19 +33,12 @@ class TensorSpec:
         return self.allocator(device)()
 
     def allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
+        """Allocating from a model tensor skips a microsecond of argument parsing."""
         model = torch.empty(0, dtype=self.dtype, device=device)
         size, strides = self.size, self.strides
         if len(size) == 2 and strides[0] > size[1]:  # the last row gets its padding too
             return lambda: model.new_empty((size[0], strides[0]))[:, : size[1]]
         return functools.partial(model.new_empty_strided, size, strides)
-
-    def quick_allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
-        """Skips a microsecond of argument parsing, with a model whose elements are all one."""
-        if math.prod(self.size) <= 1 or self.strides != dense(self.size, self.dtype).strides:
-            return self.allocator(device)
-        repeated = (0,) * len(self.size)
-        model = torch.empty_strided(self.size, repeated, dtype=self.dtype, device=device)
-        return functools.partial(torch.empty_like, model)
 
     def view(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
         """A tensor like this that begins `offset` bytes into a heap."""
@@ -104,7 +97,7 @@ class OutputSpec:
     @functools.cached_property
     def allocators(self) -> list[Callable[[], Any]]:
         """One for each part. Those that are absent give None."""
-        return [part.quick_allocator(self._device) if part else type(None) for part in self.parts]
+        return [part.allocator(self._device) if part else type(None) for part in self.parts]
 
     def _scales(self, words: int) -> TensorSpec:
         dtype, (*planes, count) = self.format.scale_dtypes[0], self.rows

@@ -61,6 +61,14 @@ class DispatchArguments:
             routes.expert_map = self._expert_tables[request.names_experts]
             routes.first_turn = self._rank + request.first_turn
 
+    def prepare(self, spec: OutputSpec, tokens: int, id_bytes: int, records_ranges: bool) -> None:
+        """All but the addresses, for a call without further options."""
+        self._describe_result(spec)
+        routes, self._receive.records_ranges = self._routes, records_ranges
+        self._send.signature = self._receive.signature = spec.signature
+        routes.tokens, routes.id_bytes = tokens, id_bytes
+        routes.expert_map, routes.first_turn = self._expert_tables[0], self._rank
+
     def send(
         self, request: DispatchRequest, handle: Handle, first_copy_block: int
     ) -> structs.DispatchSend:
@@ -142,6 +150,12 @@ class CombineArguments:
 
     def _describe_mode(self, mode: CombineMode) -> None:
         self._mode = self._send.mode = self._receive.mode = mode
+
+    def prepare(self, mode: CombineMode, tokens: int) -> None:
+        """All but the addresses, for a call that is one kernel."""
+        self._describe_mode(mode)
+        self._send.pitch = self._receive.pitch = self._row_bytes
+        self._send.keeps_own_rows, self._receive.tokens = True, tokens
 
     def send(self, request: CombineRequest, mode: CombineMode) -> structs.CombineSend:
         args = self._send

@@ -21,7 +21,7 @@ from .._abi.structs import CombineMode
 from .._errors import Error
 from .._groups import Group
 from .._results import Pending, Received
-from .._tensors import is_aligned, overlap
+from .._tensors import is_aligned
 from .._version import __version__
 from . import nvtx
 from .arguments import Outputs, signature_of
@@ -31,18 +31,12 @@ from .handle import Handle
 from .kernels import Kernels
 from .order import Call, Receive
 from .requests import AT_ONCE, CombineRequest, DispatchRequest, Schedule
+from .shortcuts import Shortcuts
+from .whole_calls import WholeCalls
 
 T = TypeVar("T")
 _NUMBERS = itertools.count()
 _mode = cache(CombineMode)
-
-
-def _own_rows_may_stay(request: CombineRequest, sums: torch.Tensor) -> bool:
-    """Whether the receive can take them from y as they are, and leave y alone while it is sent."""
-    if request.y is None or request.fp8 or request.sums_rows:
-        return False
-    out = request.out
-    return out is None or (out is sums and not (request.pitch or overlap(out, request.y)))
 
 
 class Exchange:
@@ -70,7 +64,9 @@ class Exchange:
         self.spec = cache(partial(OutputSpec, layout, self.device, len(self.experts)))
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.new_bytes = torch.empty(0, dtype=torch.uint8, device=self.device).new_empty
-        self._new_plan = dense((layout.plan.nbytes,), torch.uint8).quick_allocator(self.device)
+        self.new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
+        self.whole = WholeCalls(self.kernels, layout, comm.rank)
+        self.shortcuts = Shortcuts(self)
         nvtx.add_ranges(self, "dispatch", "combine", "combine_input", "wait")
 
     @classmethod
@@ -123,20 +119,17 @@ class Exchange:
         self.require_compiled(request.spec.format)
         self.halves.admit(DISPATCH, schedule)
         spec, home, scaled = request.spec, self.runtime.stream(), request.global_scale is not None
-        handle = Handle(self.key, spec, request.x.shape[0], self._new_plan(), home, scaled)
+        handle = Handle(self.key, spec, request.x.shape[0], self.new_plan(), home, scaled)
         outputs = self._outputs(request, handle)
-        if spec.by_rank or not self._may_be_whole(schedule):
+        if not self.whole.takes_dispatch(request, schedule):
             return self._dispatch_in_halves(request, handle, outputs, schedule)
         stream = home if schedule.stream is None else schedule.stream
         if stream != home:
             self.runtime.keep([handle.plan, *request.tensors, *outputs], stream)
         waits = self._waits_for_readers(handle, stream)
-        both = partial(self.kernels.whole_dispatch, request, handle, outputs, waits)
+        both = partial(self.whole.dispatch, request, handle, outputs, waits)
         self.halves.run_whole(DISPATCH, both, home, stream)
         return Call(DISPATCH, handle, Received(handle, outputs), None)
-
-    def _may_be_whole(self, schedule: Schedule) -> bool:
-        return self.kernels.joins_halves and not (schedule.deferred or schedule.observer)
 
     def _dispatch_in_halves(
         self, request: DispatchRequest, handle: Handle, outputs: Outputs, schedule: Schedule
@@ -222,13 +215,13 @@ class Exchange:
         home, size = self.runtime.stream(), (handle.tokens, self.shape.hidden)
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
         mode = self._mode_of(request)
-        if not (self._may_be_whole(schedule) and _own_rows_may_stay(request, sums)):
+        if not self.whole.takes_combine(request, schedule, sums):
             return self._combine_in_halves(request, mode, sums, home, schedule)
         stream = home if schedule.stream is None else schedule.stream
         if stream != handle.stream or stream != home:
             self.runtime.keep([handle.plan, request.y, request.weights, request.ids, sums], stream)
         handle.spent = handle.in_place
-        both = partial(self.kernels.whole_combine, request, mode, sums)
+        both = partial(self.whole.combine, request, mode, sums)
         self.halves.run_whole(COMBINE, both, home, stream)
         if handle.spent:
             self._release(handle)

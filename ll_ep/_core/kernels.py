@@ -1,4 +1,4 @@
-"""Turns a call, or each half of it, into launches: which kernels, and on what grid."""
+"""Turns each half of a call into launches: which kernels, and on what grid."""
 
 import functools
 import zlib
@@ -83,24 +83,16 @@ class Kernels:
         program = comm.programs.program_for(layout)
         self.runtime = runtime = comm.programs.load(program)
         self.formats, self.processors = program.formats, min(runtime.processors, max_sms)
-        self._comm, self._layout, self._send_sms = comm, layout, max_send_sms
+        self._comm, self._layout, self.send_sms = comm, layout, max_send_sms
         identity = None if expert_table is None else identity_like(expert_table)
         comm.kept.append(identity)
-        self._dispatch = DispatchArguments(
-            layout, comm.rank, (address(expert_table), address(identity))
-        )
-        self._combine = CombineArguments(layout)
-        # Puts and masks need the send to end before the receive begins. And one kernel has the
-        # blocks of both halves, which would be more than `max_sms`.
-        is_plain = not (layout.topology.has_put_peers or layout.masking)
-        self.joins_halves = is_plain and max_sms >= runtime.processors
-        self._whole_grid = functools.cache(
-            functools.partial(grids.whole_call, layout, runtime.wave)
-        )
+        self.expert_tables = (address(expert_table), address(identity))
+        self.dispatch_arguments = DispatchArguments(layout, comm.rank, self.expert_tables)
+        self.combine_arguments = CombineArguments(layout)
         self._grid = functools.cache(
             lambda work, tokens, share: work(layout, tokens).grid(share, runtime.wave)
         )
-        self._first_copy_block = functools.cache(functools.partial(grids.first_copy_block, layout))
+        self.first_copy_block = functools.cache(functools.partial(grids.first_copy_block, layout))
         self.few_tokens, self.many_tokens = grids.few_tokens(layout), grids.many_tokens(layout)
         me, names = _rank_of(comm, layout), kernels_of(layout, program.formats)
         # A set for each kind of call, since two threads may launch at once.
@@ -109,12 +101,14 @@ class Kernels:
             launch = self.launchers[COMBINE]["finish_puts"]
             comm.finish_puts = functools.partial(_finish_puts, launch, runtime, False)
 
-    def _share(self, stream: int, sending: bool = True) -> int:
+    def share(self, stream: int | None, sending: bool = True) -> int:
         """The processors that a half may occupy. Ranks that run at once divide the GPU, so that
         those who wait leave whole processors free for the kernels they are waiting for."""
         comm = self._comm
-        if comm.order.siblings and comm.order.runs_beside_siblings(
-            stream, self.runtime.capture(stream) != 0, sending
+        if (
+            stream is not None
+            and comm.order.siblings
+            and comm.order.runs_beside_siblings(stream, self.runtime.capture(stream) != 0, sending)
         ):
             return self.processors // comm.world_size
         return self.processors // comm.sharers
@@ -126,46 +120,18 @@ class Kernels:
         alone = share >= self.runtime.processors
         self.launchers[kind][name](blocks, threads, stream, alone, args)
 
-    def whole_dispatch(
-        self, request: DispatchRequest, handle: Handle, outputs: Outputs, waits: bool, stream: int
-    ) -> None:
-        """Both halves, as one kernel. That starts no sooner for being allowed to start early."""
-        tokens, share, args = handle.tokens, self._share(stream, False), self._dispatch
-        senders, blocks, threads = self._whole_grid(
-            grids.WHOLE_DISPATCH, tokens, share, self._send_sms
-        )
-        send = args.send(request, handle, self._first_copy_block(tokens, senders))
-        args.receive(handle, outputs, send.signature, waits, request.records_ranges)
-        args.whole.send_blocks = senders
-        self.launchers[DISPATCH]["dispatch_whole"](blocks, threads, stream, False, args.whole)
-
-    def whole_combine(
-        self, request: CombineRequest, mode: CombineMode, out: torch.Tensor, stream: int
-    ) -> None:
-        tokens, share, args = request.handle.tokens, self._share(stream, False), self._combine
-        name, receive = "combine_whole", grids.sums
-        if tokens <= self.few_tokens and share >= self.runtime.processors:
-            name, receive = "combine_whole_few", grids.spread_sums
-        halves = (self._combine_work(request, mode), receive, grids.BESIDE_EACH_OTHER)
-        senders, blocks, threads = self._whole_grid(halves, tokens, share, self._send_sms)
-        request.keeps_own_rows = True
-        args.send(request, mode)
-        args.receive(request, mode, out, False)
-        args.whole.send_blocks = senders
-        self.launchers[COMBINE][name](blocks, threads, stream, False, args.whole)
-
     def send_dispatch(self, stream: int, request: DispatchRequest, handle: Handle) -> None:
-        tokens, share = handle.tokens, min(self._share(stream), self._send_sms, request.send_sms)
+        tokens, share = handle.tokens, min(self.share(stream), self.send_sms, request.send_sms)
         blocks, _ = self._grid(grids.dispatch_send, tokens, share)
-        args = self._dispatch.send(request, handle, self._first_copy_block(tokens, blocks))
+        args = self.dispatch_arguments.send(request, handle, self.first_copy_block(tokens, blocks))
         self._send("dispatch_send", grids.dispatch_send, tokens, share, stream, args)
 
     def send_totals(
         self, stream: int, whole: DispatchRequest, plan: torch.Tensor, origin: torch.Tensor | None
     ) -> None:
-        share = min(self._share(stream), self._send_sms, whole.send_sms)
+        share = min(self.share(stream), self.send_sms, whole.send_sms)
         args, at_once = (
-            self._dispatch.totals(whole, plan, origin),
+            self.dispatch_arguments.totals(whole, plan, origin),
             min(len(whole.ids), BLOCK_SIZES[-1]),
         )
         self._send("dispatch_totals_send", grids.totals_send, at_once, share, stream, args)
@@ -178,7 +144,7 @@ class Kernels:
             self._post(DISPATCH, share, stream, structs.DispatchPost(self._comm.posting))
 
     def relay_dispatch(self, stream: int) -> None:
-        args, share = structs.DispatchRelay(self._comm.flushes), self._share(stream, sending=False)
+        args, share = structs.DispatchRelay(self._comm.flushes), self.share(stream, sending=False)
         self._launch(DISPATCH, "dispatch_relay", grids.dispatch_relay, 0, share, stream, args)
 
     def receive_dispatch(
@@ -190,7 +156,9 @@ class Kernels:
         waits_for_readers: bool,
         records_ranges: bool,
     ) -> None:
-        args = self._dispatch.receive(handle, outputs, signature, waits_for_readers, records_ranges)
+        args = self.dispatch_arguments.receive(
+            handle, outputs, signature, waits_for_readers, records_ranges
+        )
         self._receive("dispatch_receive", grids.dispatch_receive, handle.tokens, stream, args)
 
     def receive_totals(self, stream: int, spec: OutputSpec, plan: torch.Tensor) -> None:
@@ -208,28 +176,28 @@ class Kernels:
         return bool(self._comm.order.outstanding[kind]) and not has_step_before
 
     def _receive(self, name: str, work: Sizing, tokens: int, stream: int, args: Any) -> None:
-        share = self._share(stream, sending=False)
+        share = self.share(stream, sending=False)
         if self._comm.flushes and not self._layout.topology.relays:
             self._flush_arrivals(DISPATCH, share, stream)
         self._launch(DISPATCH, name, work, tokens, share, stream, args)
 
     def await_readers(self, stream: int) -> None:
-        name, share = "combine_await_readers", self._share(stream)
+        name, share = "combine_await_readers", self.share(stream)
         self._launch(COMBINE, name, grids.one_block, 0, share, stream, NoArguments())
 
-    def _combine_work(self, request: CombineRequest, mode: CombineMode) -> Sizing:
+    def combine_work(self, request: CombineRequest, mode: CombineMode) -> Sizing:
         if mode.input and not self._layout.topology.has_put_peers:
             return grids.one_block if request.by_token else grids.row_numbers
         return grids.encoded_rows if request.sums_rows or request.fp8 else grids.combine_send
 
     def send_combine(self, stream: int, request: CombineRequest, mode: CombineMode) -> None:
-        handle, layout, work = request.handle, self._layout, self._combine_work(request, mode)
-        share = min(self._share(stream), self._send_sms, request.send_sms)
+        handle, layout, work = request.handle, self._layout, self.combine_work(request, mode)
+        share = min(self.share(stream), self.send_sms, request.send_sms)
         posts, posting = layout.topology == DIRECT, self._comm.posting
         # Puts that are really copies take the GPU's time, so the order gains them nothing.
         puts_first = posts and posting != Posting.BY_BLOCK and not mode.input
         puts_first = puts_first and handle.tokens >= self.many_tokens
-        args = self._combine.send(request, mode)
+        args = self.combine_arguments.send(request, mode)
         if puts_first:
             args.recipients = Recipients.PUT_PEERS
         name = _COMBINE_SENDS[request.sums_rows][request.fp8]
@@ -241,7 +209,7 @@ class Kernels:
             self._launch(COMBINE, name, work, handle.tokens, share, stream, args)
 
     def relay_combine(self, stream: int, handle: Handle, mode: CombineMode) -> None:
-        plan, share = handle.plan.data_ptr(), self._share(stream, sending=False)
+        plan, share = handle.plan.data_ptr(), self.share(stream, sending=False)
         work, args = (
             grids.node_sums if mode.by_node else grids.one_block,
             structs.CombineRelay(plan, mode),
@@ -250,12 +218,16 @@ class Kernels:
         send = structs.CombineSend(plan, 0, mode, 0, failed=False, recipients=Recipients.ALL_PEERS)
         self._post(COMBINE, share, stream, structs.CombinePost(send, self._comm.posting))
 
+    def spreads_sums(self, tokens: int, share: int) -> bool:
+        """That needs the whole GPU."""
+        return tokens <= self.few_tokens and share >= self.runtime.processors
+
     def receive_combine(
         self, stream: int, request: CombineRequest, mode: CombineMode, out: torch.Tensor
     ) -> None:
-        tokens, share = request.handle.tokens, self._share(stream, sending=False)
+        tokens, share = request.handle.tokens, self.share(stream, sending=False)
         overlaps = request.keeps_own_rows and self._follows_next_send(COMBINE)
-        args = self._combine.receive(request, mode, out, overlaps)
+        args = self.combine_arguments.receive(request, mode, out, overlaps)
         if self._comm.flushes:
             self._flush_arrivals(COMBINE, share, stream)
         if request.keeps_own_rows:
@@ -263,8 +235,8 @@ class Kernels:
             work = grids.overlapping_sums if overlaps else grids.sums
         elif request.fp8:
             name, work = "combine_receive_fp8", grids.sums
-        elif tokens <= self.few_tokens and share >= self.runtime.processors:
-            name, work = "combine_receive_few", grids.spread_sums  # it needs the whole GPU
+        elif self.spreads_sums(tokens, share):
+            name, work = "combine_receive_few", grids.spread_sums
         else:
             name, work = "combine_receive", grids.sums
         self._launch(COMBINE, name, work, tokens, share, stream, args)

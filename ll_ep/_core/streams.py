@@ -22,6 +22,7 @@ class StreamChain:
         self._fork_event: Any = None
         self._marked = False
         self._marks_left = 0
+        self.settled_on: int | None = None  # a stream on which an eager launch needs no note
 
     def fork(self, runtime: Runtime, current: int, stream: int) -> None:
         """Makes `stream` wait for all that `current` holds."""
@@ -38,11 +39,13 @@ class StreamChain:
             runtime.follow(self._event, stream)
             self._marks_left = _CALM_LAUNCHES
         self._stream, self._capture, self._marked = stream, capture, False
+        self.settled_on = None
 
     def after_launch(self, runtime: Runtime, stream: int, deferred: bool) -> None:
         if deferred or self._marks_left:
             self._marks_left = max(self._marks_left - 1, 0)
             self._mark(runtime, stream)
+        self.settled_on = None if self._marked or self._capture else stream
 
     def _mark(self, runtime: Runtime, stream: int) -> None:
         self._event = self._event or runtime.new_event()

@@ -14,7 +14,7 @@ from .._buffer import Buffer
 from .._core.order import Call
 from .._errors import Error
 from .._results import BatchReceived, Received
-from .._tensors import check_tensor, is_ordinary, strides_of, unwrapped, with_memory
+from .._tensors import check_tensor, ordinary_address, strides_of, unwrapped, with_memory
 from . import _notes
 from ._backward import Routed
 from ._experts import Experts
@@ -27,7 +27,7 @@ _LEAST_CHUNKS = 4  # in a batch
 
 def _contiguous(name: str, given: Any, *form: Any) -> Tensor:
     """`form` is `check_tensor`'s."""
-    if is_ordinary(given, *form[:-1]):
+    if ordinary_address(given, *form[:-1]):
         return given
     tensor = unwrapped(name, given, differentiable=True)
     check_tensor(name, tensor, *form, strides_of(tensor))  # type: ignore[call-arg]
@@ -174,10 +174,12 @@ class MoE(nn.Module):
         beside: Callable[[], None] | None,
     ) -> Received:
         """Every send goes ahead of the work that does not depend on it."""
-        if not (self.overlap or beside):
+        if not (self.overlap or beside or first_token):
             *choices, out = chunk
-            recv = self._dispatch(trips, *choices, note=note.word(), first_token=first_token).result
-            trips.combine(recv, functools.partial(self._expert_outputs, recv), out=out)
+            recv = trips.dispatch_at_once(
+                *choices, quant=self.quant, layout=self._layout, note=note.word()
+            )
+            trips.combine_at_once(recv, functools.partial(self._expert_outputs, recv), out)
             return recv
         halves = (tensor.tensor_split(2 if self.overlap else 1) for tensor in chunk)
         parts, sent = list(zip(*halves, strict=True)), []

@@ -68,7 +68,7 @@ class _Gemm:
         self._run, self._step = launch.kernel[launch.grid], matrices.step
         self._last = (launch.capacity, launch.constants)
         result = out.items.data
-        self.new_result = dense(tuple(result.shape), result.dtype).quick_allocator(result.device)
+        self.new_result = dense(tuple(result.shape), result.dtype).allocator(result.device)
 
     def __call__(self, runs: tuple[int, int | None], *addresses: int) -> None:
         x, x_scales, values, scales, bias, out = [

@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
+from .._abi.formats import FORMATS
 from .._arguments import combine_request, dispatch_request
 from .._batch_arguments import batch_request
 from .._buffer import Buffer
@@ -74,6 +75,23 @@ class Trips:
         for name, value in fields.items():
             setattr(request, name, value)
         return self.exchange.dispatch(request, _DEFERRED if deferred else _AT_ONCE)
+
+    def dispatch_at_once(
+        self, *choices: Tensor, quant: str | None, layout: str, note: int
+    ) -> Received:
+        """For the first of a caller's tokens."""
+        exchange, format_, (x, ids, weights) = self.exchange, FORMATS[quant], choices
+        recv = None
+        if format_ in exchange.kernels.formats:
+            recv = exchange.shortcuts.dispatch(
+                exchange.spec(format_, layout, 1), x, ids, weights, note=note
+            )
+        return recv or self.dispatch(*choices, quant=quant, layout=layout, note=note).result
+
+    def combine_at_once(self, recv: Received, outputs: Callable[[], Any], out: Tensor) -> None:
+        y = self.attempt(outputs)
+        if self.exchange.shortcuts.combine(recv._handle, y, None, out) is None:
+            self.combine(recv, lambda: y, out)
 
     def dispatch_batch(
         self, *choices: Tensor, quant: str | None = None, bound: int | None = None, first: int = 0

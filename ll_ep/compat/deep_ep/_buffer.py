@@ -12,8 +12,9 @@ from ..._abi.shape import Shape, whole_number
 from ..._core.comm import Comm
 from ..._core.connect import connect
 from ..._core.exchange import Exchange
+from ..._core.handle import Handle
 from ..._core.order import Call
-from ..._core.requests import AT_ONCE, Schedule
+from ..._core.requests import Schedule
 from ..._errors import Error
 from ..._tensors import for_kernel
 from . import _sizes
@@ -109,14 +110,12 @@ class Buffer(NormalMode):
             self._by_key[translation.exchange.key] = translation
         return translation
 
-    def _for_handle(self, handle: Any) -> Translation:
-        if (translation := self._by_key.get(handle_in(handle).owner)) is None:
+    def _for_handle(self, handle: Handle) -> Translation:
+        if (translation := self._by_key.get(handle.owner)) is None:
             raise ValueError("handle is from another buffer; use it on the one that returned it")
         return translation
 
     def _schedule(self, async_finish: bool, return_recv_hook: bool, observer: Any) -> Schedule:
-        if not (async_finish or return_recv_hook or observer):
-            return AT_ONCE
         if async_finish and return_recv_hook:
             raise ValueError("async_finish and return_recv_hook are both True; pass one of them")
         if not async_finish or (side := self._side_stream) is None:
@@ -156,18 +155,26 @@ class Buffer(NormalMode):
         """Returns `(recv_x, recv_count, handle, event, hook)`. A new shape compiles its kernels."""
         format_ = format_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
         shape = self._for_shape(x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
-        exchange = shape.exchange
-        request = shape.dispatch_request(x, topk_idx, format_, x_global_scale)
-        observer = observer_for(
-            exchange, "dispatch", dispatch_wait_recv_cost_stats, cumulative_local_expert_recv_stats
+        exchange, statistics = (
+            shape.exchange,
+            (dispatch_wait_recv_cost_stats, cumulative_local_expert_recv_stats),
         )
+        is_usual = not (async_finish or return_recv_hook or use_nvfp4)
+        if (
+            is_usual
+            and statistics[0] is statistics[1] is None
+            and (recv := shape.shortcut(x, topk_idx, format_))
+        ):
+            return *shape.dispatch_results(recv), EventOverlap(), None
+        request = shape.dispatch_request(x, topk_idx, format_, x_global_scale)
+        observer = observer_for(exchange, "dispatch", *statistics)
         call = exchange.dispatch(request, self._schedule(async_finish, return_recv_hook, observer))
         completion = self._completion(exchange, call, async_finish, return_recv_hook)
         return *shape.dispatch_results(call.result), *completion
 
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
         """The tensor that the next combine with `zero_copy=True` reads in place of its `x`."""
-        return self._for_handle(handle).next_input()
+        return self._for_handle(handle_in(handle)).next_input()
 
     def low_latency_combine(
         self,
@@ -198,9 +205,18 @@ class Buffer(NormalMode):
                 "overlap=True sends rows while their GEMM still runs, which ll_ep does not offer; "
                 "start SGLang without --enable-single-batch-overlap"
             )
-        shape = self._for_handle(handle)
+        shape = self._for_handle(ours := handle_in(handle))
         exchange, choices = shape.exchange, (topk_idx, topk_weights)
-        request = shape.combine_request(handle_in(handle), x, *choices, zero_copy, out)
+        is_usual = not (async_finish or return_recv_hook or zero_copy)
+        if (
+            is_usual
+            and combine_wait_recv_cost_stats is None
+            and not (topk_idx is None or topk_weights is None)
+        ):
+            sums = exchange.shortcuts.combine(ours, x, topk_weights, out, topk_idx)
+            if sums is not None:
+                return sums, EventOverlap(), None
+        request = shape.combine_request(ours, x, *choices, zero_copy, out)
         observer = observer_for(exchange, "combine", combine_wait_recv_cost_stats)
         call = exchange.combine(request, self._schedule(async_finish, return_recv_hook, observer))
         if zero_copy:

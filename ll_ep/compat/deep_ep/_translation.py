@@ -47,6 +47,13 @@ class Translation:
         self._src_info = ((experts, capacity), (capacity, 1), plan["src_token"].offset // 4)
         self._ranges = ((experts, world), (world, 1), plan["ranges"].offset // 8)
 
+    def shortcut(self, x: Any, topk_idx: Any, format_: Format) -> Received | None:
+        exchange = self.exchange
+        if topk_idx.dtype not in _IDS or format_ not in exchange.kernels.formats:
+            return None
+        spec = exchange.spec(format_, "expert", 1)
+        return exchange.shortcuts.dispatch(spec, x, topk_idx, None, ranges=True)
+
     def dispatch_request(
         self, x: Any, topk_idx: Any, format_: Format, global_scale: Any
     ) -> DispatchRequest:

@@ -1,0 +1,109 @@
+"""Launches a synchronous call as one kernel, which runs both halves at once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._abi import structs
+from .._abi.constants import COMBINE, DISPATCH, Listing
+from .._abi.layout import HeapLayout
+from .._abi.outputs import OutputSpec
+from .._abi.structs import CombineMode
+from .._tensors import overlap
+from . import grids
+from .arguments import CombineArguments, DispatchArguments, Outputs
+from .handle import Handle
+from .kernels import Kernels
+from .requests import CombineRequest, DispatchRequest, Schedule
+
+Launch = Callable[[int], None]  # given a stream
+
+
+class WholeCalls:
+    def __init__(self, kernels: Kernels, layout: HeapLayout, rank: int) -> None:
+        self._kernels, self._layout, self._rank = kernels, layout, rank
+        # Puts and masks need the send to end before the receive begins. And one kernel has the
+        # blocks of both halves, which would be more than `max_sms`.
+        is_plain = not (layout.topology.has_put_peers or layout.masking)
+        self.is_possible = is_plain and kernels.processors >= kernels.runtime.processors
+        self.grid = functools.cache(
+            functools.partial(grids.whole_call, layout, kernels.runtime.wave)
+        )
+
+    def takes_dispatch(self, request: DispatchRequest, schedule: Schedule) -> bool:
+        return self.is_possible and not (
+            schedule.deferred or schedule.observer or request.spec.by_rank
+        )
+
+    def takes_combine(
+        self, request: CombineRequest, schedule: Schedule, sums: torch.Tensor
+    ) -> bool:
+        """Its receive reads this rank's own outputs as they are in y, while y is being sent."""
+        if not self.is_possible or schedule.deferred or schedule.observer:
+            return False
+        if request.y is None or request.fp8 or request.sums_rows:
+            return False
+        out = request.out
+        return out is None or (out is sums and not (request.pitch or overlap(out, request.y)))
+
+    def dispatch(
+        self, request: DispatchRequest, handle: Handle, outputs: Outputs, waits: bool, stream: int
+    ) -> None:
+        args = self._kernels.dispatch_arguments
+        launch = self._dispatch_launch(args.whole, handle.tokens, stream)
+        send = args.send(request, handle, args.whole.send.first_copy_block)
+        args.receive(handle, outputs, send.signature, waits, request.records_ranges)
+        launch(stream)
+
+    def combine(
+        self, request: CombineRequest, mode: CombineMode, out: torch.Tensor, stream: int
+    ) -> None:
+        args, request.keeps_own_rows = self._kernels.combine_arguments, True
+        args.send(request, mode)
+        args.receive(request, mode, out, overlaps=False)
+        work = self._kernels.combine_work(request, mode)
+        self._combine_launch(args.whole, work, request.handle.tokens, stream)(stream)
+
+    def prepare_dispatch(
+        self, spec: OutputSpec, tokens: int, id_bytes: int, records_ranges: bool
+    ) -> tuple[Launch, Any, Any, Any]:
+        """For a shortcut: the launch, and those parts of its arguments that lack addresses."""
+        args = DispatchArguments(self._layout, self._rank, self._kernels.expert_tables)
+        args.prepare(spec, tokens, id_bytes, records_ranges)
+        send, launch = args.whole.send, self._dispatch_launch(args.whole, tokens, None)
+        return launch, send, send.routes, args.whole.receive
+
+    def prepare_combine(self, tokens: int) -> tuple[Launch, Any, Any]:
+        args = CombineArguments(self._layout)
+        args.prepare(CombineMode(Listing.BY_ENTRY, False, False, 0, False), tokens)
+        launch = self._combine_launch(args.whole, grids.combine_send, tokens, None)
+        return launch, args.whole.send, args.whole.receive
+
+    def _dispatch_launch(
+        self, args: structs.WholeDispatch, tokens: int, stream: int | None
+    ) -> Launch:
+        share = self._kernels.share(stream, sending=False)
+        launch = self._launch(DISPATCH, "dispatch_whole", grids.WHOLE_DISPATCH, tokens, share, args)
+        args.send.first_copy_block = self._kernels.first_copy_block(tokens, args.send_blocks)
+        return launch
+
+    def _combine_launch(
+        self, args: structs.WholeCombine, send: grids.Sizing, tokens: int, stream: int | None
+    ) -> Launch:
+        share = self._kernels.share(stream, sending=False)
+        name, receive = "combine_whole", grids.sums
+        if self._kernels.spreads_sums(tokens, share):
+            name, receive = "combine_whole_few", grids.spread_sums
+        return self._launch(
+            COMBINE, name, (send, receive, grids.BESIDE_EACH_OTHER), tokens, share, args
+        )
+
+    def _launch(
+        self, kind: int, name: str, halves: grids.Halves, tokens: int, share: int, args: Any
+    ) -> Launch:
+        args.send_blocks, blocks, threads = self.grid(halves, tokens, share, self._kernels.send_sms)
+        launchers = self._kernels.launchers[kind]
+        # After a kernel that does not let it start early, asking for that costs 0.6 us on an H100.
+        return lambda stream: launchers[name](blocks, threads, stream, False, args)
