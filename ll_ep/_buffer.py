@@ -138,10 +138,8 @@ class Buffer(BatchCalls, CommOwner):
             self.close()
             raise
         self._port, self._batches = Port(self._exchange), Batches(self._exchange)
-        self._usual: tuple[Any, Any] = (
-            None,
-            None,
-        )  # the last options for a shortcut, and their spec
+        # The options of the last dispatch that a shortcut can repeat, and the spec of its result.
+        self._usual: tuple[Any, Any] = (None, None)
 
     @property
     def rank(self) -> int:

@@ -69,7 +69,8 @@ struct OutputTargets {
   DEVICE bool is_cut_off() const { return RELAYS && send.has_lost_any(); }
 };
 
-// The index is clamped, so this load can be in flight before the number of outputs is known.
+// Outputs are taken in the plan's order; see routing/turns.h. The index is clamped, so this load
+// can be in flight before the number of outputs is known.
 DEVICE PlannedRow planned_row(const Rank& me, const CombineSend& args, u32 turn) {
   if (args.mode.listing == BY_TOKEN) {
     return *at(args.plan, me.plan.tokens, lesser(turn, capacity(me) - 1));

@@ -86,7 +86,8 @@ struct ReceivedRow {
       if (route.target >= 0 && route.target != expert) return;  // that expert's row enters itself
       *at(plan, me.plan.terms, first_term + k) = {route.target < 0 ? -1 : int(result_row),
                                                   route.weight};
-      if (source == me.index) *at(plan, me.plan.own_rows, token * TOP_K + k) = result_row;
+      const bool is_own = source == me.index && route.target == expert;
+      if (is_own) *at(plan, me.plan.own_rows, token * TOP_K + k) = result_row;
     });
     const float weight = mean_weight(routes, expert);
     if (lane() != 0) return;

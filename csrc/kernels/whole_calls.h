@@ -1,6 +1,6 @@
 // A synchronous call as one kernel, whose first blocks send while the others receive. The halves
-// are the usual ones, so peers cannot tell. They wait for their cold code and data at the same
-// time, and the host makes one launch.
+// are the usual ones, so peers cannot tell. No half waits for a kernel to end, and the host makes
+// one launch.
 //
 // No block needs another to be resident. Blocks start in their order in practice, and if the
 // receive's ever filled the GPU first, most would leave; see sync/handover.h.
@@ -16,10 +16,10 @@ namespace ll_ep {
 
 template <Kind KIND, auto SEND_HALF, auto RECEIVE_HALF, class Args>
 DEVICE void run_both_halves(const Rank& me, const Args& args) {
-  if (launched_block() >= args.send_blocks) {
-    run_half<KIND, RECEIVE_HALF>(me, args.receive, args.send_blocks);
-  } else {
+  if (launched_block() < args.send_blocks) {
     run_half<KIND, SEND_HALF>(me, args.send, 0, args.send_blocks);
+  } else {
+    run_half<KIND, RECEIVE_HALF>(me, args.receive, args.send_blocks);
   }
 }
 

@@ -103,7 +103,8 @@ struct RowCopy {
   }
 };
 
-// A lane takes 16 consecutive channels, whose codes fill one store.
+// A lane takes 16 consecutive channels, whose codes fill one store. A combine leaves `layout` as it
+// is, and the compiler then drops the other formats.
 struct RowQuantizer {
   static constexpr int CHANNELS = 16;
   static constexpr int WIDTH = access_width(ROW_BYTES);

@@ -18,7 +18,7 @@ DEVICE u32 load_scale_word(const RowLayout& layout, const u8* scales, int index)
   return word;
 }
 
-// Pieces are sized for rows of a byte a channel. Other formats have more of them, or fewer.
+// Pieces are sized for rows with a byte for each channel. Other formats take more or fewer pieces.
 template <int MAX_DEPTH>
 struct ScaledCopy {
   static constexpr int WIDTH = access_width(bits_in_any(&RowLayout::data_bytes));

@@ -82,7 +82,8 @@ DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrive
   };
   const auto drops = [&](int index, bool expired) {
     const u32 epoch = epoch_of(me, kind, HALF);
-    const bool is_sending = is_whole_call() && index == me.index;  // and has a deadline of its own
+    // This rank's send may still be waiting for credit, and has a deadline of its own.
+    const bool is_sending = is_whole_call() && index == me.index;
     if (!rule_out_arrival(me, kind, index, epoch, expired && !is_sending)) return false;
     if (index == first) recv.epoch = epoch;
     recv.note(index, me.peers[index], ABSENT);

@@ -72,8 +72,8 @@ DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened o
   wait_as_grid(me, kind, is_ready, drops);
 }
 
-// A receive that runs after the send has ended needs no fence. One that runs beside it needs a
-// cheaper one than the peers do, and only in a dispatch. So this is done by another wave.
+// A rank's own receive needs no fence if it runs after the send has ended, or reads nothing of it.
+// Otherwise a fence for this GPU will do. That is quicker than the peers', so another wave does it.
 DEVICE void signal_own_arrival(const Rank& me, Kind kind, const SendState& send, u32 share) {
   if (send.peers[me.index].path == NO_PATH) return;
   if (kind == DISPATCH && is_whole_call()) device_release_fence();

@@ -242,7 +242,7 @@ class HeapLayout:
         table.add("counts", 4, self.local_experts)  # each expert's rows
         table.add("offsets", 4, self.local_experts)  # where they end, if packed
         table.add("ranges", 8, self.local_experts, world)  # where each source's begin, and how many
-        table.add("starts", 4, len(Listing), world + 1)  # of each source in `rows` and `tokens`
+        table.add("starts", 4, len(Listing), world + 1)  # of each source, if listed by source
         table.add("first_places", 4, 1 + relays, world)  # for each source's outputs, by listing
         table.add("notes", 4, world)
         table.add("sent_tags", 4, world)  # what this rank sent to each peer
@@ -259,7 +259,8 @@ class HeapLayout:
         table.add("addresses", _size(structs.Addresses), shape.max_tokens * shape.top_k)
         table.add("node_addresses", 4, relays * shape.max_tokens * shape.top_k)
         table.add("own_rows", 4, shape.max_tokens * shape.top_k)  # in y, if the expert is here
-        # For each received entry or token: the row of y to return, and where to.
+        # For each received entry or token: the row of y to return, and where to. They are in the
+        # order of sending; see csrc/routing/turns.h.
         table.add("rows", _size(PlannedRow), world * self.pair_rows)
         table.add("tokens", _size(PlannedRow), shape.capacity)
         table.add("terms", _size(Route), shape.capacity, shape.top_k)  # of each token's local sum

@@ -1,4 +1,4 @@
-"""Dispatch and combine for one shape, which every interface goes through.
+"""Dispatch and combine for one shape, which every interface goes through, or its shortcuts.
 
 Whatever can be refused or can fail, allocating the result included, comes before the send. So an
 error leaves no call half made.
@@ -16,7 +16,7 @@ import torch
 from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS
 from .._abi.formats import FP8, Format
 from .._abi.layout import HeapLayout
-from .._abi.outputs import OutputSpec, TensorSpec, dense
+from .._abi.outputs import OutputSpec, dense
 from .._abi.structs import CombineMode
 from .._errors import Error
 from .._groups import Group
@@ -28,6 +28,7 @@ from .arguments import Outputs, signature_of
 from .comm import Comm
 from .halves import Halves
 from .handle import Handle
+from .in_place import InPlace
 from .kernels import Kernels
 from .order import Call, Receive
 from .requests import AT_ONCE, CombineRequest, DispatchRequest, Schedule
@@ -59,8 +60,9 @@ class Exchange:
             comm.kept.append(self.expert_table)
             comm.status.valid_ids = "that expert_map has"
         self.kernels = Kernels(comm, layout, max_sms, max_send_sms, self.expert_table)
-        self.runtime, self._order = self.kernels.runtime, comm.order
+        self.runtime = self.kernels.runtime
         self.halves = Halves(comm, self.runtime)
+        self._in_place = InPlace(comm, layout, self.kernels, self.halves)
         self.spec = cache(partial(OutputSpec, layout, self.device, len(self.experts)))
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.new_bytes = torch.empty(0, dtype=torch.uint8, device=self.device).new_empty
@@ -86,7 +88,7 @@ class Exchange:
 
     def combine_input(self, handle: Handle) -> torch.Tensor:
         """The room in the heap for the outputs of a dispatch's experts."""
-        return self.comm.access.run(COMBINE, self._combine_input, handle)
+        return self.comm.access.run(COMBINE, self._in_place.combine_input, handle)
 
     def wait(self, call: Call[T], on_its_stream: bool = False) -> T:
         """Launches the receive of a deferred call, unless that has happened."""
@@ -126,7 +128,7 @@ class Exchange:
         stream = home if schedule.stream is None else schedule.stream
         if stream != home:
             self.runtime.keep([handle.plan, *request.tensors, *outputs], stream)
-        waits = self._waits_for_readers(handle, stream)
+        waits = self._in_place.waits_for_readers(handle, stream)
         both = partial(self.whole.dispatch, request, handle, outputs, waits)
         self.halves.run_whole(DISPATCH, both, home, stream)
         return Call(DISPATCH, handle, Received(handle, outputs), None)
@@ -142,7 +144,7 @@ class Exchange:
             targets = [new() for new in spec.allocators] if is_callers and not wanted else outputs
             if stream != home:
                 self.runtime.keep([handle.plan, *targets], stream)
-            waits = self._waits_for_readers(handle, stream)
+            waits = self._in_place.waits_for_readers(handle, stream)
             self.kernels.receive_dispatch(stream, handle, targets, signature, waits, records_ranges)
 
         def send(stream: int) -> None:
@@ -176,45 +178,20 @@ class Exchange:
             return [*request.out, ids(), weights()]
         if not (spec.by_rank and request.may_stay_in_place and "rank" in self.layout.in_place):
             return [data(), scales(), ids(), weights()]
-        routes = (ids(), weights())
-        handle.rows_slot, handle.resets = self._order.rows.take(), self._order.resets
-        data_at, scales_at = self.layout.rows_in_place(spec.format, handle.rows_slot)
-        in_heap = self._view(spec.scales, scales_at) if spec.scales else None
-        return [self._view(spec.x, data_at), in_heap, *routes]
-
-    def _waits_for_readers(self, handle: Handle, stream: int) -> bool:
-        """In a graph, the wait that `combine_input` needs rides along with a dispatch's receive."""
-        capture = handle.spec.layout in self.layout.in_place and self.runtime.capture(stream)
-        if not capture or self._order.unfinished_readers():
-            return False
-        handle.readers_awaited = (capture, self._order.received[COMBINE])
-        return True
-
-    def _combine_input(self, handle: Handle) -> torch.Tensor:
-        self._require_unspent(handle)
-        if handle.input is None:
-            order, stream = self._order, self.runtime.stream()
-            slot = order.inputs.first_free()
-            capture, combines = handle.readers_awaited
-            is_covered = combines >= order.inputs.released_after[slot]
-            # Outside that capture, a replay that the host knows nothing of may have used the slot.
-            if not (capture and capture == self.runtime.capture(stream) and is_covered):
-                order.require_finished_readers()
-                self.halves.launch(COMBINE, self.kernels.await_readers, stream)
-            handle.input = self._view(handle.spec.y, self.layout.heap["inputs"].offset_of(slot))
-            handle.input_slot, handle.resets = order.inputs.take(), order.resets
-        return handle.input
+        routes = (ids(), weights())  # first, since a slot that has been taken stays so
+        return [*self._in_place.rows(handle), *routes]
 
     def start_combine(self, request: CombineRequest, schedule: Schedule) -> Call[torch.Tensor]:
         """For a caller that has its turn already."""
         handle, out = request.handle, request.out
         if request.fp8:
             self.require_compiled(FP8)
-        self._require_unspent(handle)
+        self._in_place.require_unspent(handle)
         self.halves.admit(COMBINE, schedule)
         home, size = self.runtime.stream(), (handle.tokens, self.shape.hidden)
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
-        mode = self._mode_of(request)
+        read = self._in_place.input_to_read(request)
+        mode = _mode(request.by_token, handle.spec.by_rank, request.fp8, read, request.by_node)
         if not self.whole.takes_combine(request, schedule, sums):
             return self._combine_in_halves(request, mode, sums, home, schedule)
         stream = home if schedule.stream is None else schedule.stream
@@ -224,14 +201,8 @@ class Exchange:
         both = partial(self.whole.combine, request, mode, sums)
         self.halves.run_whole(COMBINE, both, home, stream)
         if handle.spent:
-            self._release(handle)
+            self._in_place.release(handle)
         return Call(COMBINE, handle, sums, None)
-
-    def _release(self, handle: Handle) -> None:
-        """Every peer has sent its combine, and read this rank's rows before that."""
-        order = self._order
-        order.rows.release(handle.rows_slot, order.received[COMBINE])
-        order.inputs.release(handle.input_slot, order.received[COMBINE])
 
     def _combine_in_halves(
         self,
@@ -251,7 +222,7 @@ class Exchange:
                 self.runtime.keep([handle.plan, later.weights, later.ids, target, out], stream)
             self.kernels.receive_combine(stream, later, mode, target)
             if releases:
-                self._release(handle)
+                self._in_place.release(handle)
             if wanted and out is not None and out is not sums:
                 out.copy_(sums)
 
@@ -267,27 +238,6 @@ class Exchange:
             call.relay = partial(self.halves.launch, COMBINE, relay)
         self.halves.start(call, send, home, schedule)
         return call
-
-    def _mode_of(self, request: CombineRequest) -> CombineMode:
-        handle, y, by_rank = request.handle, request.y, request.handle.spec.by_rank
-        read_in_place = 0
-        if handle.input is not None and handle.input_slot is not None and y is not None:
-            travels_unchanged = not request.fp8 and request.by_token == by_rank
-            if travels_unchanged and handle.input.data_ptr() == y.data_ptr():
-                read_in_place = 1 + handle.input_slot
-        return _mode(request.by_token, by_rank, request.fp8, read_in_place, request.by_node)
-
-    def _view(self, spec: TensorSpec, offset: int) -> torch.Tensor:
-        if (view := self.comm.views.get((offset, spec))) is None:
-            with torch.inference_mode(False):  # it serves callers in any mode
-                view = self.comm.views[offset, spec] = spec.view(self.comm.memory, offset)
-        return view.detach()  # a caller may reshape its own in place
-
-    def _require_unspent(self, handle: Handle) -> None:
-        if handle.in_place and (handle.spent or handle.resets != self._order.resets):
-            raise ValueError(
-                "recv was in place, and a combine or reset released it; dispatch again"
-            )
 
     def require_compiled(self, format_: Format) -> None:
         if format_ not in self.kernels.formats:

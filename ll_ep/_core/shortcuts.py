@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 _FLOAT32, _INT64, _IDS = (torch.float32,), (torch.int64,), (torch.int64, torch.int32)
 
 
+def _if_given(tensor: Any, *form: Any) -> int | None:
+    """The address of an optional tensor, or None if it is unusual."""
+    return 0 if tensor is None else ordinary_address(tensor, *form) or None
+
+
 class Shortcuts:
     """Each returns the result of its call. `spec` must be by expert or packed, and compiled."""
 
@@ -45,8 +50,8 @@ class Shortcuts:
             return None
         choices, device = (tokens, self._shape.top_k), self._device
         ids_at = ordinary_address(ids, choices, _IDS, device)
-        weights_at = 0 if weights is None else ordinary_address(weights, choices, _FLOAT32, device)
-        if not ids_at or not (weights_at or weights is None):
+        weights_at = _if_given(weights, choices, _FLOAT32, device)
+        if not ids_at or weights_at is None:
             return None
         prepared = self._prepared_dispatch(spec, tokens, ids.itemsize, ranges)
         inputs = (x_at, ids_at, weights_at, note)
@@ -80,14 +85,9 @@ class Shortcuts:
             return None
         y_at = ordinary_address(y, spec.y.size, dtypes, device)
         choices, size = (handle.tokens, self._shape.top_k), (handle.tokens, self._shape.hidden)
-        weights_at = 0 if weights is None else ordinary_address(weights, choices, _FLOAT32, device)
-        ids_at = 0 if ids is None else ordinary_address(ids, choices, _INT64, device)
-        if (
-            not y_at
-            or y_at % ALIGNMENT
-            or not (weights_at or weights is None)
-            or not (ids_at or ids is None)
-        ):
+        weights_at = _if_given(weights, choices, _FLOAT32, device)
+        ids_at = _if_given(ids, choices, _INT64, device)
+        if not y_at or y_at % ALIGNMENT or weights_at is None or ids_at is None:
             return None
         if out is not None:
             out_at = ordinary_address(out, size, dtypes, device)

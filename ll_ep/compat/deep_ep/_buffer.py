@@ -81,6 +81,7 @@ class Buffer(NormalMode):
         super()._adopt(comm, settings, ranks)
         self._by_shape: dict[tuple[Any, ...], Translation] = {}
         self._by_key: dict[str, Translation] = {}
+        self._usual: tuple[Any, ...] = (None,)  # the last options, their translation and their spec
         self.rank, self.group_size = comm.rank, settings.world_size
         self.num_rdma_bytes, self.enable_shrink = settings.nbytes, settings.masking
         self.low_latency_mode = True
@@ -153,22 +154,21 @@ class Buffer(NormalMode):
         x_global_scale: torch.Tensor | None = None,
     ) -> tuple[Any, ...]:
         """Returns `(recv_x, recv_count, handle, event, hook)`. A new shape compiles its kernels."""
-        format_ = format_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
-        shape = self._for_shape(x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
-        exchange, statistics = (
-            shape.exchange,
-            (dispatch_wait_recv_cost_stats, cumulative_local_expert_recv_stats),
-        )
-        is_usual = not (async_finish or return_recv_hook or use_nvfp4)
-        if (
-            is_usual
-            and statistics[0] is statistics[1] is None
-            and (recv := shape.shortcut(x, topk_idx, format_))
-        ):
-            return *shape.dispatch_results(recv), EventOverlap(), None
+        sizes = (num_max_dispatch_tokens_per_rank, num_experts)
+        options = (sizes, use_fp8, round_scale, use_ue8m0, use_nvfp4)
+        costs, totals = dispatch_wait_recv_cost_stats, cumulative_local_expert_recv_stats
+        is_usual = not (async_finish or return_recv_hook) and costs is None and totals is None
+        if is_usual and options == self._usual[0]:
+            _, shape, spec = self._usual
+            if recv := shape.shortcut(spec, x, topk_idx):
+                return *shape.dispatch_results(recv), EventOverlap(), None
+        format_, shape = format_for(*options[1:]), self._for_shape(x, topk_idx, *sizes)
+        exchange = shape.exchange
         request = shape.dispatch_request(x, topk_idx, format_, x_global_scale)
-        observer = observer_for(exchange, "dispatch", *statistics)
+        observer = observer_for(exchange, "dispatch", costs, totals)
         call = exchange.dispatch(request, self._schedule(async_finish, return_recv_hook, observer))
+        if not use_nvfp4:
+            self._usual = (options, shape, request.spec)
         completion = self._completion(exchange, call, async_finish, return_recv_hook)
         return *shape.dispatch_results(call.result), *completion
 
@@ -208,11 +208,8 @@ class Buffer(NormalMode):
         shape = self._for_handle(ours := handle_in(handle))
         exchange, choices = shape.exchange, (topk_idx, topk_weights)
         is_usual = not (async_finish or return_recv_hook or zero_copy)
-        if (
-            is_usual
-            and combine_wait_recv_cost_stats is None
-            and not (topk_idx is None or topk_weights is None)
-        ):
+        has_choices = topk_idx is not None and topk_weights is not None
+        if is_usual and has_choices and combine_wait_recv_cost_stats is None:
             sums = exchange.shortcuts.combine(ours, x, topk_weights, out, topk_idx)
             if sums is not None:
                 return sums, EventOverlap(), None

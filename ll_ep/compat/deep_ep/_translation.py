@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..._abi.formats import FORMATS, Format
+from ..._abi.outputs import OutputSpec
 from ..._abi.shape import round_up
 from ..._core.exchange import Exchange
 from ..._core.handle import Handle
@@ -47,12 +48,10 @@ class Translation:
         self._src_info = ((experts, capacity), (capacity, 1), plan["src_token"].offset // 4)
         self._ranges = ((experts, world), (world, 1), plan["ranges"].offset // 8)
 
-    def shortcut(self, x: Any, topk_idx: Any, format_: Format) -> Received | None:
-        exchange = self.exchange
-        if topk_idx.dtype not in _IDS or format_ not in exchange.kernels.formats:
+    def shortcut(self, spec: OutputSpec, x: Any, topk_idx: Any) -> Received | None:
+        if getattr(topk_idx, "dtype", None) not in _IDS:
             return None
-        spec = exchange.spec(format_, "expert", 1)
-        return exchange.shortcuts.dispatch(spec, x, topk_idx, None, ranges=True)
+        return self.exchange.shortcuts.dispatch(spec, x, topk_idx, None, ranges=True)
 
     def dispatch_request(
         self, x: Any, topk_idx: Any, format_: Format, global_scale: Any
