@@ -34,13 +34,15 @@ HALF(combine_receive_few, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::NARROW_S
 HALF(combine_round_receive, COMBINE, combine_round_receive<ll_ep::OWN_IN_Y>)
 HALF(combine_round_receive_sums, COMBINE, combine_round_receive<ll_ep::OWN_TO_BE_SUMMED>)
 
-KERNEL(dispatch_whole, dispatch_whole)
-KERNEL(combine_whole, combine_whole<ll_ep::SUM_WIDTH>)
-KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
-
 KERNEL(combine_await_readers, only_wait_for_readers)
 KERNEL(delay, delay)
 KERNEL(read_clock, read_clock)
+
+#if LL_EP_HAS_WHOLE_CALLS
+KERNEL(dispatch_whole, dispatch_whole)
+KERNEL(combine_whole, combine_whole<ll_ep::SUM_WIDTH>)
+KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
+#endif
 
 #if LL_EP_HAS_FP8
 HALF(combine_send_fp8, COMBINE, combine_send<ll_ep::FP8, false>)

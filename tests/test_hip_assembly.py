@@ -17,9 +17,7 @@ pytestmark = [
 ]
 MAPPED = [*structs.KERNELS, *structs.FP8_KERNELS]
 KERNELS = [*MAPPED, *structs.PUT_KERNELS]
-MOVERS = [
-    name for name in KERNELS if re.search("send|receive|whole", name) and "totals" not in name
-]
+MOVERS = re.compile("(?!.*totals).*(send|receive|whole)")
 WRITE_BACK, INVALIDATE = "buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"
 
 
@@ -44,7 +42,7 @@ def assert_sound(path, names):
     notes = output("llvm-readelf-22", "--notes", path)
     assert re.findall(r"private_segment_fixed_size: (\d+)", notes) == ["0"] * len(names)
     assert re.findall(r"wavefront_size: (\d+)", notes) == ["64"] * len(names)
-    for name in MOVERS:
+    for name in filter(MOVERS.match, names):
         code, wide = accesses(kernels[name]), "dwordx2" if "receive_few" in name else "dwordx4"
         assert f"global_store_{wide}" in code, name
         assert f"global_load_{'dwordx2' if name == 'combine_receive_fp8' else wide}" in code, name
@@ -76,7 +74,8 @@ def test_every_kernel_variant(arch, options, tmp_path, monkeypatch, capsys):
     shape = ["--model=deepseek-v3", "--ranks=8", *options]
     assert main(["build", "--arch", arch, *shape, "--out", str(tmp_path / "built")]) == 0
     mapped, copies, linked = re.findall(rf"\S+\.{arch}\.hsaco", capsys.readouterr().out)
-    assert_sound(mapped, MAPPED)
+    whole = [] if "--on-timeout=mask" in options else structs.WHOLE_KERNELS
+    assert_sound(mapped, [*MAPPED, *whole])
     with_puts = [*KERNELS, *(structs.RELAY_KERNELS if "--route=relay" in options else [])]
     assert_sound(copies, with_puts)
     assert_sound(linked, with_puts)

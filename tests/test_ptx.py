@@ -153,7 +153,7 @@ def assert_ordered(kernels):
 
 def assert_both_routes(arch="sm_90", **options):
     steps = []
-    for layout in (RELAYED, WITH_PUTS):
+    for layout in (RELAYED, WITH_PUTS, HeapLayout(PAIR)):
         kernels = compiled(layout, arch, **options)
         assert_ordered(kernels)
         steps += [step for each in kernels.values() for step in each]
@@ -163,10 +163,6 @@ def assert_both_routes(arch="sm_90", **options):
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
 def test_every_path(arch):
     assert_both_routes(arch, formats=(PLAIN, FP8))
-
-
-def test_mapped_peers_alone():
-    assert_ordered(compiled(HeapLayout(PAIR)))
 
 
 FENCE = "    release_fence();\n"

@@ -126,7 +126,7 @@ def test_a_result_that_does_not_fit_is_refused_before_anything_is_sent(
         recv = wait_all(send_all(buffers, everyones))[0]
         with monkeypatch.context() as patch:
             patch.setattr(OutputSpec, "allocators", property(lambda spec: [out_of_memory] * 4))
-            for exchange in (buffers[0]._exchange, shims[0]._for_handle(trips[0].handle).exchange):
+            for exchange in (buffers[0]._exchange, next(iter(shims[0]._by_key.values())).exchange):
                 patch.setattr(exchange, "new_rows", out_of_memory)
             for call in (
                 lambda: send_all(buffers[:1], everyones),

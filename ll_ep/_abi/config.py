@@ -15,6 +15,7 @@ from .shape import DTYPES, LIMITS
 def kernels_of(layout: HeapLayout, formats: Collection[Format]) -> dict[str, Any]:
     """The kernels that get compiled, and the struct that each takes."""
     kernels = structs.KERNELS | (structs.FP8_KERNELS if FP8 in formats else {})
+    kernels |= structs.WHOLE_KERNELS if layout.has_whole_calls else {}
     kernels |= structs.PUT_KERNELS if layout.topology.has_put_peers else {}
     return kernels | (structs.RELAY_KERNELS if layout.topology.relays else {})
 
@@ -33,6 +34,7 @@ def config_header(
         f'#define LL_EP_TRANSPORT "transport/{transport}.h"',
         f"#define LL_EP_HAS_PUT_PEERS {int(layout.topology.has_put_peers)}",
         f"#define LL_EP_RELAYS {int(layout.topology.relays)}",
+        f"#define LL_EP_HAS_WHOLE_CALLS {int(layout.has_whole_calls)}",
         f"#define LL_EP_HAS_FP8 {int(FP8 in formats)}",
         "namespace ll_ep {",
         *_enums(),

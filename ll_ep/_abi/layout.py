@@ -139,6 +139,8 @@ class HeapLayout:
         self.in_place, self.replicas, self.fp8 = in_place, replicas, fp8
         self.shares_heap, self.revises_ids = budget is not None, revises_ids
         self.quantizes = quantizes
+        # Puts and masks need a call's send to end before its receive begins.
+        self.has_whole_calls = not (topology.has_put_peers or masking)
         self.local_experts = len(shape.experts_of(0))
         # The most rows that one token can give the experts of one rank, and that all of them can.
         self.rows_per_token = min(shape.top_k, self.local_experts)

@@ -51,6 +51,10 @@ def dense(size: tuple[int, ...], dtype: torch.dtype) -> TensorSpec:
     return TensorSpec(size, tuple(strides), dtype)
 
 
+def plan_allocator(heap: HeapLayout, device: torch.device) -> Callable[[], torch.Tensor]:
+    return dense((heap.plan.nbytes,), torch.uint8).allocator(device)
+
+
 class OutputSpec:
     """`rows` are the leading dimensions of the result: `[L, C]`, `[R]` or `[C]`."""
 

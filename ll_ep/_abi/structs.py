@@ -474,12 +474,14 @@ KERNELS = {
     "combine_receive_few": CombineReceive,
     "combine_round_receive": CombineReceive,
     "combine_round_receive_sums": CombineReceive,
-    "dispatch_whole": WholeDispatch,
-    "combine_whole": WholeCombine,
-    "combine_whole_few": WholeCombine,
     "combine_await_readers": NoArguments,
     "delay": Delay,
     "read_clock": ReadClock,
+}
+WHOLE_KERNELS = {
+    "dispatch_whole": WholeDispatch,
+    "combine_whole": WholeCombine,
+    "combine_whole_few": WholeCombine,
 }
 FP8_KERNELS = {
     "combine_send_fp8": CombineSend,

@@ -16,7 +16,7 @@ import torch
 from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS
 from .._abi.formats import FP8, Format
 from .._abi.layout import HeapLayout
-from .._abi.outputs import OutputSpec, dense
+from .._abi.outputs import OutputSpec, plan_allocator
 from .._abi.structs import CombineMode
 from .._errors import Error
 from .._groups import Group
@@ -66,9 +66,9 @@ class Exchange:
         self.spec = cache(partial(OutputSpec, layout, self.device, len(self.experts)))
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.new_bytes = torch.empty(0, dtype=torch.uint8, device=self.device).new_empty
-        self.new_plan = dense((layout.plan.nbytes,), torch.uint8).allocator(self.device)
+        self._new_plan = plan_allocator(layout, self.device)
         self.whole = WholeCalls(self.kernels, layout, comm.rank)
-        self.shortcuts = Shortcuts(self)
+        self.shortcuts = Shortcuts(comm, layout, self.runtime, self.whole, self.key)
         nvtx.add_ranges(self, "dispatch", "combine", "combine_input", "wait")
 
     @classmethod
@@ -121,7 +121,7 @@ class Exchange:
         self.require_compiled(request.spec.format)
         self.halves.admit(DISPATCH, schedule)
         spec, home, scaled = request.spec, self.runtime.stream(), request.global_scale is not None
-        handle = Handle(self.key, spec, request.x.shape[0], self.new_plan(), home, scaled)
+        handle = Handle(self.key, spec, request.x.shape[0], self._new_plan(), home, scaled)
         outputs = self._outputs(request, handle)
         if not self.whole.takes_dispatch(request, schedule):
             return self._dispatch_in_halves(request, handle, outputs, schedule)

@@ -5,20 +5,20 @@ refuses nothing: given anything unusual it returns None, and the caller takes th
 """
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .._abi.constants import COMBINE, DISPATCH
-from .._abi.outputs import OutputSpec
+from .._abi.layout import HeapLayout
+from .._abi.outputs import OutputSpec, plan_allocator
+from .._jit import Runtime
 from .._results import Received
 from .._tensors import ALIGNMENT, ordinary_address, overlap
 from . import nvtx
+from .comm import Comm
 from .handle import Handle
-
-if TYPE_CHECKING:
-    from .exchange import Exchange
+from .whole_calls import WholeCalls
 
 _FLOAT32, _INT64, _IDS = (torch.float32,), (torch.int64,), (torch.int64, torch.int32)
 
@@ -31,16 +31,17 @@ def _if_given(tensor: Any, *form: Any) -> int | None:
 class Shortcuts:
     """Each returns the result of its call. `spec` must be by expert or packed, and compiled."""
 
-    def __init__(self, exchange: "Exchange") -> None:
-        self._comm, self._runtime, self._key = exchange.comm, exchange.runtime, exchange.key
-        self._shape, self._device = exchange.shape, exchange.device
-        self._x_form = ((-1, exchange.shape.hidden), (exchange.shape.dtype,), exchange.device)
-        self._new_plan, self._new_rows = exchange.new_plan, exchange.new_rows
-        self._prepared_dispatch: Callable[..., Any] = functools.cache(
-            exchange.whole.prepare_dispatch
-        )
-        self._prepared_combine: Callable[..., Any] = functools.cache(exchange.whole.prepare_combine)
-        self._are_open = exchange.whole.is_possible and not nvtx.is_wanted()
+    def __init__(
+        self, comm: Comm, layout: HeapLayout, runtime: Runtime, whole: WholeCalls, key: str
+    ) -> None:
+        self._comm, self._runtime, self._key = comm, runtime, key
+        self._shape, self._device = shape, device = layout.shape, comm.device
+        self._x_form = ((-1, shape.hidden), (shape.dtype,), device)
+        self._new_plan = plan_allocator(layout, device)
+        self._new_rows = torch.empty(0, dtype=shape.dtype, device=device).new_empty
+        self._prepared_dispatch = functools.cache(whole.prepare_dispatch)
+        self._prepared_combine = functools.cache(whole.prepare_combine)
+        self._are_open = whole.is_possible and not nvtx.is_wanted()
 
     def dispatch(
         self, spec: OutputSpec, x: Any, ids: Any, weights: Any, ranges: bool = False, note: int = 0

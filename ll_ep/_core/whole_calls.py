@@ -24,10 +24,9 @@ Launch = Callable[[int], None]  # given a stream
 class WholeCalls:
     def __init__(self, kernels: Kernels, layout: HeapLayout, rank: int) -> None:
         self._kernels, self._layout, self._rank = kernels, layout, rank
-        # Puts and masks need the send to end before the receive begins. And one kernel has the
-        # blocks of both halves, which would be more than `max_sms`.
-        is_plain = not (layout.topology.has_put_peers or layout.masking)
-        self.is_possible = is_plain and kernels.processors >= kernels.runtime.processors
+        # One kernel has the blocks of both halves, which would be more than `max_sms`.
+        is_unlimited = kernels.processors >= kernels.runtime.processors
+        self.is_possible = layout.has_whole_calls and is_unlimited
         self.grid = functools.cache(
             functools.partial(grids.whole_call, layout, kernels.runtime.wave)
         )
