@@ -361,11 +361,13 @@ def test_a_hook_runs_on_the_stream_of_its_send_under_the_names_that_profilers_ex
     side.synchronize()
     trip.verify()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        trip.dispatch().combine(y)
+        trip.dispatch().combine(y)  # a kernel for each, and with hooks two
+        trip.dispatch(**HOOK).hook()
+        trip.combine(y, **HOOK).hook()
         torch.cuda.synchronize()
     names = [event.name for event in profile.events() if event.name.startswith("ll_ep")]
-    assert ["dispatch" in name for name in names] == [True, True, False, False]
-    assert ["combine" in name for name in names] == [False, False, True, True]
+    kinds = ["".join(kind for kind in ("dispatch", "combine") if kind in name) for name in names]
+    assert kinds == ["dispatch", "combine", "dispatch", "dispatch", "combine", "combine"]
 
 
 def test_the_shim_is_found_only_on_its_path():
