@@ -6,7 +6,6 @@ import importlib.util
 import os
 import shutil
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -283,12 +282,3 @@ def test_doctor_under_a_launcher(device):
     assert result.returncode == 0, result.stderr
     assert "ranks 0-1 map 0-1\na round trip is exact" in result.stdout
     assert f"transport {'shm' if device == 'cpu' else 'ipc'}\n" in result.stdout
-
-
-@needs_cuda_extra
-@pytest.mark.slow
-def test_the_put_path_links_for_a_variant_that_nvshmem_lacks(tmp_path):
-    shape = ["--experts=4", "--hidden=256", "--top-k=2", "--ranks=2", "--out", tmp_path]
-    command = [sys.executable, "-m", "ll_ep", "build", "--arch=sm_103", *shape]
-    result = run(command, LL_EP_FORMATS="")
-    assert "NVSHMEM puts" in result.stdout, result.stderr

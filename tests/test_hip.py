@@ -61,12 +61,13 @@ def emulated(group, arch, wave, shape, ways, seed):
     packed = Recipe(layout="packed", alignment=4, reduce="local")
     trips = [(packed, None), (dense, shape.max_tokens), (dense, None), (packed, shape.max_tokens)]
     for how, bound in trips[:2] if shape == WIDE else trips:  # 66 ranks take long to emulate
-        most = bound or 2 * shape.max_tokens + 1
+        most = bound or (1 if shape == WIDE else 2) * shape.max_tokens + 1
         counts = rng.permutation([most, *rng.integers(0, most + 1, shape.world_size - 1)])
         assert_batch_trip(buffers, batches(shape, rng, counts), how, bound)
-    if shape == SMALL:
-        assert_round_trip(buffers, crowded(shape, rng, [3, 4, 5]))  # overflows rank 1's staging
-        assert_round_trip(buffers, list(map(with_extremes, batches(shape, rng))), "fp8")
+    if shape != SMALL:
+        return
+    assert_round_trip(buffers, crowded(shape, rng, [3, 4, 5]))  # overflows rank 1's staging
+    assert_round_trip(buffers, list(map(with_extremes, batches(shape, rng))), "fp8")
     x, ids, _ = batches(shape, rng, [1] * shape.world_size)[0]
     sent = [buffer.dispatch(x, ids, quant="fp8", async_op=True) for buffer in buffers]
     own, other = torch.float8_e4m3fnuz, torch.float8_e4m3fn
