@@ -21,7 +21,7 @@
 #define HALF(name, kind, ...) KERNEL(name, run_half<ll_ep::kind, ll_ep::__VA_ARGS__>)
 
 HALF(dispatch_send, DISPATCH, dispatch_send)
-HALF(dispatch_receive, DISPATCH, dispatch_receive</*MAY_BE_BY_RANK=*/true>)
+HALF(dispatch_receive, DISPATCH, dispatch_receive<ll_ep::ANY_LAYOUT>)
 HALF(dispatch_totals_send, DISPATCH, dispatch_totals_send)
 HALF(dispatch_totals_receive, DISPATCH, dispatch_totals_receive)
 HALF(dispatch_round_receive, DISPATCH, dispatch_round_receive)
@@ -39,7 +39,9 @@ KERNEL(delay, delay)
 KERNEL(read_clock, read_clock)
 
 #if LL_EP_HAS_WHOLE_CALLS
-KERNEL(dispatch_whole, dispatch_whole)
+KERNEL(dispatch_whole, dispatch_whole<ll_ep::BY_EXPERT_ONLY>)
+KERNEL(dispatch_whole_by_rank, dispatch_whole<ll_ep::BY_RANK_ONLY>)
+KERNEL(dispatch_whole_round, dispatch_whole_round)
 KERNEL(combine_whole, combine_whole<ll_ep::SUM_WIDTH>)
 KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
 #endif

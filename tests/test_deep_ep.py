@@ -347,7 +347,7 @@ def test_async_finish_follows_the_filling_of_its_results(rng, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_hook_runs_on_the_stream_of_its_send_under_the_names_that_profilers_expect(rng):
+def test_a_hook_runs_on_the_stream_of_its_send(rng):
     buffer, side = join_shim(None, ALONE, "cuda"), torch.cuda.Stream()
     trip = Trip(buffer, ALONE, tokens(ALONE, 8, rng)).dispatch()
     y = trip.outputs()
@@ -360,14 +360,24 @@ def test_a_hook_runs_on_the_stream_of_its_send_under_the_names_that_profilers_ex
     assert not side.query()
     side.synchronize()
     trip.verify()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"enable_shrink": True}])
+def test_a_profile_has_one_line_for_each_kind_of_call_as_deep_eps_scripts_demand(rng, options):
+    trip = Trip(join_shim(None, ALONE, "cuda", **options), ALONE, tokens(ALONE, 8, rng)).dispatch()
+    y = trip.outputs()
+    trip.combine(y)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        trip.dispatch().combine(y)  # a kernel for each, and with hooks two
         trip.dispatch(**HOOK).hook()
         trip.combine(y, **HOOK).hook()
+        trip.dispatch().combine(y)
         torch.cuda.synchronize()
-    names = [event.name for event in profile.events() if event.name.startswith("ll_ep")]
-    kinds = ["".join(kind for kind in ("dispatch", "combine") if kind in name) for name in names]
-    assert kinds == ["dispatch", "combine", "dispatch", "dispatch", "combine", "combine"]
+    table = profile.key_averages().table(max_name_column_width=100).splitlines()
+    for kind in ("dispatch", "combine"):
+        (line,) = (line for line in table if kind in line)
+        # Two kernels with a hook. Without one a call is one kernel, unless it may mask.
+        assert f"::{kind}" in line and int(line.split()[-1]) == (4 if options else 3)
 
 
 def test_the_shim_is_found_only_on_its_path():

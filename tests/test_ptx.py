@@ -137,7 +137,7 @@ def assert_forwards(steps):
 def assert_ordered(kernels):
     assert_scopes([step for steps in kernels.values() for step in steps])
     for name, steps in kernels.items():
-        if name == "dispatch_whole":
+        if name.startswith("dispatch_whole"):
             assert_own_arrival(steps)
         if "send" in name or "whole" in name:
             assert_send(steps)

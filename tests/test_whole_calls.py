@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from batch_trips import assert_received, return_batches, send_batches
 from helpers import (
     ALONE,
     IN_PLACE,
@@ -80,6 +81,30 @@ def test_which_kernels_run(local, device, rng, monkeypatch, options, kernels):
     names = launched_by(buffers[1], monkeypatch)
     trip_with_one_synchronous(buffers, 1, batches(PAIR, rng), Recipe())
     assert names == kernels
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe(layout="dense"),
+        Recipe("fp8", True, layout="dense"),
+        Recipe("fp8", layout="packed", alignment=8),
+    ],
+)
+def test_a_batch_of_one_round(local, device, rng, monkeypatch, recipe):
+    own, *others = buffers = local(SMALL, device)
+    names = launched_by(own, monkeypatch)
+    for counts in ([8, 3, 0, 5], [0, 8, 8, 1], [1, 0, 0, 0]):
+        everyones = batches(SMALL, rng, counts)
+        sent = send_batches(others, everyones, recipe, bound=8)
+        recv = own.dispatch_any(**recipe.dispatch_arguments(everyones[0], own.device), bound=8)
+        assert_received(own, recv, everyones, recipe)
+        returning = return_batches(others, wait_all(sent), recipe)
+        out = own.combine(answer(own, recv), recv, **recipe.combine_arguments())
+        for buffer, sums in zip(buffers, [out, *wait_all(returning)], strict=True):
+            assert_same_bits(sums, recipe.expected(buffer, everyones[buffer.rank], distinct))
+            buffer.check()
+    assert names == ["dispatch_whole_round", "combine_whole"] * 3
 
 
 def test_the_result_may_overwrite_y(local, device, rng):

@@ -225,7 +225,10 @@ DEVICE bool is_recording_wave() {
 }
 DEVICE bool is_readers_block() { return block() == blocks() / 3; }
 
-template <bool MAY_BE_BY_RANK>
+// The layouts that a kernel has code for.
+enum Layouts { ANY_LAYOUT, BY_EXPERT_ONLY, BY_RANK_ONLY };
+
+template <Layouts LAYOUTS>
 DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
   SHARED Manifests manifests;
   SHARED u32 firsts[LOCAL_EXPERTS + 1];  // the first row of each expert, if packed
@@ -234,10 +237,10 @@ DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
   if (IN_PLACE && args.waits_for_readers && is_readers_block()) wait_for_readers(me);
   manifests.wait(me);
   if (!stays_after_wait()) return;
-  if (is_packed(args)) pack_experts(me, args, manifests, firsts);
+  if (LAYOUTS != BY_RANK_ONLY && is_packed(args)) pack_experts(me, args, manifests, firsts);
   if (is_recording_wave()) record_call(me, args.plan, manifests, args.signature);
   record_experts_and_rows(me, args, manifests, firsts);
-  if (!MAY_BE_BY_RANK || args.layout != RANK_LAYOUT) {
+  if (LAYOUTS == ANY_LAYOUT ? args.layout != RANK_LAYOUT : LAYOUTS == BY_EXPERT_ONLY) {
     unpack_by_expert(me, args, manifests, firsts);
   } else {
     unpack_by_rank(me, args, manifests);

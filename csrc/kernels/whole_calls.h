@@ -9,6 +9,7 @@
 #include "kernels/combine_receive.h"
 #include "kernels/combine_send.h"
 #include "kernels/dispatch_receive.h"
+#include "kernels/dispatch_round.h"
 #include "kernels/dispatch_send.h"
 #include "sync/handover.h"
 
@@ -23,10 +24,16 @@ DEVICE void run_both_halves(const Rank& me, const Args& args) {
   }
 }
 
-// The receive waits for this rank's arrival as for any other. Results by rank are left out, since
-// their code would not fit in what a GPU fetches ahead.
+// The receive waits for this rank's arrival as for any other. Results by rank have a kernel of
+// their own, since the code for all layouts would not fit in what a GPU fetches ahead.
+template <Layouts LAYOUTS>
 DEVICE void dispatch_whole(const Rank& me, const WholeDispatch& args) {
-  run_both_halves<DISPATCH, dispatch_send, dispatch_receive</*MAY_BE_BY_RANK=*/false>>(me, args);
+  run_both_halves<DISPATCH, dispatch_send, dispatch_receive<LAYOUTS>>(me, args);
+}
+
+// A batch that takes one round.
+DEVICE void dispatch_whole_round(const Rank& me, const WholeRound& args) {
+  run_both_halves<DISPATCH, dispatch_send, dispatch_round_receive>(me, args);
 }
 
 // The receive reads this rank's own outputs from y, so it needs nothing of the send.

@@ -16,7 +16,7 @@
 #define ROLLED
 #define RARE DEVICE
 #define KERNEL(name, ...)                                                      \
-  extern "C" __attribute__((visibility("default"))) void ll_ep_##name(         \
+  extern "C" __attribute__((visibility("default"))) void LL_EP_SYMBOL_##name(  \
       const ll_ep::Rank* me, const ll_ep::arguments::name* args, int blocks) { \
     ll_ep::launch(blocks, [&] { ll_ep::__VA_ARGS__(*me, *args); });            \
   }

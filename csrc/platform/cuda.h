@@ -13,11 +13,11 @@
 #ifndef RARE
 #define RARE static __device__ __noinline__
 #endif
-#define KERNEL(name, ...)                                                 \
-  extern "C" __global__ void __launch_bounds__(ll_ep::MAX_THREADS, 1)     \
-      ll_ep_##name(const __grid_constant__ ll_ep::Rank me,                \
-                   const __grid_constant__ ll_ep::arguments::name args) { \
-    ll_ep::__VA_ARGS__(me, args);                                         \
+#define KERNEL(name, ...)                                                        \
+  extern "C" __global__ void __launch_bounds__(ll_ep::MAX_THREADS, 1)            \
+      LL_EP_SYMBOL_##name(const __grid_constant__ ll_ep::Rank me,                \
+                          const __grid_constant__ ll_ep::arguments::name args) { \
+    ll_ep::__VA_ARGS__(me, args);                                                \
   }
 
 namespace ll_ep {

@@ -12,7 +12,7 @@
 #define RARE DEVICE  // a call would need scratch memory
 #define KERNEL(name, ...)                                                                     \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, ll_ep::MAX_THREADS))) void \
-  ll_ep_##name(const ll_ep::Rank me, const ll_ep::arguments::name args) {                     \
+  LL_EP_SYMBOL_##name(const ll_ep::Rank me, const ll_ep::arguments::name args) {              \
     ll_ep::__VA_ARGS__(me, args);                                                             \
   }
 

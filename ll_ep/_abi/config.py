@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .._devices import E4M3
-from . import constants, structs
+from . import constants, structs, symbols
 from .bits import WORDS
 from .formats import FORMATS, FP8, Format
 from .layout import HeapLayout
@@ -18,6 +18,11 @@ def kernels_of(layout: HeapLayout, formats: Collection[Format]) -> dict[str, Any
     kernels |= structs.WHOLE_KERNELS if layout.has_whole_calls else {}
     kernels |= structs.PUT_KERNELS if layout.topology.has_put_peers else {}
     return kernels | (structs.RELAY_KERNELS if layout.topology.relays else {})
+
+
+def symbols_of(layout: HeapLayout, formats: Collection[Format]) -> dict[str, str]:
+    naming = symbols.deep_ep_symbols if layout.is_deep_ep else symbols.own_symbols
+    return naming(kernels_of(layout, formats))
 
 
 def config_header(
@@ -36,6 +41,7 @@ def config_header(
         f"#define LL_EP_RELAYS {int(layout.topology.relays)}",
         f"#define LL_EP_HAS_WHOLE_CALLS {int(layout.has_whole_calls)}",
         f"#define LL_EP_HAS_FP8 {int(FP8 in formats)}",
+        *(f"#define LL_EP_SYMBOL_{k} {s}" for k, s in symbols_of(layout, formats).items()),
         "namespace ll_ep {",
         *_enums(),
         *_constants(layout, formats, platform),
@@ -84,7 +90,7 @@ def _constants(layout: HeapLayout, formats: Collection[Format], platform: str) -
         "MASKING": layout.masking,
         "IN_PLACE": bool(layout.in_place),
         "SHARED_HEAP": layout.shares_heap,
-        "REVISES_IDS": layout.revises_ids,
+        "REVISES_IDS": layout.is_deep_ep,
         "REPLICAS": layout.replicas,
         "FNUZ": layout.fp8 != E4M3,
         "FORMAT_COUNT": len(FORMATS),

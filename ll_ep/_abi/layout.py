@@ -132,12 +132,13 @@ class HeapLayout:
         replicas: int = 0,  # the width of the expert map
         budget: HeapBudget | None = None,  # of a heap that several shapes share
         fp8: torch.dtype = E4M3,  # the device's own
-        revises_ids: bool = False,  # a combine is given the ids again, and may drop choices
+        # For DeepEP's low-latency mode, whose combine is given the ids again and may drop choices.
+        is_deep_ep: bool = False,
         quantizes: bool = True,  # its program has the formats, and not only plain rows
     ) -> None:
         self.shape, self.topology, self.masking = shape, topology, masking
         self.in_place, self.replicas, self.fp8 = in_place, replicas, fp8
-        self.shares_heap, self.revises_ids = budget is not None, revises_ids
+        self.shares_heap, self.is_deep_ep = budget is not None, is_deep_ep
         self.quantizes = quantizes
         # Puts and masks need a call's send to end before its receive begins.
         self.has_whole_calls = not (topology.has_put_peers or masking)

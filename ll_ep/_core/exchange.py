@@ -123,7 +123,7 @@ class Exchange:
         spec, home, scaled = request.spec, self.runtime.stream(), request.global_scale is not None
         handle = Handle(self.key, spec, request.x.shape[0], self._new_plan(), home, scaled)
         outputs = self._outputs(request, handle)
-        if not self.whole.takes_dispatch(request, schedule):
+        if not self.whole.takes(schedule):
             return self._dispatch_in_halves(request, handle, outputs, schedule)
         stream = home if schedule.stream is None else schedule.stream
         if stream != home:
@@ -192,7 +192,9 @@ class Exchange:
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
         read = self._in_place.input_to_read(request)
         mode = _mode(request.by_token, handle.spec.by_rank, request.fp8, read, request.by_node)
-        if not self.whole.takes_combine(request, schedule, sums):
+        if not (
+            self.whole.takes_combine(request, schedule) and self.whole.can_write(request, sums)
+        ):
             return self._combine_in_halves(request, mode, sums, home, schedule)
         stream = home if schedule.stream is None else schedule.stream
         if stream != handle.stream or stream != home:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._abi import structs
-from .._abi.config import kernels_of
+from .._abi.config import symbols_of
 from .._abi.constants import (
     BLOCK_SIZES,
     COMBINE,
@@ -94,9 +94,9 @@ class Kernels:
         )
         self.first_copy_block = functools.cache(functools.partial(grids.first_copy_block, layout))
         self.few_tokens, self.many_tokens = grids.few_tokens(layout), grids.many_tokens(layout)
-        me, names = _rank_of(comm, layout), kernels_of(layout, program.formats)
+        me, symbols = _rank_of(comm, layout), symbols_of(layout, program.formats).items()
         # A set for each kind of call, since two threads may launch at once.
-        self.launchers = [{n: runtime.kernel(f"ll_ep_{n}", me) for n in names} for _ in KINDS]
+        self.launchers = [{name: runtime.kernel(s, me) for name, s in symbols} for _ in KINDS]
         if comm.has_network and not comm.programs.transport.finishes_puts_at_exit:
             launch = self.launchers[COMBINE]["finish_puts"]
             comm.finish_puts = functools.partial(_finish_puts, launch, runtime, False)

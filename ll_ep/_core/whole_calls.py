@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._abi import structs
-from .._abi.constants import COMBINE, DISPATCH, Listing
+from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS, Listing
 from .._abi.layout import HeapLayout
 from .._abi.outputs import OutputSpec
 from .._abi.structs import CombineMode
@@ -31,19 +31,17 @@ class WholeCalls:
             functools.partial(grids.whole_call, layout, kernels.runtime.wave)
         )
 
-    def takes_dispatch(self, request: DispatchRequest, schedule: Schedule) -> bool:
-        return self.is_possible and not (
-            schedule.deferred or schedule.observer or request.spec.by_rank
-        )
+    def takes(self, schedule: Schedule) -> bool:
+        return self.is_possible and not (schedule.deferred or schedule.observer)
 
-    def takes_combine(
-        self, request: CombineRequest, schedule: Schedule, sums: torch.Tensor
-    ) -> bool:
-        """Its receive reads this rank's own outputs as they are in y, while y is being sent."""
-        if not self.is_possible or schedule.deferred or schedule.observer:
-            return False
-        if request.y is None or request.fp8 or request.sums_rows:
-            return False
+    def takes_combine(self, request: CombineRequest, schedule: Schedule) -> bool:
+        """A receive would have to wait for sums or FP8 of this rank's own outputs. On an H100 that
+        saves under 1 us with few tokens, and costs up to 3 with many."""
+        is_plain = not (request.y is None or request.fp8 or request.sums_rows)
+        return is_plain and self.takes(schedule)
+
+    def can_write(self, request: CombineRequest, sums: torch.Tensor) -> bool:
+        """The receive reads this rank's own outputs as they are in y, while y is being sent."""
         out = request.out
         return out is None or (out is sums and not (request.pitch or overlap(out, request.y)))
 
@@ -51,9 +49,23 @@ class WholeCalls:
         self, request: DispatchRequest, handle: Handle, outputs: Outputs, waits: bool, stream: int
     ) -> None:
         args = self._kernels.dispatch_arguments
-        launch = self._dispatch_launch(args.whole, handle.tokens, stream)
+        name = "dispatch_whole_by_rank" if request.spec.by_rank else "dispatch_whole"
+        launch = self._dispatch_launch(name, args.whole, handle.tokens, stream, request.send_sms)
         send = args.send(request, handle, args.whole.send.first_copy_block)
         args.receive(handle, outputs, send.signature, waits, request.records_ranges)
+        launch(stream)
+
+    def dispatch_round(
+        self, request: DispatchRequest, handle: Handle, receive: structs.RoundReceive, stream: int
+    ) -> None:
+        args = structs.blank(structs.WholeRound)
+        launch = self._dispatch_launch(
+            "dispatch_whole_round", args, handle.tokens, stream, request.send_sms
+        )
+        args.send = self._kernels.dispatch_arguments.send(
+            request, handle, args.send.first_copy_block
+        )
+        args.receive = receive
         launch(stream)
 
     def combine(
@@ -63,7 +75,8 @@ class WholeCalls:
         args.send(request, mode)
         args.receive(request, mode, out, overlaps=False)
         work = self._kernels.combine_work(request, mode)
-        self._combine_launch(args.whole, work, request.handle.tokens, stream)(stream)
+        tokens = request.handle.tokens
+        self._combine_launch(args.whole, work, tokens, stream, request.send_sms)(stream)
 
     def prepare_dispatch(
         self, spec: OutputSpec, tokens: int, id_bytes: int, records_ranges: bool
@@ -71,7 +84,10 @@ class WholeCalls:
         """For a shortcut: the launch, and those parts of its arguments that lack addresses."""
         args = DispatchArguments(self._layout, self._rank, self._kernels.expert_tables)
         args.prepare(spec, tokens, id_bytes, records_ranges)
-        send, launch = args.whole.send, self._dispatch_launch(args.whole, tokens, None)
+        send, launch = (
+            args.whole.send,
+            self._dispatch_launch("dispatch_whole", args.whole, tokens, None),
+        )
         return launch, send, send.routes, args.whole.receive
 
     def prepare_combine(self, tokens: int) -> tuple[Launch, Any, Any]:
@@ -81,28 +97,40 @@ class WholeCalls:
         return launch, args.whole.send, args.whole.receive
 
     def _dispatch_launch(
-        self, args: structs.WholeDispatch, tokens: int, stream: int | None
+        self, name: str, args: Any, tokens: int, stream: int | None, send_sms: int = MAX_BLOCKS
     ) -> Launch:
         share = self._kernels.share(stream, sending=False)
-        launch = self._launch(DISPATCH, "dispatch_whole", grids.WHOLE_DISPATCH, tokens, share, args)
+        launch = self._launch(DISPATCH, name, grids.WHOLE_DISPATCH, tokens, share, send_sms, args)
         args.send.first_copy_block = self._kernels.first_copy_block(tokens, args.send_blocks)
         return launch
 
     def _combine_launch(
-        self, args: structs.WholeCombine, send: grids.Sizing, tokens: int, stream: int | None
+        self,
+        args: structs.WholeCombine,
+        send: grids.Sizing,
+        tokens: int,
+        stream: int | None,
+        send_sms: int = MAX_BLOCKS,
     ) -> Launch:
         share = self._kernels.share(stream, sending=False)
         name, receive = "combine_whole", grids.sums
         if self._kernels.spreads_sums(tokens, share):
             name, receive = "combine_whole_few", grids.spread_sums
-        return self._launch(
-            COMBINE, name, (send, receive, grids.BESIDE_EACH_OTHER), tokens, share, args
-        )
+        halves = (send, receive, grids.BESIDE_EACH_OTHER)
+        return self._launch(COMBINE, name, halves, tokens, share, send_sms, args)
 
     def _launch(
-        self, kind: int, name: str, halves: grids.Halves, tokens: int, share: int, args: Any
+        self,
+        kind: int,
+        name: str,
+        halves: grids.Halves,
+        tokens: int,
+        share: int,
+        send_sms: int,
+        args: Any,
     ) -> Launch:
-        args.send_blocks, blocks, threads = self.grid(halves, tokens, share, self._kernels.send_sms)
+        send_sms = min(send_sms, self._kernels.send_sms)
+        args.send_blocks, blocks, threads = self.grid(halves, tokens, share, send_sms)
         launchers = self._kernels.launchers[kind]
         # After a kernel that does not let it start early, asking for that costs 0.6 us on an H100.
         return lambda stream: launchers[name](blocks, threads, stream, False, args)

@@ -20,7 +20,7 @@ FLAGS = (
     "-mllvm -sink-insts-to-avoid-spills"
 )
 # The lines of a listing that name a kernel, and that give its registers and memory.
-_RESOURCES = re.compile(rb"^(?:ll_ep_\w+:|; (?:\w*Num\wgprs|ScratchSize|LDSByteSize):).*\n", re.M)
+_RESOURCES = re.compile(rb"^(?:\w*ll_ep\w+:|; (?:\w*Num\wgprs|ScratchSize|LDSByteSize):).*\n", re.M)
 
 
 def _rocm() -> Path:

@@ -109,7 +109,7 @@ class HeapSettings(CommSettings):
                 f"at least {needed}"
             )
         layout = HeapLayout(
-            shape, topology, self.masking, budget=self.budget, fp8=self.fp8, revises_ids=True
+            shape, topology, self.masking, budget=self.budget, fp8=self.fp8, is_deep_ep=True
         )
         has_pairs = topology.has_put_peers or self.masking  # room for each pair of ranks
         if has_pairs and layout.needs.pair_outputs > self.budget.pair_outputs:

@@ -139,8 +139,8 @@ static void run_block() {
 
 #undef KERNEL
 #define KERNEL(name, ...)                                                                         \
-  extern "C" __attribute__((visibility("default"))) void ll_ep_##name(int blocks, int threads,    \
-                                                                      void** parameters) {        \
+  extern "C" __attribute__((visibility("default"))) void LL_EP_SYMBOL_##name(                     \
+      int blocks, int threads, void** parameters) {                                               \
     emulated::kernel = [](void** p) {                                                             \
       ll_ep::__VA_ARGS__(*(ll_ep::Rank*)p[0], *(ll_ep::arguments::name*)p[1]);                    \
     };                                                                                            \
