@@ -1,5 +1,7 @@
 """What kind of processor a torch device is. PyTorch for ROCm calls AMD's GPUs "cuda" too."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -25,6 +27,25 @@ def fp8_on(arch: str) -> torch.dtype:
 def fp8_of(device: torch.device) -> torch.dtype:
     """The E4M3 that the device's own instructions have."""
     return fp8_on(arch_of(device)) if platform_of(device) == "hip" else E4M3
+
+
+def outside_pools(device: torch.device, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """For a tensor that kernels point to for good. An engine makes its buffer while a memory pool
+    is active, which it unmaps to sleep. Pools capture only their own thread's allocations."""
+    if device.type != "cuda":
+        return allocate()
+    stream = torch.cuda.current_stream(device)
+
+    def on_the_callers_stream() -> torch.Tensor:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            return allocate()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(on_the_callers_stream).result()
+
+
+def lasting_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return outside_pools(device, lambda: tensor.to(device, copy=True))
 
 
 def check_device(device: Any) -> torch.device:

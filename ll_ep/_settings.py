@@ -19,7 +19,7 @@ from ._transports import TRANSPORTS
 from ._version import __version__
 
 ROUTES = ("direct", "relay")
-_MAX_TIMEOUT = 1e9
+MAX_TIMEOUT = 1e9
 
 
 class CommSettings(ABC):
@@ -147,7 +147,7 @@ def _check_route(route: Any, masking: bool) -> str:
 def _check_timeout(timeout: Any) -> float:
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout={timeout!r} is not a number; pass seconds, such as 60.0")
-    if not 0 < float(timeout) <= _MAX_TIMEOUT:
+    if not 0 < float(timeout) <= MAX_TIMEOUT:
         raise ValueError(f"timeout={timeout} is out of range; pass seconds above 0, at most 1e9")
     return float(timeout)
 

@@ -299,7 +299,11 @@ def test_contradictory_flags(cli):
 
 
 def test_doctor_explains_what_cannot_run(cli, monkeypatch, device):
-    assert re.search(rf"yes +{device}, local", cli("doctor").out)
+    output = cli("doctor").out
+    assert re.search(rf"yes +{device}, local", output) and "AMD" not in output
+    assert re.search(r"no +SGLang +SGLang is not installed\nno +deep_ep +there is none", output)
+    monkeypatch.syspath_prepend(cli("shim").out.strip())
     monkeypatch.setenv("CXX", "no-such-compiler")
     output = cli("doctor", status=0 if torch.cuda.is_available() else 1).out
+    assert re.search(r"yes +deep_ep +ll_ep's shim", output)
     assert re.search(r"no +cpu, shm .*no-such-compiler was not found.*apt-get", output)

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
+import os
 import sys
 import time
 import weakref
@@ -13,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import ALONE, PAIR, SMALL, assert_same_bits, tokens, without
-from processes import MPIRUN, TRANSPORTS, check_ranks, needs_mpi, run
+from processes import DIED, MPIRUN, TRANSPORTS, check_ranks, needs_mpi, run, run_ranks
 from shims import FLAGS, HOOK, Trip, assert_exact, each, hint, join_shim, local_shims, trips_for
 
 import ll_ep
@@ -21,7 +23,9 @@ from ll_ep import reference
 from ll_ep._abi.shape import Shape
 from ll_ep._abi.topology import ALL_MAPPED, DIRECT
 from ll_ep._cli import main
+from ll_ep._cli.shim import FOLDER
 from ll_ep.compat import deep_ep
+from ll_ep.compat.deep_ep.utils import math, testing
 
 WIDE = dataclasses.replace(SMALL, num_experts=8, hidden=512, top_k=4, max_tokens=36)
 NARROW = dataclasses.replace(PAIR, num_experts=6, hidden=128, top_k=3, max_tokens=4)
@@ -251,6 +255,41 @@ def test_vllms_recovery_and_the_return_of_a_stalled_rank(device, seed):
     check_ranks(4, recovering, device, seed)
 
 
+def cleaning_without(group, device, seed, dead, hosts_the_store):
+    if hosts_the_store:
+        rank, connect = (
+            group.rank(),
+            functools.partial(dist.TCPStore, "127.0.0.1", wait_for_workers=False),
+        )
+        store = connect(0, is_master=True) if rank == dead else None
+        ports = [store and store.port]
+        dist.broadcast_object_list(ports, dead)
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=store or connect(*ports), rank=rank, world_size=4)
+    rng = np.random.default_rng(seed)
+    buffer = join_shim(dist.group.WORLD, SMALL, device, enable_shrink=True, num_qps_per_rank=3)
+    buffer.clean_low_latency_buffer(8, 384, 10)
+    assert_exact(trips_for([buffer], SMALL, rng))
+    buffer._comm.synchronize()
+    dist.barrier()
+    if buffer.rank == dead:
+        time.sleep(0.5)
+        os._exit(0)
+    buffer._comm.status.timeout = 3
+    buffer._comm.status.limit_waits(3)
+    buffer.clean_low_latency_buffer(8, 384, 10)
+    assert masks_of(buffer) == [rank == dead for rank in range(4)]
+    (trip,) = each(each(trips_for([buffer], SMALL, rng), "dispatch"), "combine")
+    trip.verify(without(trip.batch, SMALL, [dead]))
+
+
+@pytest.mark.parametrize(("dead", "hosts_the_store"), [(2, False), (0, True)])
+def test_cleaning_masks_a_rank_that_has_died(device, seed, dead, hosts_the_store):
+    outcomes = run_ranks(4, cleaning_without, device, seed, dead, hosts_the_store)
+    assert [outcome == DIED for outcome in outcomes] == [rank == dead for rank in range(4)]
+
+
 def test_cleaning_restores_a_buffer_that_was_written_over(device, rng):
     buffer = join_shim(None, ALONE, device)
     raw = buffer.get_local_buffer_tensor(torch.uint8, use_rdma_buffer=True)
@@ -380,9 +419,51 @@ def test_a_profile_has_one_line_for_each_kind_of_call_as_deep_eps_scripts_demand
         assert f"::{kind}" in line and int(line.split()[-1]) == (4 if options else 3)
 
 
+@pytest.mark.gpu
+def test_the_timers_of_deep_eps_benchmark(rng):
+    trip = Trip(join_shim(None, ALONE, "cuda"), ALONE, tokens(ALONE, 8, rng)).dispatch()
+    y, calls = trip.outputs(), []
+
+    def with_hooks():
+        calls.append(trip.dispatch(**HOOK).hook())
+        trip.combine(y, **HOOK).hook()
+
+    mean, least, most = testing.bench(with_hooks, 2, 3)
+    assert len(calls) == 5 and 0 < least <= mean <= most
+    halves = testing.bench_kineto(with_hooks, ("dispatch", "combine"), 3, num_kernels_per_period=2)
+    assert np.shape(halves) == (2, 2) and np.min(halves) > 0
+    with pytest.raises(ValueError, match="0 kernels have 'notify'"):
+        testing.bench_kineto(with_hooks, "notify", 1)
+
+
+@pytest.mark.parametrize("quant", ["fp8", "fp8_ue8m0"])
+def test_the_checks_of_deep_eps_benchmark(rng, quant):
+    trip = Trip(join_shim(None, ALONE, "cpu"), ALONE, tokens(ALONE, 8, rng), quant).dispatch()
+    expert = int(trip.counts.argmax())
+    count, (data, scales) = int(trip.counts[expert]), trip.recv
+    rows = math.per_token_cast_back(data[expert], scales[expert].contiguous())[:count]
+    sent = trip.x[(trip.ids == expert).any(1)]
+    assert_same_bits(
+        rows, reference.dequantize(*reference.quantize(sent, quant), sent.dtype, quant)
+    )
+    assert math.calc_diff(rows, rows) == 0 < math.calc_diff(rows, sent) < 1e-3
+    assert math.calc_diff(torch.tensor([0.0]), torch.tensor([1.0])) == pytest.approx(0.2)
+    assert math.hash_tensor(rows) == math.hash_tensor(rows.flip(0)) != math.hash_tensor(sent)
+
+
 def test_the_shim_is_found_only_on_its_path():
     script = "import ll_ep.compat.deep_ep; import deep_ep"
     assert "No module named 'deep_ep'" in run([sys.executable, "-c", script]).stderr
+    script = f"""
+import sys; sys.path.insert(0, {str(FOLDER)!r})
+from deep_ep.utils.envs import init_dist
+from deep_ep.utils import EventOverlap
+import deep_ep.utils.testing
+from ll_ep.compat import deep_ep as ours
+print(deep_ep.__version__, deep_ep.utils.testing.bench.__name__, EventOverlap is ours.EventOverlap)
+"""
+    expected_line = f"2.1.0+ll.ep.{ll_ep.__version__} bench True\n"
+    assert run([sys.executable, "-c", script]).stdout == expected_line
 
 
 @pytest.mark.slow

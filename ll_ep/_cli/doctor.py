@@ -1,14 +1,16 @@
 """Say what this machine can run and why not the rest, or how a job's ranks are connected."""
 
+import functools
 import importlib.util
 import platform
 import shutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
-from .. import _jit
+from .. import _engines, _jit
 from .._abi.shape import Shape
 from .._buffer import Buffer
 from .._devices import arch_of
@@ -17,7 +19,7 @@ from .._jit import amdgpu, cache, cpu
 from .._testing import checks
 from .._transports import Site, gpus, networks, nvshmem, nvshmem_settings, openshmem, rocshmem
 from .._version import __version__
-from . import cluster, job, options
+from . import cluster, job, options, shim
 from .workload import Workload
 
 _AMD = """
@@ -111,24 +113,46 @@ def _mpi() -> str:
     return f"mpi4py and {launcher}"
 
 
-_PROBES: dict[str, Callable[[], str]] = {
+def _engine(engine: _engines.Engine) -> str:
+    return f"{engine.require_known()}; LL_EP=1 makes it use ll_ep"
+
+
+def _deep_ep() -> str:
+    """Which one a program gets outside the engines, or in them without LL_EP=1."""
+    spec = importlib.util.find_spec("deep_ep")
+    if spec is None:
+        raise Error("there is none to import; PYTHONPATH=$(ll-ep shim) provides ll_ep's")
+    is_ours = Path(spec.origin or "").is_relative_to(shim.FOLDER.parent)
+    return "ll_ep's shim" if is_ours else f"DeepEP itself, from {spec.origin}"
+
+
+Probes = dict[str, Callable[[], str]]
+_CPU: Probes = {
     "kernel cache": _cache,
     "C++ compiler": lambda: " ".join(cpu.compiler()),
     "cpu, local": lambda: _round_trip("cpu", "local"),
     "cpu, shm": lambda: _round_trip("cpu", "shm"),
     "cpu, openshmem": _openshmem,
+}
+_CUDA: Probes = {
     "NVIDIA GPU": lambda: _gpus("cuda"),
     "NVIDIA compiler": _nvrtc,
     "cuda, local": lambda: _gpus("cuda") and _round_trip("cuda", "local"),
     "cuda, ipc": lambda: _ipc("cuda"),
     "cuda, nvshmem": _nvshmem,
+}
+_HIP: Probes = {
     "AMD GPU": lambda: _gpus("hip"),
     "AMD compiler": amdgpu.compiler,
     "hip, local": lambda: _gpus("hip") and _round_trip("cuda", "local"),
     "hip, ipc": lambda: _ipc("hip"),
     "hip, rocshmem": _rocshmem,
+}
+_SURROUNDINGS: Probes = {
     "network": _network,
     "MPI": _mpi,
+    **{engine.title: functools.partial(_engine, engine) for engine in _engines.ENGINES.values()},
+    "deep_ep": _deep_ep,
 }
 
 
@@ -137,11 +161,12 @@ def run(args: Namespace) -> int:
         return job.run(cluster.report, args, ranks, in_process=False)
     print(f"ll_ep {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}")
     working = set()
-    for name, probe in _PROBES.items():
+    for name, probe in (_CPU | (_HIP if torch.version.hip else _CUDA) | _SURROUNDINGS).items():
         try:
             print(f"yes  {name:<15} {probe()}", flush=True)
             working.add(name)
         except (RuntimeError, ValueError, OSError) as error:
             print(f"no   {name:<15} {error}", flush=True)
-    print(_AMD)
+    if torch.version.hip:
+        print(_AMD)
     return 0 if working & {"cpu, local", "cuda, local", "hip, local"} else 1

@@ -14,7 +14,7 @@ from .._abi.constants import COMBINE, DISPATCH, EPOCH_TICKS, KINDS, Half, Path, 
 from .._abi.regions import RegionTable
 from .._abi.structs import Peer
 from .._abi.topology import Topology
-from .._devices import platform_of
+from .._devices import lasting_copy, platform_of
 from .._errors import Error
 from .._groups import Group
 from .._settings import CommSettings
@@ -35,7 +35,7 @@ _log = logging.getLogger("ll_ep")
 def _peer_table(heap: Heap, mapped: Sequence[bool], device: torch.device) -> torch.Tensor:
     paths = [Path.MAPPED_PATH if direct else Path.PUT_PATH for direct in mapped]
     peers: Any = map(Peer, heap.addresses, paths, heap.pes)
-    return torch.frombuffer(bytearray().join(peers), dtype=torch.uint8).to(device, copy=True)
+    return lasting_copy(torch.frombuffer(bytearray().join(peers), dtype=torch.uint8), device)
 
 
 class Comm:

@@ -18,6 +18,7 @@ from .._abi.formats import FP8, Format
 from .._abi.layout import HeapLayout
 from .._abi.outputs import OutputSpec, plan_allocator
 from .._abi.structs import CombineMode
+from .._devices import lasting_copy
 from .._errors import Error
 from .._groups import Group
 from .._results import Pending, Received
@@ -56,7 +57,7 @@ class Exchange:
         self.key = f"{next(_NUMBERS)} {__version__} {self.shape} {len(self.experts)}"
         self.expert_table = expert_table
         if expert_table is not None:
-            self.expert_table = expert_table.to(self.device, copy=True)
+            self.expert_table = lasting_copy(expert_table, self.device)
             comm.kept.append(self.expert_table)
             comm.status.valid_ids = "that expert_map has"
         self.kernels = Kernels(comm, layout, max_sms, max_send_sms, self.expert_table)

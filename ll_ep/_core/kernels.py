@@ -22,6 +22,7 @@ from .._abi.outputs import OutputSpec
 from .._abi.regions import Region
 from .._abi.structs import CombineMode, NoArguments, Rank
 from .._abi.topology import DIRECT
+from .._devices import outside_pools
 from .._expert_map import identity_like
 from .._jit import Kernel, Runtime
 from . import grids
@@ -84,7 +85,9 @@ class Kernels:
         self.runtime = runtime = comm.programs.load(program)
         self.formats, self.processors = program.formats, min(runtime.processors, max_sms)
         self._comm, self._layout, self.send_sms = comm, layout, max_send_sms
-        identity = None if expert_table is None else identity_like(expert_table)
+        identity = None
+        if expert_table is not None:
+            identity = outside_pools(comm.device, lambda: identity_like(expert_table))
         comm.kept.append(identity)
         self.expert_tables = (address(expert_table), address(identity))
         self.dispatch_arguments = DispatchArguments(layout, comm.rank, self.expert_tables)

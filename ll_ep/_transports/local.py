@@ -4,6 +4,7 @@ import mmap
 
 import torch
 
+from .._devices import outside_pools
 from .._errors import heap_does_not_fit
 from .base import Heap, Transport
 
@@ -20,7 +21,7 @@ def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":  # private, so that a forked child gets a copy
         return map_memory(-1, nbytes, mmap.MAP_PRIVATE)
     try:
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return outside_pools(device, lambda: torch.empty(nbytes, dtype=torch.uint8, device=device))
     except torch.OutOfMemoryError as error:
         raise heap_does_not_fit(nbytes, device, "out of memory") from error
 

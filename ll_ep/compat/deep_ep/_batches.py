@@ -59,16 +59,15 @@ def begin_combine(
     tensors: tuple[Any, Any, Any],  # x, topk_weights and bias
     schedule: Schedule,
     *,
-    reduces_early: bool = True,  # on each rank and node
+    reduce: str,
     sums_weights: bool = False,  # over all ranks, and not only from the one that has the expert
     send_sms: int,
 ) -> Callable[[], Combined]:
     """Checks everything and sends. What it returns does the rest."""
     exchange, (x, weights, bias) = batches.exchange, tensors
-    early = "node" if exchange.layout.topology.relays else "local"
-    request = combine_request(
-        exchange, batch, x, reduce=early if reduces_early else "exact", name="x"
-    )
+    if reduce == "node" and not exchange.layout.topology.relays:
+        reduce = "local"
+    request = combine_request(exchange, batch, x, reduce=reduce, name="x")
     request.send_sms, biases = send_sms, _biases(exchange, batch, bias)
     values = None if weights is None else values_in(exchange, "topk_weights", weights, batch)
     pending = batches.combine(request, schedule)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 
 from ... import _groups
 from ..._abi.shape import Shape, whole_number
@@ -21,6 +22,7 @@ from . import _sizes
 from ._events import EventHandle, EventOverlap
 from ._heap import require_rows
 from ._normal import NormalMode
+from ._roll_call import RollCall
 from ._statistics import observer_for
 from ._translation import Translation, format_for, handle_in
 
@@ -32,6 +34,8 @@ class Buffer(NormalMode):
 
     The arguments are DeepEP's. `device`, `transport` and `timeout` are those of `ll_ep.Buffer`.
     """
+
+    _roll_call: RollCall | None = None
 
     def __init__(
         self,
@@ -57,18 +61,20 @@ class Buffer(NormalMode):
             options: dict[str, Any] = {"device": device, "transport": transport, "timeout": timeout}
             options |= {"on_timeout": "mask" if enable_shrink else "raise"}
             options |= {"prefers_nics": not allow_mnnvl}
+            options |= {
+                "route": self._route("direct" if low_latency_mode or enable_shrink else "relay")
+            }
             if low_latency_mode:
                 unmapped = not allow_nvlink_for_low_latency_mode
                 sizes = (ranks.size, num_rdma_bytes, num_qps_per_rank)
                 return _sizes.HeapSettings(*sizes, unmapped=unmapped, **options)
-            route = "direct" if enable_shrink else "relay"
-            return _sizes.NormalSettings(
-                ranks.size, num_nvl_bytes, num_rdma_bytes, route=route, **options
-            )
+            return _sizes.NormalSettings(ranks.size, num_nvl_bytes, num_rdma_bytes, **options)
 
         settings = ranks.attempt(checked)
         self._adopt(connect(ranks, settings), settings, ranks)
         self.group = comm if group is None else group
+        if enable_shrink and isinstance(group, dist.ProcessGroup):  # MPI ends with any rank
+            self._roll_call = RollCall(group)
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.explicitly_destroy = bool(low_latency_mode), explicitly_destroy
 
@@ -107,9 +113,14 @@ class Buffer(NormalMode):
         key = (num_experts, x.shape[1], topk_idx.shape[1], max_tokens, x.dtype)
         if (translation := self._by_shape.get(key)) is None:
             layout = self._settings.layout(Shape(self.group_size, *key), self._comm.topology)
-            translation = self._by_shape[key] = Translation(Exchange.on_shared(self._comm, layout))
+            translation = self._by_shape[key] = self._translate(
+                Exchange.on_shared(self._comm, layout)
+            )
             self._by_key[translation.exchange.key] = translation
         return translation
+
+    def _translate(self, exchange: Exchange) -> Translation:
+        return Translation(exchange)
 
     def _for_handle(self, handle: Handle) -> Translation:
         if (translation := self._by_key.get(handle.owner)) is None:
@@ -160,7 +171,7 @@ class Buffer(NormalMode):
         is_usual = not (async_finish or return_recv_hook) and costs is None and totals is None
         if is_usual and options == self._usual[0]:
             _, shape, spec = self._usual
-            if recv := shape.shortcut(spec, x, topk_idx):
+            if recv := shape.dispatch_shortcut(spec, x, topk_idx):
                 return *shape.dispatch_results(recv), EventOverlap(), None
         format_, shape = format_for(*options[1:]), self._for_shape(x, topk_idx, *sizes)
         exchange = shape.exchange
@@ -210,7 +221,7 @@ class Buffer(NormalMode):
         is_usual = not (async_finish or return_recv_hook or zero_copy)
         has_choices = topk_idx is not None and topk_weights is not None
         if is_usual and has_choices and combine_wait_recv_cost_stats is None:
-            sums = exchange.shortcuts.combine(ours, x, topk_weights, out, topk_idx)
+            sums = shape.combine_shortcut(ours, x, topk_weights, out, topk_idx)
             if sums is not None:
                 return sums, EventOverlap(), None
         request = shape.combine_request(ours, x, *choices, zero_copy, out)
@@ -226,7 +237,7 @@ class Buffer(NormalMode):
         """Collective: returns to the initial state, whatever the heap holds.
 
         Calls never need it. So it does nothing where the ranks cannot meet: in a graph capture, or
-        while one is masked.
+        while one is masked. With `enable_shrink` it masks those that do not come in time.
         """
         comm = self._comm
         comm.access.require()
@@ -236,8 +247,26 @@ class Buffer(NormalMode):
         for shape in shapes[:1]:  # any one of them reaches all calls
             shape.exchange.drain()
         comm.synchronize()
-        if not (comm.masking and comm.region("lost").any()):
+        if comm.masking and comm.region("lost").any():
+            return
+        if not self._masks_the_absent(num_max_dispatch_tokens_per_rank, hidden, num_experts):
             comm.reset(self._ranks)
+
+    def _masks_the_absent(self, max_tokens: int, hidden: int, num_experts: int) -> bool:
+        """Returns whether a rank is gone."""
+        comm = self._comm
+        if self._roll_call is None:
+            return False
+        try:
+            absent = self._roll_call.absent(comm.status.timeout)
+        except dist.DistError:  # the store has died with a rank, which an empty dispatch finds
+            x = torch.empty((0, hidden), dtype=torch.bfloat16, device=comm.device)
+            ids = x.new_empty((0, 1), dtype=torch.int64)
+            self.low_latency_dispatch(x, ids, max_tokens, num_experts, use_fp8=False)
+            return True
+        for rank in absent:
+            comm.set_masked(rank, True)
+        return bool(absent)
 
     @torch.inference_mode(False)  # where writes to the view would go unnoticed
     def get_local_buffer_tensor(

@@ -93,7 +93,7 @@ class ElasticBuffer(SharedHeap):
                 transport=transport,
                 timeout=num_gpu_timeout_secs,
                 ranks_per_node=ranks_per_node,
-                route="relay" if allow_hybrid_mode else "direct",
+                route=self._route("relay" if allow_hybrid_mode else "direct"),
             )
 
         settings = ranks.attempt(checked)
@@ -224,11 +224,12 @@ class ElasticBuffer(SharedHeap):
     ) -> Any:
         """Returns each token's unweighted sum, its choices' `topk_weights`, and an event."""
         batches, tensors = self._batches_of(handle, EPHandle), (x, topk_weights, bias)
-        sms, early = self._sms(num_sms or handle.num_sms), self.allow_multiple_reduction
+        sms = self._sms(num_sms or handle.num_sms)
+        reduce = self._reduce("node" if self.allow_multiple_reduction else "exact")
 
         def begin(schedule: Schedule) -> Callable[[], tuple[Any, ...]]:
             return _batches.begin_combine(
-                batches, handle._batch, tensors, schedule, reduces_early=early, send_sms=sms
+                batches, handle._batch, tensors, schedule, reduce=reduce, send_sms=sms
             )
 
         is_short = len(handle._batch.rounds) == 1 and topk_weights is None

@@ -44,6 +44,14 @@ class SharedHeap(CommOwner):
         self._batches_by_shape: dict[tuple[Any, ...], Batches] = {}
         self._batches_by_key: dict[str, Batches] = {}
 
+    # The engines' plug-ins override these two, given what DeepEP's arguments stand for.
+    def _route(self, usual: str) -> str:
+        return usual
+
+    def _reduce(self, usual: str) -> str:
+        """Without relays, "node" is taken for "local"."""
+        return usual
+
     def get_comm_stream(self) -> torch.cuda.Stream | None:
         """The stream of asynchronous calls. The CPU has none."""
         return self._side_stream

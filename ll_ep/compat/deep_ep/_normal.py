@@ -165,7 +165,13 @@ class NormalMode(SharedHeap):
 
         def work() -> _batches.Combined:
             return _batches.begin_combine(
-                batches, handle._batch, tensors, AT_ONCE, sums_weights=True, send_sms=MAX_BLOCKS
+                batches,
+                handle._batch,
+                tensors,
+                AT_ONCE,
+                reduce=self._reduce("node"),
+                sums_weights=True,
+                send_sms=MAX_BLOCKS,
             )()
 
         results, event = self._enqueue(work, (tensors, handle), previous_event, async_finish)

@@ -16,7 +16,7 @@ from ..._abi.topology import ALL_MAPPED, Topology
 from ..._settings import CommSettings
 
 _OUTPUTS = 11  # units, which is DeepEP's largest top-k in low-latency mode
-_NARROW = 2**16  # the hint also covers any top-k up to this many channels over the hidden size
+_NARROW = 12 * 6144  # the hint also covers any top-k up to this many channels over the hidden size
 _MANIFESTS = 64  # in a unit
 _GRAIN = _MANIFESTS * 128
 _MOST_BYTES = 2**48

@@ -1,5 +1,6 @@
 """DeepEP's arguments as requests, and results in DeepEP's form, for one shape."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ def handle_in(handle: Any) -> Handle:
 class Translation:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange, shape, experts = exchange, exchange.shape, len(exchange.experts)
+        self.combine_shortcut: Callable[..., torch.Tensor | None] = exchange.shortcuts.combine
         self._next_input: torch.Tensor | None = None
         self._even_scale: tuple[int, int] | None = None
         plan, capacity, world = exchange.layout.plan, shape.capacity, shape.world_size
@@ -48,7 +50,7 @@ class Translation:
         self._src_info = ((experts, capacity), (capacity, 1), plan["src_token"].offset // 4)
         self._ranges = ((experts, world), (world, 1), plan["ranges"].offset // 8)
 
-    def shortcut(self, spec: OutputSpec, x: Any, topk_idx: Any) -> Received | None:
+    def dispatch_shortcut(self, spec: OutputSpec, x: Any, topk_idx: Any) -> Received | None:
         if getattr(topk_idx, "dtype", None) not in _IDS:
             return None
         return self.exchange.shortcuts.dispatch(spec, x, topk_idx, None, ranges=True)

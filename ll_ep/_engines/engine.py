@@ -1,0 +1,66 @@
+"""The engines that ll_ep can patch, and what their users call things."""
+
+import importlib.metadata
+import os
+from dataclasses import dataclass
+
+from .._errors import Error
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    package: str
+    series: str  # of the versions whose insides the plug-in knows
+    allowed_plugins: str  # the variable that limits which plug-ins it loads
+    flags: str  # that choose DeepEP
+    token_limit: str  # what sets the most tokens of a low-latency call
+    fewer_tokens: str  # how to stay within that
+    memory_share: str  # the flag for how much of a GPU it takes
+
+    def require_known(self) -> str:
+        """Returns the installed version."""
+        try:
+            version = importlib.metadata.version(self.package)
+        except importlib.metadata.PackageNotFoundError:
+            raise Error(f"{self.title} is not installed") from None
+        if not version.startswith(f"{self.series}."):
+            raise Error(
+                f"LL_EP=1 can patch {self.title} {self.series}, but this is {version}; install "
+                "that, or unset LL_EP and try PYTHONPATH=$(ll-ep shim), which patches nothing"
+            )
+        allowed = os.environ.get(self.allowed_plugins)
+        if allowed and "ll_ep" not in map(str.strip, allowed.split(",")):
+            raise Error(f"{self.allowed_plugins}={allowed} keeps the plug-in out; add ll_ep to it")
+        return version
+
+    def bypasses_ll_ep(self, reason: str) -> Error:
+        return Error(
+            f"LL_EP=1 is set, but {self.title} would not use ll_ep, as {reason}; serve an MoE "
+            f"model with {self.flags}, or unset LL_EP"
+        )
+
+
+VLLM = Engine(
+    title="vLLM",
+    package="vllm",
+    series="0.35",
+    allowed_plugins="VLLM_PLUGINS",
+    flags="--data-parallel-size 2 or more, --enable-expert-parallel and --all2all-backend "
+    "deepep_low_latency, deepep_high_throughput or deepep_v2",
+    token_limit="--max-num-batched-tokens",
+    fewer_tokens="lower --max-num-batched-tokens, or pass --all2all-backend deepep_v2",
+    memory_share="--gpu-memory-utilization",
+)
+SGLANG = Engine(
+    title="SGLang",
+    package="sglang",
+    series="1.0",
+    allowed_plugins="SGLANG_PLUGINS",
+    flags="--tp-size 2 or more and --moe-a2a-backend deepep or deepep_v2",
+    token_limit="SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK",
+    fewer_tokens="raise that, or lower --max-running-requests. For prefill, pass --deepep-mode "
+    "auto or lower --chunked-prefill-size",
+    memory_share="--mem-fraction-static",
+)
+ENGINES = {engine.package: engine for engine in (VLLM, SGLANG)}

@@ -1,0 +1,188 @@
+"""The plug-ins, as far as they go without an engine. tools/servers runs them inside the engines."""
+
+import importlib
+import importlib.metadata
+import logging
+import re
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+import torch
+from helpers import ALONE, PAIR, SMALL, assert_same_bits, batches, tokens
+from processes import ROOT, check_ranks, run
+from shims import HOOK, Trip, hint, trips_for
+
+import ll_ep
+from ll_ep import reference
+from ll_ep._engines import deep_ep
+from ll_ep._engines.calls import AT_ONCE, ROUTER_WEIGHTS, telling
+from ll_ep._engines.engine import ENGINES, SGLANG, VLLM
+from ll_ep._engines.variables import Variables
+from ll_ep._testing.checks import distinct
+
+GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
+
+
+def load_plugin(package, folder, version, **variables):
+    """As the engine does, in a process where it seems to be installed."""
+    (info := folder / f"{package}-{version}.dist-info").mkdir(exist_ok=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    script = f"""
+import pkgutil, sys
+sys.path.append({str(folder)!r})
+try:
+    pkgutil.resolve_name({points[GROUPS[package]]["ll_ep"]!r})()
+except Exception:
+    if {package == "vllm"}: raise
+print(sorted({{"torch", "ll_ep", "deep_ep"}} & set(sys.modules)))
+"""
+    return run([sys.executable, "-c", script], **variables)
+
+
+@pytest.mark.parametrize("package", ENGINES)
+def test_a_plugin_does_nothing_unless_asked_and_fails_on_an_unknown_version(package, tmp_path):
+    for value in ("", "0"):
+        assert load_plugin(package, tmp_path, "9.1.0", LL_EP=value).stdout == "[]\n"
+    result = load_plugin(package, tmp_path, "9.1.0", LL_EP="1")
+    assert result.returncode == 1
+    assert re.search(r"can patch \w+ [\d.]+, but this is 9.1.0.*ll-ep shim", result.stderr)
+
+
+def test_a_list_of_plugins_without_ll_ep_is_noticed(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda package: "0.35.1")
+    monkeypatch.setenv("VLLM_PLUGINS", "other, ll_ep")
+    assert VLLM.require_known() == "0.35.1"
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    with pytest.raises(ll_ep.Error, match="VLLM_PLUGINS=other keeps the plug-in out"):
+        VLLM.require_known()
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"LL_EP": "yes"}, "LL_EP=yes is not supported; set one of 0, 1"),
+        ({"LL_EP_TRANSPORT": "nccl"}, "LL_EP_TRANSPORT=nccl .* ipc, nvshmem"),
+        ({"LL_EP_TIMEOUT": "30s"}, "LL_EP_TIMEOUT=30s .* seconds"),
+        ({"LL_EP_TIMEOUT": "nan"}, "LL_EP_TIMEOUT=nan .* seconds"),
+        ({"LL_EP_ROUTE": "Relay"}, "LL_EP_ROUTE=Relay .* direct, relay"),
+        ({"LL_EP_REDUCE": "node", "LL_EP_ROUTE": "direct"}, "needs relays"),
+    ],
+)
+def test_bad_variables_are_named(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        Variables.read()
+
+
+@pytest.fixture
+def in_vllm(monkeypatch):
+    monkeypatch.setattr(deep_ep._EngineHeap, "engine", VLLM, raising=False)
+    monkeypatch.setattr(deep_ep._EngineHeap, "variables", Variables.read(), raising=False)
+
+
+def join(group, shape, device, **options):
+    return deep_ep.Buffer(group, 0, hint(shape), True, device=device, **options)
+
+
+def served(group, device, seed, reduce):
+    log, rng = [], np.random.default_rng(seed)
+    logger = logging.getLogger("vllm.ll_ep")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(lambda record: log.append(record.getMessage()))
+    deep_ep.serve(VLLM)
+    assert importlib.import_module("deep_ep").Buffer is deep_ep.Buffer
+    if reduce == "node":  # stands in for two hosts
+        ll_ep._settings.CommSettings.allows_mapping = lambda self, a, b: a // 2 == b // 2
+    buffer = join(group, SMALL, device)
+    where = "nodes 2, route relay" if reduce == "node" else "nodes 1, route direct"
+    line = rf"ll_ep {ll_ep.__version__} serves DeepEP V1 on 4 ranks: transport \w+, {where}, heap"
+    assert [bool(re.match(line, each)) for each in log] == [True] * (buffer.rank == 0)
+    assert buffer._comm.status.timeout == 77
+
+    for at_once, quant, least in [(True, "fp8", 0), (False, None, 0), (True, "fp8", 1)]:
+        (trip,) = trips_for([buffer], SMALL, rng, quant, [8, least, 3, 5])
+        with telling(ROUTER_WEIGHTS, trip.weights), telling(AT_ONCE, at_once):
+            trip.dispatch(**HOOK)
+            assert bool(buffer._comm.order.outstanding[0]) != at_once
+            trip.hook()
+            trip.combine(**HOOK).hook()
+        ranks = reference.ranks_of(trip.batch.topk_idx, SMALL.num_experts, 4)
+        groups = {} if reduce == "exact" else {"ranks": ranks}
+        groups |= {"nodes": reference.nodes_of(ranks, buffer.rank, 2)} if reduce == "node" else {}
+        assert_same_bits(
+            trip.out, reference.round_trip(*trip.batch, distinct, quant=quant, **groups)
+        )
+    if reduce != "exact":
+        with pytest.raises(ValueError, match=r"other router weights.*LL_EP_REDUCE=exact"):
+            buffer.low_latency_combine(trip.outputs(), trip.ids, 2 * trip.weights, trip.handle)
+        with pytest.raises(ValueError, match=r"without its router weights.*LL_EP_REDUCE=exact"):
+            trip.dispatch()
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("reduce", ["exact", "local", "node"])
+def test_the_variables_reach_the_low_latency_mode(device, seed, reduce):
+    check_ranks(4, served, device, seed, reduce, LL_EP_REDUCE=reduce, LL_EP_TIMEOUT="77")
+
+
+def assert_advice(call, advice):
+    with pytest.raises((ll_ep.Error, ValueError), match=advice) as caught:
+        call()
+    assert not re.search(r"\w\(\)|Buffer|buffer|max_tokens|\w='|\w=\"", str(caught.value))
+
+
+def test_errors_name_the_engines_flags(in_vllm, rng, monkeypatch):
+    buffer = join(None, ALONE, "cpu")
+    trip, many = (Trip(buffer, ALONE, tokens(ALONE, count, rng)) for count in (8, 9))
+    size_hint = deep_ep.Buffer.get_low_latency_rdma_size_hint
+    assert_advice(many.dispatch, "9 tokens but --max-num-batched-tokens is 8; lower")
+    assert_advice(lambda: size_hint(8192, 256, 2, 4), "--max-num-batched-tokens=8192 is out of")
+    assert_advice(lambda: buffer.low_latency_dispatch(trip.x, trip.ids, 4096, 4), "deepep_v2")
+    assert_advice(lambda: deep_ep.Buffer(None, 0, 2**47, True), "lower --gpu-memory-utilization")
+    monkeypatch.setattr(deep_ep._EngineHeap, "engine", SGLANG)
+    assert_advice(many.dispatch, "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK is 8; raise")
+    for variables, options, advice in [
+        (Variables("ipc", 1, None, None), {}, "LL_EP_TRANSPORT=ipc does not exist on cpu"),
+        (Variables("auto", 1, "relay", None), {"enable_shrink": True}, "--enable-fault-tolerance"),
+    ]:
+        monkeypatch.setattr(deep_ep._EngineHeap, "variables", variables)
+        assert_advice(lambda options=options: join(None, ALONE, "cpu", **options), advice)
+
+
+def failing(group, seed):
+    def reconnect(**changes):
+        deep_ep._EngineHeap.variables = Variables(**vars(Variables.read()) | changes)
+        return join(group, PAIR, "cpu")
+
+    deep_ep.serve(VLLM)
+    rng, rank = np.random.default_rng(seed), group.rank()
+    assert_advice(lambda: reconnect(transport="local"), "LL_EP_TRANSPORT=local cannot connect")
+    assert_advice(lambda: reconnect(transport=["auto", "shm"][rank]), "LL_EP_TRANSPORT is 'auto'")
+    assert_advice(lambda: reconnect(route=["direct", "relay"][rank]), "LL_EP_ROUTE")
+    buffer = reconnect(reduce=["exact", "local"][rank])
+    trip = Trip(buffer, PAIR, batches(PAIR, rng)[rank])
+    with telling(ROUTER_WEIGHTS, trip.weights):
+        trip.dispatch().combine()
+    assert_advice(deep_ep.raise_reported, "set the same LL_EP_REDUCE on every rank")
+    if rank == 0:
+        buffer._comm.status.limit_waits(0.2)
+        trip.dispatch()
+        assert_advice(deep_ep.raise_reported, r"rank 1 in dispatch \(LL_EP_TIMEOUT=100\)")
+    torch.distributed.barrier()
+
+
+def test_errors_between_ranks_name_the_variables(seed):
+    check_ranks(2, failing, seed)
+
+
+@pytest.mark.gpu
+def test_nothing_lasting_lands_in_an_engines_memory_pool():
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        own = torch.empty(512, dtype=torch.uint8, device="cuda")
+        sizes = {"num_experts": 4, "hidden": 256, "top_k": 2, "max_tokens": 8}
+        with ll_ep.Buffer(None, **sizes, expert_map=torch.arange(4)[:, None]):
+            assert sum(segment["allocated_size"] for segment in pool.snapshot()) == len(own)

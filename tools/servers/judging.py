@@ -1,0 +1,89 @@
+"""Scores each lane's tokens against transformers in float32."""
+
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import models
+import torch
+from client import Answer
+from lanes import LANES
+from transformers import AutoModelForCausalLM
+
+# Of the mean error of a log-probability. One token alone can be far off, at a near tie in a router.
+LIMITS = {"bf16": 0.15, "fp8": 0.4}
+
+
+@torch.no_grad()
+def _errors(model: Any, answers: list[Answer]) -> list[float]:
+    """Feeds the server's own tokens back, as one near tie would part two greedy runs for good."""
+    errors = []
+    for answer in answers:
+        prompt, tokens = answer["prompt"], answer["tokens"]
+        logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
+        logprobs = logits.log_softmax(-1)[range(len(tokens)), tokens]
+        errors += (logprobs - torch.tensor(answer["logprobs"])).abs().tolist()
+    return errors
+
+
+def _faults_of(name: str, result: dict[str, Any], model: Any) -> Iterator[str]:
+    lane = LANES[name]
+    print(
+        f"{name}: {' | '.join(result['announcements'])}\n  saw {', '.join(sorted(result['saw']))}"
+    )
+    if "error" in result:
+        yield result["error"]
+    if len(result["announcements"]) != 1:
+        yield f"{len(result['announcements'])} lines say that ll_ep is active"
+    if unseen := set(lane.shows) - set(result["saw"]):
+        yield f"never saw {', '.join(sorted(unseen))}"
+    for step, answers in result["answers"].items():
+        mean = statistics.fmean(_errors(model, answers))
+        print(f"  {step}: mean error {mean:.3f}")
+        if not mean <= LIMITS[lane.model]:
+            yield f"{step} is off by {mean:.3f}"
+
+
+def _faults_of_invariance(results: dict[str, Any]) -> Iterator[str]:
+    """Other lanes form their batches differently from run to run, so their bits differ."""
+    invariant = {n: result["answers"] for n, result in results.items() if "invariant" in n}
+    answers = [answer for steps in invariant.values() for step in steps.values() for answer in step]
+    firsts: dict[tuple[int, ...], Answer] = {}
+    differing = sum(firsts.setdefault(tuple(a["prompt"]), a) != a for a in answers)
+    if answers:
+        print(f"{', '.join(invariant)}: {len(answers)} answers to {len(firsts)} prompts")
+    if differing:
+        yield f"{differing} invariant answers differ from an earlier one to the same prompt"
+
+
+def _faults_of_judges(results: dict[str, Any], judges: dict[str, Any]) -> Iterator[str]:
+    """The control, which spoils the judges: one that lacks an expert must object."""
+    batches = {LANES[n].model: r["answers"]["batch"] for n, r in results.items() if r["answers"]}
+    for kind, answers in batches.items():
+        for layer in judges[kind].model.layers:
+            layer.mlp.experts.down_proj.data[3] = 0
+        mean = statistics.fmean(_errors(judges[kind], answers))
+        print(f"control in {kind}, with one expert fewer: mean error {mean:.3f}")
+        if mean <= LIMITS[kind]:
+            yield f"the judge of {kind} does not miss an expert"
+
+
+def judge(folders: Sequence[Path]) -> int:
+    """A lane's result in a later folder replaces that in an earlier one."""
+    results: dict[str, Any] = {}
+    for folder in folders:
+        results |= json.loads((folder / "results.json").read_text())
+    with tempfile.TemporaryDirectory() as saved:
+        models.write(Path(saved))
+        judges = {k: AutoModelForCausalLM.from_pretrained(Path(saved, k)).float() for k in LIMITS}
+    faults = [
+        f"{name}: {fault}"
+        for name, result in results.items()
+        for fault in _faults_of(name, result, judges[LANES[name].model])
+    ]
+    faults += [*_faults_of_invariance(results), *_faults_of_judges(results, judges)]
+    print(*(f"FAILED {fault}" for fault in faults) if faults else ["All lanes passed."], sep="\n")
+    return bool(faults)
