@@ -41,7 +41,6 @@ KERNEL(read_clock, read_clock)
 #if LL_EP_HAS_WHOLE_CALLS
 KERNEL(dispatch_whole, dispatch_whole<ll_ep::BY_EXPERT_ONLY>)
 KERNEL(dispatch_whole_by_rank, dispatch_whole<ll_ep::BY_RANK_ONLY>)
-KERNEL(dispatch_whole_round, dispatch_whole_round)
 KERNEL(combine_whole, combine_whole<ll_ep::SUM_WIDTH>)
 KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
 #endif

@@ -91,7 +91,7 @@ def test_which_kernels_run(local, device, rng, monkeypatch, options, kernels):
         Recipe("fp8", layout="packed", alignment=8),
     ],
 )
-def test_a_batch_of_one_round(local, device, rng, monkeypatch, recipe):
+def test_the_combine_of_a_batch_of_one_round(local, device, rng, monkeypatch, recipe):
     own, *others = buffers = local(SMALL, device)
     names = launched_by(own, monkeypatch)
     for counts in ([8, 3, 0, 5], [0, 8, 8, 1], [1, 0, 0, 0]):
@@ -104,7 +104,7 @@ def test_a_batch_of_one_round(local, device, rng, monkeypatch, recipe):
         for buffer, sums in zip(buffers, [out, *wait_all(returning)], strict=True):
             assert_same_bits(sums, recipe.expected(buffer, everyones[buffer.rank], distinct))
             buffer.check()
-    assert names == ["dispatch_whole_round", "combine_whole"] * 3
+    assert names == ["dispatch_send", "dispatch_round_receive", "combine_whole"] * 3
 
 
 def test_the_result_may_overwrite_y(local, device, rng):

@@ -9,7 +9,6 @@
 #include "kernels/combine_receive.h"
 #include "kernels/combine_send.h"
 #include "kernels/dispatch_receive.h"
-#include "kernels/dispatch_round.h"
 #include "kernels/dispatch_send.h"
 #include "sync/handover.h"
 
@@ -29,11 +28,6 @@ DEVICE void run_both_halves(const Rank& me, const Args& args) {
 template <Layouts LAYOUTS>
 DEVICE void dispatch_whole(const Rank& me, const WholeDispatch& args) {
   run_both_halves<DISPATCH, dispatch_send, dispatch_receive<LAYOUTS>>(me, args);
-}
-
-// A batch that takes one round.
-DEVICE void dispatch_whole_round(const Rank& me, const WholeRound& args) {
-  run_both_halves<DISPATCH, dispatch_send, dispatch_round_receive>(me, args);
 }
 
 // The receive reads this rank's own outputs from y, so it needs nothing of the send.

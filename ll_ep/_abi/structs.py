@@ -388,15 +388,6 @@ class WholeDispatch:
 
 
 @struct
-class WholeRound:
-    """Both halves of a batch's only round."""
-
-    send_blocks: Int
-    send: DispatchSend
-    receive: RoundReceive
-
-
-@struct
 class WholeCombine:
     """Both halves of a combine."""
 
@@ -490,7 +481,6 @@ KERNELS = {
 WHOLE_KERNELS = {
     "dispatch_whole": WholeDispatch,
     "dispatch_whole_by_rank": WholeDispatch,
-    "dispatch_whole_round": WholeRound,
     "combine_whole": WholeCombine,
     "combine_whole_few": WholeCombine,
 }

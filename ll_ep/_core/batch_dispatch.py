@@ -12,9 +12,8 @@ import torch
 
 from .._abi.batch_outputs import BatchSpec
 from .._abi.bits import BATCH_NOTE
-from .._abi.constants import DISPATCH, MAX_BATCH_TOKENS, Refusal
+from .._abi.constants import MAX_BATCH_TOKENS, Refusal
 from .._abi.formats import PLAIN
-from .._abi.structs import RoundReceive
 from .._errors import Error
 from .._results import BatchReceived
 from .arguments import round_arguments
@@ -58,48 +57,28 @@ class BatchDispatch:
             self._refuse(Refusal.TOO_MANY_TOKENS, request.too_many(most))
             self._tokens = 0
 
-    @property
-    def needs_totals(self) -> bool:
-        request = self._request
-        return request.waits or request.origin is not None or (request.bound or 0) > self._size
-
-    def in_one_kernel(self) -> BatchReceived:
-        """For a batch that needs no totals, and so has one round."""
-        exchange, bound = self._exchange, self._request.bound or 0
-        batch, outputs = self._allocate(self._rows_for(bound), bound)
-        request = self._round(batch, 0)
-        receive = self._receive_arguments(batch, outputs, 0, request)
-        both = partial(exchange.whole.dispatch_round, request, batch.rounds[0], receive)
-        exchange.halves.run_whole(DISPATCH, both, batch.stream, batch.stream)
-        return self._result(batch, outputs)
-
     def steps(self) -> Steps[BatchReceived]:
         request, bound = self._request, self._request.bound or 0
         sends: list[Callable[[], Call[None]]] = []
-        if self.needs_totals:
+        if request.waits or request.origin or bound > self._size:
             self._summary = self._exchange.new_bytes(self._exchange.layout.plan.fixed_bytes)
             sends = [partial(self._send_totals, self._summary)]
         if request.waits:
             yield from in_rounds(self._exchange, [sends.pop()])
             yield
             bound, rows = self._read_summary()
+        elif request.rows is not None:
+            rows = request.rows
         else:
-            rows = self._rows_for(bound)
+            rows = request.form.most_rows(self._exchange.layout, bound)
         handle, outputs = self._allocate(rows, bound)
         numbers = range(self._exchange.layout.rounds(bound))
         sends += [partial(self._send_round, handle, outputs, number) for number in numbers]
         yield from in_rounds(self._exchange, sends)
-        return self._result(handle, outputs)
-
-    def _rows_for(self, bound: int) -> int:
-        form, rows = self._request.form, self._request.rows
-        return form.most_rows(self._exchange.layout, bound) if rows is None else rows
-
-    def _result(self, handle: BatchHandle, outputs: list[Any]) -> BatchReceived:
         if self._error:
-            if not self._request.holds_back:
+            if not request.holds_back:
                 raise self._error
-            self._request.holds_back(self._error)
+            request.holds_back(self._error)
         return BatchReceived(handle, outputs)
 
     def _refuse(self, refusal: Refusal, error: Exception) -> None:
@@ -184,26 +163,26 @@ class BatchDispatch:
         )
         return handle, outputs
 
-    def _round(self, batch: BatchHandle, number: int) -> DispatchRequest:
-        note = batch.bound | 1 << _BOUNDED.shift
-        request = self._part(batch.spec, number * self._size, batch.rounds[number].tokens, note)
-        request.keeps_own_rows = request.scales is not None or batch.spec.format == PLAIN
-        return request
-
     def _send_round(self, batch: BatchHandle, outputs: list[Any], number: int) -> Call[None]:
-        kernels, handle = self._exchange.kernels, batch.rounds[number]
-        request = self._round(batch, number)
+        exchange, handle = self._exchange, batch.rounds[number]
+        note = batch.bound | 1 << _BOUNDED.shift
+        request = self._part(batch.spec, number * self._size, handle.tokens, note)
+        request.keeps_own_rows = request.scales is not None or batch.spec.format == PLAIN
+        return exchange.start_dispatch(
+            handle,
+            lambda stream: exchange.kernels.send_dispatch(stream, request, handle),
+            lambda stream, wanted: self._receive_round(stream, batch, outputs, number, request),
+            ROUND,
+        )
 
-        def receive(stream: int, wanted: bool) -> None:
-            args = self._receive_arguments(batch, outputs, number, request)
-            kernels.receive_round(stream, args, min(batch.bound - args.first_token, self._size))
-
-        send = partial(kernels.send_dispatch, request=request, handle=handle)
-        return self._exchange.start_dispatch(handle, send, receive, ROUND)
-
-    def _receive_arguments(
-        self, batch: BatchHandle, outputs: list[Any], number: int, sent: DispatchRequest
-    ) -> RoundReceive:
+    def _receive_round(
+        self,
+        stream: int,
+        batch: BatchHandle,
+        outputs: list[Any],
+        number: int,
+        sent: DispatchRequest,
+    ) -> None:
         handle, first = batch.rounds[number], number * self._size
         args = round_arguments(batch.spec, outputs, sent)
         args.plan, args.tokens, args.first_token = handle.plan.data_ptr(), handle.tokens, first
@@ -211,7 +190,7 @@ class BatchDispatch:
         if self._summary is not None:
             earlier = batch.rounds[number - 1].plan if number else self._summary
             args.summary, args.earlier = self._summary.data_ptr(), earlier.data_ptr()
-        return args
+        self._exchange.kernels.receive_round(stream, args, min(batch.bound - first, self._size))
 
 
 def _does_not_fit(rows: int, nbytes: int, device: torch.device, cause: Exception) -> Exception:

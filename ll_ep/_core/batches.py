@@ -19,7 +19,6 @@ from .requests import AT_ONCE, ROUND, BatchRequest, CombineRequest, Schedule
 from .runs import Run, Steps
 
 T = TypeVar("T")
-_ADMITTED = Schedule(raises=False)
 
 
 def choices_of(exchange: Exchange, handle: BatchHandle) -> tuple[torch.Tensor, torch.Tensor]:
@@ -48,10 +47,7 @@ class Batches:
                 "a result of exact size needs a wait on the host, which a graph cannot hold; "
                 "give every rank the same bound on the tokens"
             )
-        batch = BatchDispatch(self.exchange, request)
-        if batch.needs_totals or not self.exchange.whole.takes(schedule):
-            return self._run(DISPATCH, batch.steps(), schedule)
-        return self._at_once(DISPATCH, batch.in_one_kernel, schedule)
+        return self._run(DISPATCH, BatchDispatch(self.exchange, request).steps(), schedule)
 
     def combine(
         self, request: CombineRequest, schedule: Schedule = AT_ONCE
@@ -61,8 +57,14 @@ class Batches:
         rounds = cast(BatchHandle, request.handle).rounds
         if len(rounds) > 1 or not self.exchange.whole.takes_combine(request, schedule):
             return self._run(COMBINE, _combine(self.exchange, request), schedule)
-        start = partial(self.exchange.start_combine, replace(request, handle=rounds[0]), _ADMITTED)
-        return self._at_once(COMBINE, lambda: start().result, schedule)
+
+        def in_one_round() -> torch.Tensor:  # which is an ordinary call, and may be one kernel
+            self.exchange.halves.admit_run(COMBINE, schedule)
+            only = replace(request, handle=rounds[0])
+            return self.exchange.start_combine(only, Schedule(raises=False)).result
+
+        sums = self._comm.access.run(COMBINE, in_one_round)
+        return Pending(lambda: sums)
 
     def combine_weights(
         self,
@@ -88,16 +90,6 @@ class Batches:
         if self._for_weights is None:
             self._for_weights = Exchange.on_shared(self._comm, self.exchange.layout.for_weights())
         return self._for_weights
-
-    def _at_once(self, kind: int, call: Callable[[], T], schedule: Schedule) -> Pending[T]:
-        """A batch of one round is an ordinary call, and so may be one kernel."""
-
-        def admitted() -> T:
-            self.exchange.halves.admit_run(kind, schedule)
-            return call()
-
-        result = self._comm.access.run(kind, admitted)
-        return Pending(lambda: result)
 
     def _run(self, kind: int, steps: Steps[T], schedule: Schedule) -> Pending[T]:
         def begin() -> Run[T]:

@@ -50,22 +50,9 @@ class WholeCalls:
     ) -> None:
         args = self._kernels.dispatch_arguments
         name = "dispatch_whole_by_rank" if request.spec.by_rank else "dispatch_whole"
-        launch = self._dispatch_launch(name, args.whole, handle.tokens, stream, request.send_sms)
+        launch = self._dispatch_launch(name, args.whole, handle.tokens, stream)
         send = args.send(request, handle, args.whole.send.first_copy_block)
         args.receive(handle, outputs, send.signature, waits, request.records_ranges)
-        launch(stream)
-
-    def dispatch_round(
-        self, request: DispatchRequest, handle: Handle, receive: structs.RoundReceive, stream: int
-    ) -> None:
-        args = structs.blank(structs.WholeRound)
-        launch = self._dispatch_launch(
-            "dispatch_whole_round", args, handle.tokens, stream, request.send_sms
-        )
-        args.send = self._kernels.dispatch_arguments.send(
-            request, handle, args.send.first_copy_block
-        )
-        args.receive = receive
         launch(stream)
 
     def combine(
@@ -84,11 +71,8 @@ class WholeCalls:
         """For a shortcut: the launch, and those parts of its arguments that lack addresses."""
         args = DispatchArguments(self._layout, self._rank, self._kernels.expert_tables)
         args.prepare(spec, tokens, id_bytes, records_ranges)
-        send, launch = (
-            args.whole.send,
-            self._dispatch_launch("dispatch_whole", args.whole, tokens, None),
-        )
-        return launch, send, send.routes, args.whole.receive
+        launch = self._dispatch_launch("dispatch_whole", args.whole, tokens, None)
+        return launch, args.whole.send, args.whole.send.routes, args.whole.receive
 
     def prepare_combine(self, tokens: int) -> tuple[Launch, Any, Any]:
         args = CombineArguments(self._layout)
@@ -97,10 +81,10 @@ class WholeCalls:
         return launch, args.whole.send, args.whole.receive
 
     def _dispatch_launch(
-        self, name: str, args: Any, tokens: int, stream: int | None, send_sms: int = MAX_BLOCKS
+        self, name: str, args: structs.WholeDispatch, tokens: int, stream: int | None
     ) -> Launch:
         share = self._kernels.share(stream, sending=False)
-        launch = self._launch(DISPATCH, name, grids.WHOLE_DISPATCH, tokens, share, send_sms, args)
+        launch = self._launch(DISPATCH, name, grids.WHOLE_DISPATCH, tokens, share, MAX_BLOCKS, args)
         args.send.first_copy_block = self._kernels.first_copy_block(tokens, args.send_blocks)
         return launch
 

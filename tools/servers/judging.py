@@ -77,8 +77,10 @@ def judge(folders: Sequence[Path]) -> int:
     for folder in folders:
         results |= json.loads((folder / "results.json").read_text())
     with tempfile.TemporaryDirectory() as saved:
-        models.write(Path(saved))
-        judges = {k: AutoModelForCausalLM.from_pretrained(Path(saved, k)).float() for k in LIMITS}
+        models.write(Path(saved), dequantized=True)
+        judges = {
+            k: AutoModelForCausalLM.from_pretrained(Path(saved, k), dtype="float32") for k in LIMITS
+        }
     faults = [
         f"{name}: {fault}"
         for name, result in results.items()

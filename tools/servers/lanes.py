@@ -48,7 +48,7 @@ SGLANG = Engine(
         --dist-init-addr 127.0.0.1:{ports[1]} --context-length 4096 --max-running-requests 16
         --max-total-tokens 16384 --mem-fraction-static 0.9 --disable-radix-cache
         --attention-backend triton --sampling-backend pytorch --grammar-backend none
-        --cuda-graph-bs-decode 1 8 --cuda-graph-max-bs-prefill 64 --skip-server-warmup""",
+        --cuda-graph-bs-decode 1 8""",
     environment={
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",

@@ -81,7 +81,7 @@ def _question(
     client: Client, name: str, answers: dict[str, list[Answer]], others: Sequence[Future[Any]]
 ) -> None:
     answers["batch"] = client.ask(PROMPTS)
-    answers["alone"] = client.ask(PROMPTS[2:3])  # the other ranks have no tokens
+    answers["alone"] = [client.ask([prompt])[0] for prompt in PROMPTS[:4]]  # other ranks are idle
     answers["long"] = client.ask([LONG_PROMPT, *PROMPTS[:3]])
     if not LANES[name].sleeps:
         return
@@ -92,7 +92,7 @@ def _question(
         client.post("/wake_up")
         if level == 2:
             client.post("/collective_rpc", method="reload_weights")
-        answers[f"woken from level {level}"] = client.ask(PROMPTS[2:3])
+        answers[f"woken from level {level}"] = client.ask(PROMPTS[:4])
 
 
 def _drive(name: str, site: Site, others: Sequence[Future[Any]]) -> dict[str, Any]:
