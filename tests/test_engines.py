@@ -1,5 +1,6 @@
 """The plug-ins, as far as they go without an engine. tools/servers runs them inside the engines."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import logging
@@ -16,11 +17,15 @@ from shims import HOOK, Trip, hint, trips_for
 
 import ll_ep
 from ll_ep import reference
+from ll_ep._abi.shape import Shape
+from ll_ep._abi.topology import relayed
+from ll_ep._cli.workload import MODELS
 from ll_ep._engines import deep_ep
 from ll_ep._engines.calls import AT_ONCE, ROUTER_WEIGHTS, telling
 from ll_ep._engines.engine import ENGINES, SGLANG, VLLM
 from ll_ep._engines.variables import Variables
 from ll_ep._testing.checks import distinct
+from ll_ep.compat.deep_ep._sizes import HeapSettings
 
 GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
 
@@ -127,6 +132,19 @@ def served(group, device, seed, reduce):
 @pytest.mark.parametrize("reduce", ["exact", "local", "node"])
 def test_the_variables_reach_the_low_latency_mode(device, seed, reduce):
     check_ranks(4, served, device, seed, reduce, LL_EP_REDUCE=reduce, LL_EP_TIMEOUT="77")
+
+
+@pytest.mark.parametrize("max_tokens", [8, 128])
+def test_the_heap_has_room_for_the_manifests_of_relays(monkeypatch, max_tokens):
+    monkeypatch.setattr(
+        deep_ep._EngineHeap, "variables", Variables("auto", 1, "relay", None), False
+    )
+    for hidden, experts, top_k, _ in MODELS.values():
+        shape = Shape(32, experts, hidden, top_k, max_tokens)
+        ours = deep_ep.Buffer.get_low_latency_rdma_size_hint(max_tokens, hidden, 32, experts)
+        assert HeapSettings(32, ours, experts).layout(shape, relayed(8)).fits_budget()
+        with contextlib.suppress(ValueError):  # the shim's own hint is refused if it is short
+            assert HeapSettings(32, hint(shape), experts).layout(shape, relayed(8)).fits_budget()
 
 
 def assert_advice(call, advice):

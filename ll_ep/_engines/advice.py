@@ -21,7 +21,8 @@ def _rewordings(engine: Engine) -> list[tuple[str, str]]:
         (r"free some memory.*", f"lower {engine.memory_share}"),
         (
             r"do not fit num_rdma_bytes=\d+;.*",
-            "do not fit the heap that the engine has asked for; choose the deepep_v2 backend",
+            "do not fit the heap that the engine has asked for; unset LL_EP_ROUTE and "
+            "LL_EP_REDUCE, or choose the deepep_v2 backend",
         ),
         (r"^transport is ", "LL_EP_TRANSPORT is "),
         (r"^route is ", "The route, which LL_EP_ROUTE and LL_EP_REDUCE set, is "),

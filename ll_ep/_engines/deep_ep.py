@@ -8,17 +8,21 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from .._abi.topology import ALL_MAPPED, relayed
 from .._core.exchange import Exchange
 from .._core.status import Reports
 from .._version import __version__ as _our_version
 from ..compat import deep_ep as shim
 from ..compat.deep_ep._alias import import_as_deep_ep
 from ..compat.deep_ep._heap import SharedHeap
+from ..compat.deep_ep._sizes import size_hint
 from ..compat.deep_ep._translation import Translation
 from . import advice
 from .calls import AT_ONCE, SummingTranslation
 from .engine import Engine
 from .variables import Variables
+
+_USUAL_NODE = 8  # ranks
 
 
 def __getattr__(name: str) -> Any:
@@ -110,9 +114,15 @@ class Buffer(_EngineHeap, shim.Buffer):
     def clean_low_latency_buffer(self, *sizes: int) -> None:  # type: ignore[override]
         """SGLang cleans on each return to decoding, which would cost every rank a host barrier."""
 
-    get_low_latency_rdma_size_hint = staticmethod(
-        _advising(shim.Buffer.get_low_latency_rdma_size_hint)
-    )
+    @staticmethod
+    @_advising
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """Relays need more room for their manifests. The nodes are not known yet."""
+        topology = relayed(_USUAL_NODE) if _EngineHeap.variables.route == "relay" else ALL_MAPPED
+        return size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts, topology)
+
     low_latency_dispatch = _advising(_without_hook(shim.Buffer.low_latency_dispatch))
     low_latency_combine = _advising(_without_hook(shim.Buffer.low_latency_combine))
     dispatch, combine = _advising(shim.Buffer.dispatch), _advising(shim.Buffer.combine)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from typing import Any
 
@@ -33,8 +34,11 @@ class Client:
     def post(self, path: str, **body: Any) -> bytes:
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self._url + path, json.dumps(body).encode(), headers)
-        with self._opener.open(request, timeout=self.seconds_left() + 0.1) as reply:
-            return reply.read()
+        try:
+            with self._opener.open(request, timeout=self.seconds_left() + 0.1) as reply:
+                return reply.read()
+        except urllib.error.HTTPError as error:
+            raise OSError(f"{path} gave {error.code}: {error.read().decode()}") from error
 
     def ask(self, prompts: list[list[int]]) -> list[Answer]:
         reply = json.loads(self.post("/v1/completions", model="tiny", prompt=prompts, **_GREEDY))

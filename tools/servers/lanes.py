@@ -80,8 +80,7 @@ class Lane:
         flags = engine.flags.format(model=shlex.quote(str(model)), ranks=self.ranks, ports=ports)
         flags += f" {self.flags} {engine.one_gpu_flags * one_gpu}"
         if self.hosts > 1:
-            rig = [TOOLS / "with-mps", self.ranks, TOOLS / "softnet/with-softnet", self.ranks]
-            rig.append(self.ranks // self.hosts)
+            rig = [TOOLS / "softnet/with-softnet", self.ranks, self.ranks // self.hosts]
         return [*map(str, rig), python, *engine.program.split(), *shlex.split(flags)]
 
     def variables(self, ports: Sequence[int], one_gpu: bool) -> dict[str, str]:

@@ -39,9 +39,10 @@ def _bytes_for(unit: int, world_size: int, outputs: int = _OUTPUTS) -> int:
     return whole - counters
 
 
-def bytes_needed(shape: Shape, outputs: int = _OUTPUTS) -> int:
-    needs = HeapLayout(shape).needs
-    unit = max(needs.tokens, needs.manifest * _MANIFESTS, ceil_div(needs.outputs, outputs))
+def bytes_needed(shape: Shape, outputs: int = _OUTPUTS, topology: Topology = ALL_MAPPED) -> int:
+    needs = HeapLayout(shape, topology).needs
+    manifests = max(needs.manifest, needs.message_manifests)  # a relay's message has several
+    unit = max(needs.tokens, manifests * _MANIFESTS, ceil_div(needs.outputs, outputs))
     return _bytes_for(round_up(unit, _GRAIN), shape.world_size, outputs)
 
 
@@ -68,10 +69,14 @@ def elastic_hint(world_size: int, max_tokens: int, hidden: int, top_k: int) -> i
     return round_up(_hint_for_rounds(world_size, tokens, hidden, top_k), _ELASTIC_GRAIN)
 
 
-def size_hint(max_tokens: int, hidden: int, world_size: int, num_experts: int) -> int:
+def size_hint(
+    max_tokens: int, hidden: int, world_size: int, num_experts: int, topology: Topology = ALL_MAPPED
+) -> int:
     hidden = whole_number("hidden", hidden, 1, LIMITS["hidden"])
     top_k = min(max(_OUTPUTS, _NARROW // hidden), LIMITS["top_k"])
-    return bytes_needed(Shape(world_size, num_experts, hidden, top_k, max_tokens))
+    return bytes_needed(
+        Shape(world_size, num_experts, hidden, top_k, max_tokens), topology=topology
+    )
 
 
 class HeapSettings(CommSettings):
@@ -102,7 +107,7 @@ class HeapSettings(CommSettings):
         return table
 
     def layout(self, shape: Shape, topology: Topology) -> HeapLayout:
-        if (needed := bytes_needed(shape)) > self.nbytes:
+        if (needed := bytes_needed(shape, topology=topology)) > self.nbytes:
             raise ValueError(
                 f"{shape.max_tokens} tokens of {shape.hidden} {shape.dtype} channels with "
                 f"top-{shape.top_k} do not fit num_rdma_bytes={self.nbytes}; make the buffer with "
