@@ -1,8 +1,9 @@
 """Drives vLLM's, SGLang's and Megatron-Core's own code on the shim, and checks the results.
 
 Usage: python tools/engines [--ranks N] [--wheels FOLDER] [vllm] [sglang] [megatron_core]
-It needs the packages msgspec, pyzmq and regex, which the engines import. Without a GPU it leaves
-out the low-latency mode, whose classes use streams.
+It covers what tools/servers cannot reach on an H100 with its small model. It needs the packages
+msgspec, pyzmq and regex, which the engines import. Without a GPU it leaves out the low-latency
+mode, whose classes use streams.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""SGLang's DeepEP dispatchers and two-batch overlap, on the shim."""
+"""SGLang's dispatchers on the shim, with Blackwell's formats and DeepSeek's schedules."""
 
 import contextlib
 import functools
@@ -15,7 +15,6 @@ import trials
 from wheels import StandIn
 
 from ll_ep import reference
-from ll_ep._testing.checks import distinct
 from ll_ep._testing.tokens import Tokens
 
 PACKAGE, VERSION = "sglang", "1.0.1"
@@ -151,40 +150,19 @@ def _token_sums(received: Any) -> torch.Tensor:
     return trials.sums(_values(received), (ids + first).where(ids >= 0, -1), received.topk_weights)
 
 
-def _in_auto_mode(dispatcher: Any, quant: str | None, batch: Tokens) -> torch.Tensor:
-    from sglang.srt.layers import dp_attention
-
-    for _ in range(trials.LAYERS):
-        received = dispatcher.dispatch(batch.x, _routing(batch))
-        if dp_attention.get_is_extend_in_batch():
-            answer = (_token_sums(received), received.topk_ids, received.topk_weights)
-        else:
-            answer = Experts([], quant).answer(received)
-        batch = batch._replace(x=dispatcher.combine(answer))
-    return batch.x
-
-
 def _through_v2(dispatcher: Any, batch: Tokens) -> torch.Tensor:
     from sglang.srt.layers.moe.token_dispatcher.deepep_v2 import DeepEPv2CombineInput
 
     for _ in range(trials.LAYERS):
         received = dispatcher.dispatch(batch.x, _routing(batch))
-        if received.is_expanded:
-            ends, rows = received.psum_num_recv_tokens_per_expert, _values(received)
-            numbers = torch.arange(len(rows), dtype=ends.dtype, device=ends.device)
-            first = trials.shape().experts_of(dist.get_rank()).start
-            experts = first + torch.bucketize(numbers, ends, right=True)
-            y = distinct(experts[:, None], rows) * received.topk_weights[:, None]
-            answer = DeepEPv2CombineInput(y.to(rows.dtype), None)
-        else:
-            answer = DeepEPv2CombineInput(_token_sums(received), received.topk_weights)
+        answer = DeepEPv2CombineInput(_token_sums(received), received.topk_weights)
         batch = batch._replace(x=dispatcher.combine(answer))
     return batch.x
 
 
-def _batches() -> None:
+def _v2_as_on_blackwell() -> None:
     from sglang.srt.layers import dp_attention
-    from sglang.srt.layers.moe.token_dispatcher import deepep, deepep_v2
+    from sglang.srt.layers.moe.token_dispatcher import deepep_v2
 
     shape, group = trials.shape(), dist.group.WORLD
     sizes = {"router_topk": shape.top_k, "num_experts": shape.num_experts}
@@ -192,23 +170,11 @@ def _batches() -> None:
     sizes |= {"hidden_size": shape.hidden, "params_dtype": shape.dtype}
     os.environ["SGLANG_DEEPEP_V2_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = str(trials.PREFILL)
     deepep_v2._get_allow_hybrid_mode = lambda: True
-    deepep_v2.get_parallel = lambda: Mock(attn_dp_size=shape.world_size)
-    deepep.DeepEPBuffer._state().buffer = None  # for one with room for both modes
-    if not trials.has_gpu():  # it is asked only for a warning
-        torch.cuda.get_device_properties = lambda device: Mock(multi_processor_count=0)
+    dp_attention.set_is_extend_in_batch(True)
     for quant in (None, "fp8"):
-        auto = deepep.DeepEPDispatcher(group, **sizes, async_finish=True, return_recv_hook=True)
-        auto.set_quant_config({"dispatcher_output_dtype": quant or "bf16"})
         elastic = deepep_v2.DeepEPv2Dispatcher(group, **sizes, use_fp8_dispatch=bool(quant))
-        for phase, is_prefill in (("prefill", True), ("decode", False)):
-            dp_attention.set_is_extend_in_batch(is_prefill)
-            most = trials.PREFILL if is_prefill else shape.max_tokens
-            forward = functools.partial(_in_auto_mode, auto, quant)
-            trials.run_eagerly(f"auto mode, {phase}", forward, quant, most, by_rank=is_prefill)
-            forward = functools.partial(_through_v2, elastic)
-            trials.run_eagerly(f"V2, {phase}", forward, quant, most)
-        dp_attention.set_is_extend_in_batch(True)
-        elastic._impl._prefill_expand_enabled = False  # as on Blackwell
+        elastic._impl._prefill_expand_enabled = False
+        forward = functools.partial(_through_v2, elastic)
         trials.run_eagerly("V2, prefill, not expanded", forward, quant)
 
 
@@ -224,11 +190,11 @@ def run() -> None:
     StandIn.armed = True
     if trials.has_gpu():
         _low_latency(strategies)
-    _batches()
+    _v2_as_on_blackwell()
 
 
 def _low_latency(strategies: Any) -> None:
-    for quant in (None, "fp8", "fp8_ue8m0", "nvfp4"):
+    for quant in (None, "fp8_ue8m0", "nvfp4"):
         trials.run("one batch", functools.partial(_plain, _layers(quant)), 1, quant)
     trials.run("async_finish", functools.partial(_plain, _layers("fp8", hooks=False)), 1, "fp8")
     layers = _beside_shared_experts(_layers("fp8"))

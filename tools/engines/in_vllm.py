@@ -1,8 +1,7 @@
-"""vLLM's all-to-all managers, prepare/finalize classes and dual-batch overlap, on the shim."""
+"""vLLM's low-latency classes on the shim, with Blackwell's scales and with fault tolerance."""
 
 import contextlib
 import functools
-import itertools
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,6 @@ import trials
 import triton
 from wheels import StandIn
 
-from ll_ep import reference
 from ll_ep._testing.tokens import Tokens
 
 PACKAGE, VERSION = "vllm", "0.35.0"
@@ -29,11 +27,10 @@ REAL = [
     "utils.math_utils",
     "v1.worker.ubatching",
     *(f"{_MOE}.{name}" for name in ("config", "modular_kernel", "topk_weight_and_reduce", "utils")),
-    f"{_MOE}.prepare_finalize.deepep_*",
+    f"{_MOE}.prepare_finalize.deepep_ll",
     "model_executor.layers.quantization.utils.quant_utils",
 ]
 _PARALLEL = SimpleNamespace(enable_fault_tolerance=False)
-_STEP = SimpleNamespace(dp_metadata=SimpleNamespace(num_tokens_across_dp_cpu=None))
 GIVEN = {
     "logger.init_logger": lambda name: Mock(),
     "config.get_current_vllm_config": lambda: SimpleNamespace(parallel_config=_PARALLEL),
@@ -48,8 +45,6 @@ GIVEN = {
     "utils.torch_utils.current_stream": torch.cuda.current_stream,
     "triton_utils.triton": triton,
     "triton_utils.tl": triton.language,
-    "forward_context.is_forward_context_available": lambda: True,
-    "forward_context.get_forward_context": lambda: _STEP,
     "utils.system_utils.suppress_stdout": contextlib.nullcontext,
 }
 
@@ -125,72 +120,17 @@ def _try(buffer: Any, quant: str | None, label: str = "") -> None:
     StandIn.armed = False
 
 
-def _prefill(steps: Any, quant: str | None, batch: Tokens) -> torch.Tensor:
-    """Both layers through a prepare/finalize class whose rows are tokens."""
-    from vllm.model_executor.layers.fused_moe import config, topk_weight_and_reduce
-
-    (x, ids, weights), experts = batch, trials.shape().num_experts
-    scheme = (torch.float8_e4m3fn, False, False, [128, 128]) if quant else ()
-    options = (experts, None, False, config.FusedMoEQuantConfig.make(*scheme))
-    counts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(counts, len(x))
-    _STEP.dp_metadata.num_tokens_across_dp_cpu = torch.tensor(counts)
-    for _ in range(trials.LAYERS):
-        rows, scales, _, *choices = steps.prepare_async(x, weights, ids, *options)()
-        rows = reference.dequantize(rows, scales, x.dtype) if quant else rows
-        x, summed = torch.empty_like(x), topk_weight_and_reduce.TopKWeightAndReduceNoOP()
-        y = trials.sums(rows, *choices)
-        steps.finalize_async(x, y, choices[1], choices[0], False, summed)()
-    return x
-
-
-def _quantized(x: torch.Tensor, *_: Any, quant_dtype: Any, **__: Any) -> Any:
-    """Stands in for vLLM's compiled operator."""
-    return (x, None) if quant_dtype is None else reference.quantize(x)
-
-
-def _batches(group: Any) -> None:
-    from vllm.distributed.device_communicators import all2all
-    from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_v2
-
-    shape, ranks = trials.shape(), group.world_size
-    place = (ranks, ranks, shape.experts_of(group.rank).start)
-    deepep_ht.moe_kernel_quantize_input = deepep_v2.moe_kernel_quantize_input = _quantized
-    normal = all2all.DeepEPHTAll2AllManager(group.cpu_group)
-    all2all.has_deep_ep_v2 = lambda: True  # it asks for NCCL's version
-    elastic = all2all.DeepEPV2All2AllManager(group.cpu_group)
-    elastic._gin_checked = True  # and for NCCL's network
-    sizes = {"hidden": shape.hidden, "num_topk": shape.top_k, "use_fp8_dispatch": False}
-    buffer = elastic.get_handle({"num_max_tokens_per_rank": 2048, **sizes})
-    lanes = {
-        "high throughput": deepep_ht.DeepEPHTPrepareAndFinalize(normal.get_handle({}), *place),
-        "V2": deepep_v2.DeepEPV2PrepareAndFinalize(buffer, *place, shape.num_experts, shape.top_k),
-    }
-    StandIn.armed = True
-    for (name, steps), quant in itertools.product(lanes.items(), (None, "fp8")):
-        trials.run_eagerly(name, functools.partial(_prefill, steps, quant), quant)
-    StandIn.armed = False
-    normal.destroy()
-    elastic.destroy()
-
-
 def run() -> None:
+    if not trials.has_gpu():
+        trials.report("left out, as it needs a GPU")
+        return
     from vllm.distributed import parallel_state
 
-    ranks, gpu = [list(range(dist.get_world_size()))], trials.has_gpu()
-    group = parallel_state.GroupCoordinator(
-        ranks, gpu and torch.cuda.current_device(), "gloo", False
-    )
+    ranks = [list(range(dist.get_world_size()))]
+    group = parallel_state.GroupCoordinator(ranks, torch.cuda.current_device(), "gloo", False)
     parallel_state._DP = parallel_state._TP = group
-    _batches(group)
-    if gpu:
-        _low_latency(group)
-
-
-def _low_latency(group: Any) -> None:
     manager, buffer = _manager_and_buffer(group.cpu_group)
-    for quant in (None, "fp8", "fp8_ue8m0"):
-        _try(buffer, quant)
+    _try(buffer, "fp8_ue8m0")
     manager.destroy()
 
     _PARALLEL.enable_fault_tolerance = True

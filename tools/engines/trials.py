@@ -91,21 +91,15 @@ def run(name: str, forward: Forward, batches: int, quant: str | None) -> None:
     report(f"{name}, {quant or 'bf16'}: exact, eagerly and in a graph")
 
 
-def run_eagerly(
-    name: str,
-    forward: Callable[[Tokens], torch.Tensor],
-    quant: str | None,
-    most: int = PREFILL,
-    by_rank: bool = True,
-) -> None:
+def run_eagerly(name: str, forward: Callable[[Tokens], torch.Tensor], quant: str | None) -> None:
     """For calls that wait on the host. In turn the last rank has the most tokens, and none.
 
     The weights are powers of two, so it makes no difference on which side they are applied.
     """
     rng, is_last = np.random.default_rng(), dist.get_rank() == dist.get_world_size() - 1
-    for count in (most, 0):
-        batch = random_tokens(shape(), count if is_last else rng.integers(1, most), rng, True)
+    for count in (PREFILL, 0):
+        batch = random_tokens(shape(), count if is_last else rng.integers(1, PREFILL), rng, True)
         batch = batch._replace(topk_weights=batch.topk_weights.log2().round().exp2())
         with torch.inference_mode():
-            _require_exact(name, forward(batch.to(device())), batch, quant, by_rank)
+            _require_exact(name, forward(batch.to(device())), batch, quant, by_rank=True)
     report(f"{name}, {quant or 'bf16'}: exact")
