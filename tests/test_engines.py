@@ -20,6 +20,7 @@ from ll_ep import reference
 from ll_ep._abi.shape import Shape
 from ll_ep._abi.topology import relayed
 from ll_ep._cli.workload import MODELS
+from ll_ep._compiled import operators
 from ll_ep._engines import deep_ep
 from ll_ep._engines.calls import AT_ONCE, ROUTER_WEIGHTS, telling
 from ll_ep._engines.engine import ENGINES, SGLANG, VLLM
@@ -199,6 +200,7 @@ def test_errors_between_ranks_name_the_variables(seed):
 
 @pytest.mark.gpu
 def test_nothing_lasting_lands_in_an_engines_memory_pool():
+    operators._order_on.cache_clear()  # as for the first buffer of a process
     with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
         own = torch.empty(512, dtype=torch.uint8, device="cuda")
         sizes = {"num_experts": 4, "hidden": 256, "top_k": 2, "max_tokens": 8}

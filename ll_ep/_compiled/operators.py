@@ -18,6 +18,7 @@ from .._core.exchange import Exchange
 from .._core.handle import Handle
 from .._core.order import Call
 from .._core.requests import DEFERRED
+from .._devices import outside_pools
 from .._results import Pending
 
 _PORTS: "weakref.WeakValueDictionary[str, Port]" = weakref.WeakValueDictionary()
@@ -26,7 +27,7 @@ _PORTS: "weakref.WeakValueDictionary[str, Port]" = weakref.WeakValueDictionary()
 @functools.cache
 @torch.inference_mode(False)
 def _order_on(device: torch.device) -> Tensor:
-    order = torch.zeros(1, device=device)
+    order = outside_pools(device, lambda: torch.zeros(1, device=device))
     # What mark_static_address sets, without importing the compiler. CUDA graphs need it.
     order._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
     return order

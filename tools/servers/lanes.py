@@ -79,7 +79,7 @@ class Lane:
         engine, rig = ENGINES[self.engine], []
         flags = engine.flags.format(model=shlex.quote(str(model)), ranks=self.ranks, ports=ports)
         flags += f" {self.flags} {engine.one_gpu_flags * one_gpu}"
-        if self.hosts > 1:
+        if self.hosts > 1:  # without MPS, where a small share of a GPU makes GEMMs go wrong
             rig = [TOOLS / "softnet/with-softnet", self.ranks, self.ranks // self.hosts]
         return [*map(str, rig), python, *engine.program.split(), *shlex.split(flags)]
 
