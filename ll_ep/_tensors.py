@@ -21,7 +21,7 @@ def check_tensor(
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor of shape {meaning}")
     if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; convert it with .to({dtypes[0]})")
+        raise TypeError(f"{name} has dtype {tensor.dtype}; {_dtype_advice(tensor.dtype, dtypes)}")
     if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_neg():
         raise ValueError(f"{name} is sparse, nested or lazily negated; pass a plain dense tensor")
     actual = tensor.shape
@@ -33,6 +33,14 @@ def check_tensor(
     if not tensor.is_contiguous() if strides is None else tensor.stride() != strides:
         fix = "a contiguous tensor" if strides is None else f"one with strides {list(strides)}"
         raise ValueError(f"{name} has strides {list(tensor.stride())}; pass {fix}")
+
+
+def _dtype_advice(found: torch.dtype, wanted: tuple[torch.dtype, ...]) -> str:
+    """Converting keeps the meaning of numbers, but would destroy quantized or packed values."""
+    is_number = found.is_floating_point and found.itemsize > 1
+    if wanted[0].itemsize > 1 and (is_number or wanted[0] in (torch.int32, torch.int64)):
+        return f"convert it with .to({wanted[0]})"
+    return f"pass one of {', '.join(map(str, wanted))}"
 
 
 def for_kernel(
@@ -78,14 +86,14 @@ def strides_of(tensor: Any) -> tuple[int, ...] | None:
     return tensor.stride() if is_strided and not tensor.is_nested else None
 
 
-def _class_if_loaded(module: str, name: str) -> Any:
+def class_if_loaded(module: str, name: str) -> Any:
     """No instance can exist otherwise, and these modules are slow to import."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def unwrapped(name: str, tensor: Any, differentiable: bool = False) -> Any:
     """The tensor inside a DTensor or a functional collective's result. Anything else as it is."""
-    if isinstance(tensor, _class_if_loaded("torch.distributed.tensor", "DTensor")):
+    if isinstance(tensor, class_if_loaded("torch.distributed.tensor", "DTensor")):
         splits = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
         if any(ranks > 1 and not placement.is_replicate() for placement, ranks in splits):
             raise ValueError(
@@ -94,7 +102,7 @@ def unwrapped(name: str, tensor: Any, differentiable: bool = False) -> Any:
             )
         tensor = tensor.to_local()
     collectives = "torch.distributed._functional_collectives"
-    if isinstance(tensor, _class_if_loaded(collectives, "AsyncCollectiveTensor")):
+    if isinstance(tensor, class_if_loaded(collectives, "AsyncCollectiveTensor")):
         return tensor.clone() if differentiable and tensor.requires_grad else tensor.wait()
     return tensor
 

@@ -112,6 +112,8 @@ def test_bad_arguments(local, rng):
         (lambda: moe.up_gemm(x[:1], w, counts), r"x has shape \[1, 4, 256\]"),
         (lambda: moe.up_gemm(x.half(), w, counts), "convert them to one"),
         (lambda: moe.up_gemm(x.to(gemms.E4M3), w, counts), "no scales"),
+        (lambda: moe.Weights(w.to(torch.uint8)), "seem to be packed; pass them to Weights.mxfp4"),
+        (lambda: moe.Weights.wna16(w.int(), w, bits=4), "torch.int32; pass one of torch.uint8$"),
         (lambda: moe.up_gemm((x.to(gemms.E4M3), x.int()), w, counts), 'quant="fp8"'),
         (lambda: moe.up_gemm((x.to(gemms.E4M3), x), w, counts), r"x\[1\] has shape"),
         (lambda: moe.up_gemm(x, w, counts.long()), "rows has dtype"),

@@ -1,11 +1,13 @@
 """The MoE layer, against one process that holds all experts."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from gemms import E4M3, Case, weights_for
-from helpers import IN_PLACE, PAIR, assert_same_bits, join
+from helpers import ALONE, IN_PLACE, PAIR, assert_same_bits, join
 from layers import batch_of, layer_for, whole_model
 from processes import check_ranks
 
@@ -88,6 +90,33 @@ def test_gradients_against_one_process(device, seed, dtype, tolerance):
     check_ranks(2, gradients, device, seed, dtype, tolerance)
 
 
+class KeepsItsWeights(torch.nn.Module):
+    def __init__(self, matrix):
+        super().__init__()
+        self.matrix = torch.nn.Parameter(matrix.clone())
+        self.kept = moe.Weights(self.matrix)
+
+    def forward(self, x, recv, out):
+        inner = moe.up_gemm(x, self.kept, recv, activation=None)
+        return moe.down_gemm(inner, self.matrix, recv)
+
+
+def test_gradients_reach_a_parameter_by_any_reference_and_its_hooks_once(rng):
+    matrix, shape = torch.randn(4, 256, 256) / 16, dataclasses.replace(ALONE, dtype=torch.float32)
+    x, ids, weights = batch_of(20, rng, torch.float32, "cpu")
+    with join(None, shape, "cpu") as buffer:
+        own, plain, calls = (
+            KeepsItsWeights(matrix),
+            moe.Experts(matrix, matrix, activation=None),
+            [],
+        )
+        plain.up.values.register_hook(calls.append)
+        for experts in (own, plain):
+            moe.MoE(buffer, experts)(x, ids, weights).sum().backward()
+    torch.testing.assert_close(own.matrix.grad, plain.up.values.grad + plain.down.values.grad)
+    assert len(calls) == 1
+
+
 def long_inputs(group, device, seed):
     rng, model = np.random.default_rng(seed), whole_model(seed, PAIR.dtype, device)
     with join(group, PAIR, device) as buffer:
@@ -100,9 +129,8 @@ def long_inputs(group, device, seed):
         out.sum().backward()
         assert sum(buffer._comm.order.sent) - before == 4 * 9
         with torch.no_grad():  # a rank that has no tokens of its own serves the batches too
-            if group.rank() == 0:
-                assert_same_bits(layer(x, *choices), out.detach())
-            moe._layer.serve([layer])
+            own = slice(70 * group.rank())
+            assert_same_bits(layer(*(each[own] for each in (x, *choices))), out.detach()[own])
 
 
 def test_long_inputs_go_in_batches(device, seed):

@@ -7,36 +7,13 @@ import weakref
 
 import pytest
 import torch
+from models import FAMILIES, tiny, transformers
 from processes import ROOT, TORCHRUN, check_ranks, run, run_ranks
 
 import ll_ep
 from ll_ep._cli import main
 from ll_ep._cli.workload import load_trace
-
-transformers = pytest.importorskip("transformers")
-from ll_ep.compat.transformers import shard  # noqa: E402
-
-SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 3}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.2}
-SIZES |= {"num_experts_per_tok": 2, "eos_token_id": None, "pad_token_id": 0}
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
-FAMILIES = {
-    "mixtral": {"num_local_experts": 5},
-    "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 24},
-    "deepseek_v3": {"n_routed_experts": 5, "moe_intermediate_size": 24, "v_head_dim": 8, **LATENT}
-    | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
-    "gpt_oss": {"num_local_experts": 5, "head_dim": 16},
-}
-
-
-def tiny(family, seed):
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES.get(family, {}))
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    for name, parameter in model.named_parameters():
-        if name.endswith("proj_bias"):
-            parameter.data.normal_()
-    return model.eval()
+from ll_ep.compat.transformers import shard
 
 
 @torch.no_grad()
@@ -45,7 +22,7 @@ def sharded_and_whole(group, device, seed):
     for family in FAMILIES:
         model = tiny(family, seed)
         whole, experts = copy.deepcopy(model).to(device), model.model.layers[-1].mlp.experts
-        all_experts = weakref.ref(experts.down_proj)
+        all_experts = weakref.ref(experts.down_proj.untyped_storage())
         torch.manual_seed(seed + rank)
         ids = torch.randint(1, 64, (1 + rank, 3 + 8 * rank), device=device)
         greedy = {"do_sample": False, "max_new_tokens": 5 - 3 * rank}
@@ -68,10 +45,8 @@ def test_ranks_decode_their_own_prompts_and_finish_apart(device, seed):
 
 
 def out_of_step(group, seed):
-    model, x = tiny("mixtral", seed), torch.ones(1, 1, 64)
+    model = tiny("mixtral", seed)
     shards = shard(model, group, max_tokens=8)
-    with pytest.raises(ll_ep.Error, match=r"different layers, \[0, 1\]"):
-        model.model.layers[group.rank()].mlp(x)
     with pytest.raises(ValueError, match="is sharded"):
         shard(model, group)
     if group.rank() == 0:  # the other leaves without finishing

@@ -1,5 +1,7 @@
 """The experts of a transformers model."""
 
+import dataclasses
+import itertools
 import sys
 from typing import Any
 
@@ -8,9 +10,10 @@ from torch import nn
 
 from .._abi.shape import DTYPES
 from ..moe import Weights, down_gemm, gate_up_gemm, up_gemm
+from ..moe._experts import Held
 
-_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
-_PER_EXPERT = [*_MATRICES, *(f"{name}_bias" for name in _MATRICES)]
+MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+_PER_EXPERT = [*MATRICES, *(f"{name}_bias" for name in MATRICES)]
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "top_k_experts")
 
 
@@ -25,43 +28,45 @@ def experts_in(model: nn.Module) -> list[Any]:
     return found
 
 
-def sizes_of(model: nn.Module, modules: list[Any]) -> dict[str, Any]:
-    """A buffer's arguments. They must be the same for all layers."""
-    problem, sizes = f"model is a {type(model).__name__}", []
-    for module in modules:
-        down = module.down_proj
-        plain = down.dtype in DTYPES.values() and type(down.data) is torch.Tensor
-        if not plain or any(name not in _PER_EXPERT for name in module._parameters):
-            raise ValueError(
-                f"{problem}, whose {type(module).__name__} are quantized, split or of an unknown "
-                "form; load it whole, in bfloat16, float16 or float32"
-            )
-        top_k = next(filter(None, (getattr(module.config, n, None) for n in _TOP_K_NAMES)), None)
-        if top_k is None:
-            raise ValueError(f"{problem}, whose config has no top-k; set num_experts_per_tok")
-        sizes.append(
-            {
-                "num_experts": len(down),
-                "hidden": down.shape[2 if module.is_transposed else 1],
-                "top_k": max(top_k) if isinstance(top_k, list) else top_k,
-                "dtype": down.dtype,
-            }
+def sizes_of(model: nn.Module, module: Any) -> dict[str, Any]:
+    """A buffer's arguments for a module that holds all its experts, if only on the meta device."""
+    problem, down = f"model is a {type(model).__name__}", module.down_proj
+    plain = down.dtype in DTYPES.values() and type(down.data) is torch.Tensor
+    if not plain or any(name not in _PER_EXPERT for name in module._parameters):
+        raise ValueError(
+            f"{problem}, whose {type(module).__name__} are quantized, split or of an unknown "
+            "form; pass its checkpoint to ll_ep.compat.transformers.load instead"
         )
-    if other := next((size for size in sizes if size != sizes[0]), None):
-        raise ValueError(f"{problem}, whose layers differ: {sizes[0]} and {other}; they must not")
-    return sizes[0]
+    top_k = next(filter(None, (getattr(module.config, n, None) for n in _TOP_K_NAMES)), None)
+    if top_k is None:
+        raise ValueError(f"{problem}, whose config has no top-k; set num_experts_per_tok")
+    return {
+        "num_experts": len(down),
+        "hidden": down.shape[2 if module.is_transposed else 1],
+        "top_k": max(top_k) if isinstance(top_k, list) else top_k,
+        "dtype": down.dtype,
+    }
+
+
+def keep_only(module: Any, own: range) -> None:
+    """The parameters stay the same objects, so an optimizer that has them goes on working."""
+    for parameter in module.parameters(recurse=False):
+        parameter.grad = None
+        parameter.data = parameter.data[own.start : own.stop].clone()  # a view would keep all alive
+
+
+def per_expert_names(module: nn.Module) -> tuple[str, ...]:
+    held = itertools.chain(module.named_parameters(), module.named_buffers())
+    return tuple(name for name, _ in held if name.partition(".")[0] in _PER_EXPERT)
 
 
 class LocalExperts(nn.Module):
-    """Cuts a module down to some of its experts, and runs those on a dispatch's packed rows."""
+    """Runs a module that holds only some of its experts on a dispatch's packed rows."""
 
-    def __init__(self, module: Any, own: range) -> None:
+    def __init__(self, module: Any, own: range, dtype: torch.dtype) -> None:
         super().__init__()
-        for name, whole in list(module.named_parameters(recurse=False)):
-            part = whole.detach()[own.start : own.stop].clone()  # a view would keep all alive
-            setattr(module, name, nn.Parameter(part, whole.requires_grad))
         module.num_experts = len(own)
-        self.module, self._first = module, own.start
+        self.module, self._first, self._dtype = module, own.start, dtype
         default_gate = sys.modules["transformers.integrations.moe"]._default_apply_gate
         silu = type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
         self._swiglu = silu and module.has_gate and type(module)._apply_gate is default_gate
@@ -69,6 +74,8 @@ class LocalExperts(nn.Module):
     def _weights(self, name: str) -> Weights:
         module = self.module
         values, bias = getattr(module, name), getattr(module, f"{name}_bias", None)
+        if isinstance(values, Held):
+            return dataclasses.replace(values.weights(), bias=bias)
         return Weights(values.mT if module.is_transposed else values, bias=bias)
 
     def forward(self, x: Any, recv: Any, out: torch.Tensor | None) -> torch.Tensor:
@@ -78,7 +85,7 @@ class LocalExperts(nn.Module):
             inner = gate_up_gemm(x, up, recv)
         else:
             finish = module._apply_gate if module.has_gate else module.act_fn
-            inner = finish(up_gemm(x, up, recv, activation=None)).to(up.values.dtype)
+            inner = finish(up_gemm(x, up, recv, activation=None)).to(self._dtype)
         y = down_gemm(inner, self._weights("down_proj"), recv, out=out)
         if getattr(module, "has_post_expert_norm", False):  # a norm's own weights stay whole
             ids = self._first + recv.expert_ids.clamp(min=0).long()

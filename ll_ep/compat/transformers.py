@@ -1,68 +1,17 @@
 """Expert parallelism for the MoE models of Hugging Face transformers 5.17 and later."""
 
-import contextlib
-import copy
-from types import TracebackType
-from typing import Any, Self
+import os
+from typing import Any
 
 import torch
 from torch import nn
-from transformers.integrations.moe import ExpertsInterface
 
-from .._buffer import Buffer
 from .._groups import wrap
-from ..moe import MoE
-from ..moe._layer import serve
-from ._models import LocalExperts, experts_in, sizes_of
+from ._checkpoints.loading import Loading
+from ._models import experts_in, keep_only, sizes_of
+from ._sharding import Shards, connect_experts, install, require_shardable
 
-__all__ = ["Shards", "shard"]
-
-_NAME = "ll_ep"
-
-
-def _through_layer(
-    module: Any,
-    hidden_states: torch.Tensor,
-    top_k_index: torch.Tensor,
-    top_k_weights: torch.Tensor,
-) -> torch.Tensor:
-    if (layer := getattr(module, "_ll_ep_layer", None)) is None:
-        raise ValueError(f"experts_implementation={_NAME!r} is set by shard(); call that instead")
-    x = hidden_states.to(module.down_proj.dtype)
-    return layer(x, top_k_index, top_k_weights).to(hidden_states.dtype)
-
-
-ExpertsInterface.register(_NAME, _through_layer)
-
-
-class Shards:
-    """What `shard` returns. Leaving its `with` block finishes, and closes `buffer`."""
-
-    def __init__(self, buffer: Buffer, layers: list[MoE]) -> None:
-        self.buffer, self._layers = buffer, layers
-
-    def finish(self) -> None:
-        """Serves the other ranks' tokens until they too have called this. Then all may go on."""
-        serve(self._layers)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is None:
-            with self.buffer:
-                return self.finish()
-        try:
-            if isinstance(error, Exception):  # the other ranks still need this one's experts
-                with contextlib.suppress(Exception):  # the first error is the one to report
-                    self.finish()
-        finally:
-            self.buffer.__exit__(kind, error, traceback)
+__all__ = ["Shards", "load", "shard"]
 
 
 def shard(
@@ -85,24 +34,42 @@ def shard(
         device: Where to move the model once it is smaller. None leaves it where it is.
     """
 
-    def inspect() -> tuple[list[Any], dict[str, Any]]:
-        modules = experts_in(model)
-        if hasattr(modules[0], "_ll_ep_layer"):
-            raise ValueError(f"model is a {type(model).__name__} that is sharded; load it afresh")
-        return modules, sizes_of(model, modules)
+    def inspect() -> list[dict[str, Any]]:
+        require_shardable(model)
+        return [sizes_of(model, module) for module in experts_in(model)]
 
-    modules, sizes = wrap(group).attempt(inspect)
+    sizes, modules = wrap(group).attempt(inspect), experts_in(model)
     place = modules[0].down_proj.device if device is None else device
-    comm: dict[str, Any] = {"device": place, "transport": transport, "timeout": timeout}
-    buffer = Buffer(group, **sizes, max_tokens=max_tokens, **comm)
-    layers = [MoE(buffer, module, quant=quant) for module in modules]
-    for number, (module, layer) in enumerate(zip(modules, layers, strict=True)):
-        layer.experts, layer._number = LocalExperts(module, buffer.local_experts), number
-        vars(module)["_ll_ep_layer"] = layer  # as a submodule it would contain itself
-        # With a config of its own, no later switch can run whole-model code on a shard.
-        module.config = copy.copy(module.config)
-        module.config._experts_implementation_internal = _NAME
-    if device is not None:
-        model.to(buffer.device)
-    wrap(group).barrier()  # so that no wait covers another rank's loading
-    return Shards(buffer, layers)
+    options = {"max_tokens": max_tokens, "device": place, "transport": transport}
+    layers = connect_experts(group, sizes, quant, timeout=timeout, **options)
+    for module, layer in zip(modules, layers, strict=True):
+        keep_only(module, layer.buffer.local_experts)
+    return install(model, group, layers, moves=device is not None)
+
+
+def load(
+    checkpoint: str | os.PathLike[str],
+    group: Any,
+    *,
+    dtype: torch.dtype | None = None,
+    max_tokens: int = 128,
+    quant: str | None = None,
+    device: torch.device | str | int | None = None,
+    transport: str = "auto",
+    timeout: float = 60.0,
+) -> Shards:
+    """Collective: loads a causal language model, of whose experts each rank reads only its own.
+
+    Quantized experts stay so. The model is the result's `model`. The other arguments are `shard`'s.
+
+    Args:
+        checkpoint: A folder of safetensors files, or a name on the Hugging Face Hub.
+        dtype: Of the activations and the unquantized weights. None takes the checkpoint's.
+        device: None takes the current GPU if there is one.
+    """
+    ranks = wrap(group, device)
+    loading = ranks.attempt(lambda: Loading(checkpoint, dtype))
+    options = {"max_tokens": max_tokens, "device": device, "transport": transport}
+    layers = connect_experts(group, loading.sizes, quant, timeout=timeout, **options)
+    model = ranks.attempt(lambda: loading.model([layer.buffer for layer in layers]))
+    return install(model, group, layers, moves=True)

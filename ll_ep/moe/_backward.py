@@ -5,6 +5,7 @@ Every rank makes the same calls here, whichever gradients it needs. It goes a ch
 bounds the memory that autograd takes and fixes the order in which parameters' gradients are summed.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,15 +21,20 @@ from ._trips import Trips
 def _through_experts(
     experts: nn.Module, parameters: Sequence[Tensor], recv: Received, back: Any
 ) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
-    """The gradients of the rows' weights, of the rows, and of the experts' parameters."""
+    """The gradients of the rows' weights, of the rows, and twice over of the parameters."""
     unused = back.expert_ids[:, None] < 0
     grad_y = (back.x * back.row_weights[:, None]).to(back.x.dtype).masked_fill_(unused, 0)
+    # A hook on a parameter itself would run here, and again for the total.
+    names: dict[Tensor, str] = {each: name for name, each in experts.named_parameters()}
+    twins: dict[str, Tensor] = {names[each]: nn.Parameter(each.detach()) for each in parameters}
     with torch.enable_grad():
         rows = recv.x.masked_fill_(unused, 0).requires_grad_()
-        y = experts((rows, None), recv, None)
-    grads: Sequence[Tensor | None] = [None] * (1 + len(parameters))
+        y = torch.func.functional_call(experts, twins, ((rows, None), recv, None))
+    # A module that keeps a reference of its own to a parameter uses that, and not the twin.
+    inputs = [rows, *twins.values(), *parameters]
+    grads: Sequence[Tensor | None] = [None] * len(inputs)
     if y.requires_grad:  # it does not if no row came
-        grads = torch.autograd.grad(y, [rows, *parameters], grad_y, allow_unused=True)
+        grads = torch.autograd.grad(y, inputs, grad_y, allow_unused=True)
     grad_rows = torch.zeros_like(rows) if grads[0] is None else grads[0].contiguous()
     return (y.detach().float() * back.x).sum(1), grad_rows, grads[1:]
 
@@ -46,7 +52,7 @@ def _chunk_gradients(
     back = trips.dispatch_batch(grad_out, ids, merged, bound=size)
     computed = trips.attempt(lambda: _through_experts(experts, parameters, recv, back))
     # After a failure the combines still go out, and tell the peers of it.
-    grad_row_weights, grad_rows, grads = computed or (None, None, [None] * len(parameters))
+    grad_row_weights, grad_rows, grads = computed or (None, None, [])
     grad_x = trips.combine_batch(recv, lambda: grad_rows, first.float())
     return grad_x, trips.combine_weights(recv, grad_row_weights), grads
 
@@ -76,7 +82,7 @@ class Routed(torch.autograd.Function):
                 chunk = [tensor[first : first + size] for tensor in inputs]
                 *own, grads = _chunk_gradients(trips, layer.experts, ctx.parameters, *chunk)
                 by_chunk.append(own)
-                for total, grad in zip(totals, grads, strict=True):
+                for total, grad in zip(itertools.cycle(totals), grads):
                     total += 0 if grad is None else grad
         grad_x, grad_weights = map(torch.cat, zip(*by_chunk, strict=True))
         return None, None, grad_x, None, grad_weights, *totals

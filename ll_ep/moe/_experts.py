@@ -1,7 +1,8 @@
 """A rank's experts as a module."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -9,15 +10,16 @@ from torch import nn
 from ._gemm import Input, as_weights, check_activation, run_gemm
 from ._repeats import Repeat, repeatable
 from ._rows import Rows
-from ._weights import FLOATS, Weights
+from ._weights import FLOATS, IntegerWeights, Weights
 
 _REPEATS: dict[Any, Repeat] = {}  # all layers of a model share them
 
 
-class _Held(nn.Module):
+class Held(nn.Module):
     """Weights whose tensors move and are saved with a module. Unquantized ones are parameters."""
 
     values: torch.Tensor
+    scales: torch.Tensor | None
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
@@ -27,6 +29,18 @@ class _Held(nn.Module):
             if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value) if weights.scales is None else nn.Buffer(value)
             setattr(self, name, value)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """A model's `.to(dtype)` must leave quantized values and their exact scales as they are."""
+        if self.scales is None or self._kind is IntegerWeights:  # whose scales follow the rows
+            return super()._apply(fn, recurse)
+
+        def keeping_dtypes(tensor: torch.Tensor) -> torch.Tensor:
+            like = fn(tensor.new_empty(0))
+            is_kept = like.dtype != tensor.dtype and tensor is not self.bias
+            return tensor.to(like.device) if is_kept else fn(tensor)
+
+        return super()._apply(keeping_dtypes, recurse)
 
     def fields(self) -> list[Any]:
         return [getattr(self, name) for name in self._fields]
@@ -60,7 +74,7 @@ class Experts(nn.Module):
                 f"up has shape {list(up.shape)} and down {list(down.shape)}; "
                 "pass [L, 2I, H] or [L, I, H], and [L, H, I]"
             )
-        self.up, self.down, self.activation = _Held(up), _Held(down), activation
+        self.up, self.down, self.activation = Held(up), Held(down), activation
         self._size = (experts, hidden)
         self._gated = up.shape[1] != inner
 

@@ -11,7 +11,7 @@ from .._results import Received
 from . import _plain
 from ._product import ACTIVATIONS, Product
 from ._rows import Rows, SortedRows, check_rows
-from ._weights import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
+from ._weights import BLOCK, FLOATS, FP8, Fp4Weights, IntegerWeights, Weights, check_strided
 
 Input = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
 _FLOAT32 = (torch.float32,)
@@ -134,7 +134,8 @@ def run_gemm(
     if out is None:  # a gradient must not pass through what an unused row happens to hold
         out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
     product = Product(x, scales, weights, groups, fan_out, gated, activation, row_weights, out)
-    if traced or not (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
+    has_triton = x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
+    if traced or not has_triton or isinstance(weights, Fp4Weights):  # which the kernel lacks
         _plain.multiply(product)
     elif experts and out.numel():
         launch = _kernel_launcher()(product)

@@ -12,12 +12,12 @@ from .._abi.constants import MAX_BATCH_TOKENS
 from .._abi.shape import ceil_div, whole_number
 from .._buffer import Buffer
 from .._core.order import Call
-from .._errors import Error
 from .._results import BatchReceived, Received
 from .._tensors import check_tensor, ordinary_address, strides_of, unwrapped, with_memory
 from . import _notes
 from ._backward import Routed
 from ._experts import Experts
+from ._shares import declare_share, share_of
 from ._trips import Trips
 from ._weights import FLOATS
 
@@ -62,10 +62,14 @@ class MoE(nn.Module):
         if quant not in _QUANTS:
             raise ValueError(f"quant={quant!r} is not for a layer; pass one of {list(_QUANTS)}")
         self.buffer, self.experts, self.shared = buffer, experts, shared
-        self.quant, self.overlap, self._number = quant, overlap, 0
+        self.quant, self.overlap = quant, overlap
         rooms = buffer._exchange.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place = self._layout in rooms
+        if isinstance(experts, Experts):
+            held = itertools.chain(experts.named_parameters(), experts.named_buffers())
+            names = tuple(name for name, _ in held if name.startswith(("up.", "down.")))
+            declare_share(experts, share_of(buffer, names))
 
     @torch.compiler.disable
     def forward(
@@ -128,26 +132,18 @@ class MoE(nn.Module):
                 chunk = [*batch, out]
                 if first > 0 or needed > 1:
                     chunk = [tensor[first : first + size] for tensor in chunk]
-                note = _notes.Note(self._number, done < needed, is_fixed, takes_batches)
+                note = _notes.Note(done < needed, is_fixed, takes_batches)
                 recv = self._round_trip(trips, chunk, first, note, beside if done == 1 else None)
                 notes = {} if is_fixed else _notes.read(recv)
                 trips.raise_timeout()
                 if not (note.more if is_fixed else _notes.more_follow(notes)):
                     break
                 if _notes.batches_follow(notes):
-                    done += self._in_batches(
-                        trips, (*batch, out), done * size, self._expert_outputs
-                    )
+                    done += self._in_batches(trips, (*batch, out), done * size)
                     break
         return out, done
 
-    def _in_batches(
-        self,
-        trips: Trips,
-        tensors: Sequence[Tensor],
-        first: int,
-        outputs_for: Callable[[Received], Tensor],
-    ) -> int:
+    def _in_batches(self, trips: Trips, tensors: Sequence[Tensor], first: int) -> int:
         """Runs the tokens from `first` on, and returns how many chunks they come to.
 
         A chunk's result has room for all ranks' tokens. With even routing, a batch of as many
@@ -158,7 +154,7 @@ class MoE(nn.Module):
         for start in itertools.count(first, most):
             *choices, out = (tensor[start : start + most] for tensor in tensors)
             recv = trips.dispatch_batch(*choices, quant=self.quant, first=start)
-            trips.combine_batch(recv, functools.partial(outputs_for, recv), out=out)
+            trips.combine_batch(recv, functools.partial(self._expert_outputs, recv), out=out)
             trips.raise_timeout()
             chunks += ceil_div(recv._handle.bound, size)
             if recv._handle.bound < most:  # on every rank
@@ -205,30 +201,3 @@ class MoE(nn.Module):
         in_place = self._in_place and not isinstance(recv, BatchReceived)
         out = self.buffer.combine_input(recv) if in_place else None
         return self.experts((recv.x, recv.scales), recv, out)
-
-
-def _outputs_in_layer(
-    layers: Sequence[MoE], notes: dict[int, _notes.Note], recv: Received
-) -> Tensor:
-    if (number := _notes.layer_in(notes)) >= len(layers):
-        raise Error(f"another rank is in layer {number}; shard the same model on all ranks")
-    return layers[number]._expert_outputs(recv)
-
-
-@torch.no_grad()
-def serve(layers: Sequence[MoE]) -> None:
-    """Runs the other ranks' tokens, in whichever layer they are, until none of them is in any.
-
-    The layers share a buffer and their options, do not overlap, and are numbered by their place.
-    """
-    buffer = layers[0].buffer
-    x = torch.empty((0, buffer.hidden), dtype=buffer.dtype, device=buffer.device)
-    ids = torch.empty((0, buffer.top_k), dtype=torch.int64, device=buffer.device)
-    weights = torch.empty_like(ids, dtype=torch.float32)
-    with Trips(buffer) as trips:
-        while notes := _notes.read(recv := layers[0]._dispatch(trips, x, ids).result):
-            outputs_for = functools.partial(_outputs_in_layer, layers, notes)
-            trips.combine(recv, functools.partial(outputs_for, recv))
-            trips.raise_timeout()
-            if _notes.batches_follow(notes):
-                layers[0]._in_batches(trips, (x, ids, weights, x), 0, outputs_for)

@@ -11,6 +11,7 @@ from .._tensors import check_tensor
 
 BLOCK = 128  # channels that share an FP8 scale
 _STEP = 64  # channels of integers that the kernel takes at a time
+_E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FLOATS = tuple(DTYPES.values())
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
@@ -52,6 +53,11 @@ class Weights:
             check_strided("bias", self.bias, self.shape[:2], FLOATS, self.values, "[L, N]")
 
     def _check_values(self) -> None:
+        if (dtype := getattr(self.values, "dtype", None)) and not dtype.is_floating_point:
+            raise TypeError(
+                f"values has dtype {dtype}, so they seem to be packed; pass them to Weights.mxfp4, "
+                ".nvfp4 or .wna16, or load their checkpoint with ll_ep.compat.transformers.load"
+            )
         check_planes("values", self.values, FLOATS + FP8, "[experts, outputs, inputs]")
         if (self.scales is None) == (self.values.dtype in FP8):
             fix = "pass their scales" if self.scales is None else "only FP8 takes scales"
@@ -107,6 +113,39 @@ class Weights:
         pairs = torch.stack([scales.mT.flatten(), zeros.flatten()], 1).view(*zeros.shape, 2)
         return IntegerWeights(words, pairs, bias, bits, depth, depth // groups)
 
+    @staticmethod
+    def mxfp4(
+        blocks: torch.Tensor, scales: torch.Tensor, *, bias: torch.Tensor | None = None
+    ) -> "Weights":
+        """E2M1 values with a power of two for each 32, as gpt-oss stores them.
+
+        Args:
+            blocks: uint8 `[L, N, D/2]` or `[L, N, D/32, 16]`. The even channel is the low half.
+            scales: uint8 exponents `[L, N, D/32]`, biased by 127.
+            bias: `[L, N]`.
+        """
+        return Fp4Weights(_fp4_values(blocks, scales, 32, torch.uint8), scales, bias)
+
+    @staticmethod
+    def nvfp4(
+        values: torch.Tensor,
+        scales: torch.Tensor,
+        factors: torch.Tensor,
+        *,
+        bias: torch.Tensor | None = None,
+    ) -> "Weights":
+        """E2M1 values with an FP8 scale for each 16. Each stands for `value * scale * factor`.
+
+        Args:
+            values: uint8 `[L, N, D/2]`. The even channel is the low half.
+            scales: float8_e4m3fn `[L, N, D/16]`.
+            factors: float32 `[L, N]`: each matrix's global scale, repeated for its outputs.
+            bias: `[L, N]`.
+        """
+        packed = _fp4_values(values, scales, 16, torch.float8_e4m3fn)
+        check_strided("factors", factors, packed.shape[:2], (torch.float32,), packed, "[L, N]")
+        return Fp4Weights(packed, scales, bias, factors)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """`(L, N, D)`."""
@@ -147,6 +186,41 @@ class IntegerWeights(Weights):
         codes = torch.stack(fields, 2).transpose(0, 1).flatten(1)[:, : self.depth]
         scales, zeros = self.scales[expert].transpose(0, 1).chunk(2, -1)
         return ((codes.unflatten(1, (-1, self.group)) - zeros) * scales).flatten(1).float()
+
+
+@dataclass(frozen=True, eq=False)
+class Fp4Weights(Weights):
+    """MXFP4, or with `factors` NVFP4. They lie as `Weights.mxfp4` and `.nvfp4` take them."""
+
+    scales: torch.Tensor = None  # type: ignore[assignment]
+    factors: torch.Tensor | None = None
+
+    def _check_values(self) -> None:
+        """Those two have."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.values.shape[:2], 2 * self.values.shape[2])
+
+    def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
+        values = matrix.new_tensor(_E2M1, dtype=torch.float32)[_unpack(matrix, 4).int()]
+        scales = self.scales[expert].float()
+        if self.factors is None:
+            scales = torch.exp2(scales - 127)
+        else:
+            scales = scales * self.factors[expert][:, None]
+        return (values.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+
+
+def _fp4_values(values: Any, scales: Any, group: int, scale_dtype: torch.dtype) -> torch.Tensor:
+    values = values.flatten(2) if getattr(values, "ndim", 0) == 4 else values
+    check_planes("values", values, (torch.uint8,), "[L, N, D/2]")
+    experts, width, pairs = values.shape
+    if 2 * pairs % group:
+        raise ValueError(f"values has {2 * pairs} channels; pad them to a multiple of {group}")
+    size = (experts, width, 2 * pairs // group)
+    check_strided("scales", scales, size, (scale_dtype,), values, f"[L, N, D/{group}]")
+    return values
 
 
 def scaled(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

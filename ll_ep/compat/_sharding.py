@@ -1,0 +1,147 @@
+"""Puts layers in the place of a transformers model's experts."""
+
+import contextlib
+import copy
+import functools
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers.integrations.moe import ExpertsInterface
+
+from .._buffer import Buffer
+from .._errors import Error
+from .._groups import wrap
+from ..moe import MoE, _shares
+from ._models import LocalExperts, experts_in, per_expert_names
+from ._turns import Turns
+
+_NAME = "ll_ep"
+
+
+def _through_layer(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if (seat := vars(module).get("_ll_ep_seat")) is None:
+        raise ValueError(f"experts_implementation={_NAME!r} is set by shard(); call that instead")
+    if parametrize.is_parametrized(module) and torch.is_grad_enabled():
+        raise Error(
+            f"an adapter on {type(module).__name__} gets no gradient; train it without sharding, "
+            "or run under torch.no_grad()"
+        )
+    buffer = seat.layer.buffer
+    if fewer := buffer.top_k - top_k_index.shape[-1]:  # than the model's other layers choose
+        top_k_index = nn.functional.pad(top_k_index, (0, max(fewer, 0)), value=-1)
+        top_k_weights = nn.functional.pad(top_k_weights, (0, max(fewer, 0)))
+    out = seat(hidden_states.to(buffer.dtype), top_k_index, top_k_weights)
+    return out.to(hidden_states.dtype)
+
+
+ExpertsInterface.register(_NAME, _through_layer)
+
+
+class Shards:
+    """What `shard` and `load` return. Leaving its `with` block finishes, and closes the buffers.
+
+    Attributes:
+        model: The sharded model.
+        buffer: That of its first layer, which layers of the same sizes share.
+    """
+
+    def __init__(self, model: nn.Module, group: Any, buffers: list[Buffer], turns: Turns) -> None:
+        self.model, self.buffer = model, buffers[0]
+        self._group, self._buffers, self._turns = group, buffers, turns
+
+    def finish(self) -> None:
+        """Serves the other ranks' tokens until they too have called this. Then all may go on."""
+        self._turns.finish()
+
+    def whole_state_dict(self) -> dict[str, Tensor]:
+        """Collective: finishes, and gives every rank the state of the whole model, on the CPU."""
+        self.finish()
+        ranks = wrap(self._group, self.buffer.device)
+        state = {key: tensor.cpu() for key, tensor in self.model.state_dict().items()}
+        for prefix, _, share in _shares.shares_in(self.model):
+            state.pop(prefix + _shares.LABEL, None)
+            for key in (prefix + name for name in share.names):
+                parts = ranks.all_gather(state[key].contiguous().view(torch.uint8))
+                state[key] = torch.cat(parts).view(state[key].dtype)  # FP8 cannot be pickled
+        return state
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with contextlib.ExitStack() as buffers:
+            for buffer in self._buffers:
+                if error is None:
+                    buffers.enter_context(buffer)
+                else:
+                    buffers.callback(buffer.__exit__, kind, error, traceback)
+            if error is None:
+                self.finish()
+            elif isinstance(error, Exception):  # the other ranks still need this one's experts
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    self.finish()
+
+
+def require_shardable(model: nn.Module) -> None:
+    modules = experts_in(model)
+    if any("_ll_ep_seat" in vars(module) for module in modules):
+        raise ValueError(f"model is a {type(model).__name__} that is sharded; load it afresh")
+    wrapped = {getattr(module, "base_layer", None) for module in model.modules()}
+    for module in modules:
+        if module in wrapped or parametrize.is_parametrized(module):
+            raise _shares.adapters_refused(module)
+
+
+def connect_experts(
+    group: Any, sizes: list[dict[str, Any]], quant: str | None, **options: Any
+) -> list[MoE]:
+    """Collective: a layer for each of `sizes`, as yet without experts."""
+    buffer_for = functools.cache(functools.partial(Buffer, group, **options))
+    return [MoE(buffer_for(**each), nn.Identity(), quant=quant) for each in sizes]
+
+
+def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Shards:
+    """Collective: for a model that holds only this rank's experts."""
+    turns = Turns.of(group)
+    for module, layer in zip(experts_in(model), layers, strict=True):
+        buffer = layer.buffer
+        layer.experts = LocalExperts(module, buffer.local_experts, buffer.dtype)
+        vars(module)["_ll_ep_seat"] = turns.seat(layer)
+        _shares.declare_share(module, _shares.share_of(buffer, per_expert_names(module)))
+        # With a config of its own, no later switch can run whole-model code on a shard.
+        module.config = copy.copy(module.config)
+        module.config._experts_implementation_internal = _NAME
+    model.register_load_state_dict_pre_hook(_shares.require_loadable)
+    for part in model.modules():
+        if hasattr(type(part), "save_pretrained") and any(_shares.shares_in(part)):
+            vars(part)["save_pretrained"] = functools.partial(_save_if_whole, part)
+    if moves:
+        model.to(layers[0].buffer.device)
+    wrap(group).barrier()  # so that no wait covers another rank's loading
+    return Shards(model, group, list(dict.fromkeys(layer.buffer for layer in layers)), turns)
+
+
+def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
+    state = kwargs.get("state_dict") or model.state_dict()
+    for prefix, _, share in _shares.shares_in(model):
+        if any("." in name for name in share.names):
+            raise Error(
+                "save_pretrained cannot write experts that were loaded quantized; keep their "
+                "checkpoint, and save what has changed from state_dict()"
+            )
+        if prefix + _shares.LABEL in state:
+            raise Error(
+                f"save_pretrained would write only {share}; call whole_state_dict() of the Shards "
+                "on all ranks, and pass its result as state_dict="
+            )
+    return type(model).save_pretrained(model, *args, **kwargs)
