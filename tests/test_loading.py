@@ -138,6 +138,7 @@ def cut_short(path):
         ("gptq", lambda f: with_tensor(f, "w2.g_idx", lambda g: g.flip(0)), "down_proj.*desc_act"),
         ("awq", lambda f: cut_short(f / "model-1.safetensors"), "model-1.safetensors is damaged"),
         ("awq", lambda f: (f / "model-0.safetensors").unlink(), "model-0.safetensors is missing"),
+        ("awq", lambda f: f.rename(f.with_name("elsewhere")), "is no folder"),
         ("awq", lambda f: cut_short(f / "config.json"), "config.json is damaged"),
         ("awq", lambda f: with_tensor(f, "3.w2.qzeros", None), "down_proj.*lacks 'qzeros'"),
         ("nvfp4", lambda f: with_tensor(f, "model.norm.weight", None), "lacks model.norm.weight"),

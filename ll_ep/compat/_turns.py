@@ -127,9 +127,8 @@ class Turns:
         buffer = next((each for each in buffers if each._comm.access.open), buffers[-1])
         trips, (x, ids, _) = Trips(buffer), _no_tokens(buffer)
         trips.raise_timeout()
-        return trips, trips.dispatch(
-            x, ids, layout="packed", note=wish.word() if wish else 0
-        ).result
+        call = trips.dispatch(x, ids, layout="packed", note=wish.word() if wish else 0)
+        return trips, call.result
 
     def _next_turn(self, wish: _Wish | None) -> _Wish | None:
         trips, recv = self._tell(wish)

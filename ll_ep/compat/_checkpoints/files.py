@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..._errors import Error
 
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
@@ -18,11 +20,11 @@ class Files:
     def __init__(self, checkpoint: str | os.PathLike[str]) -> None:
         self.folder = Path(checkpoint)
         if not self.folder.is_dir():
-            if self.folder.exists() or not isinstance(checkpoint, str):
+            if self.folder.exists() or not _HUB_NAME.fullmatch(str(checkpoint)):
                 raise ValueError(f"checkpoint={checkpoint} is no folder; pass that of config.json")
             # Other folders in a repository, and files of other names, hold the same weights again.
             wanted = ["*.json", "model*.safetensors"]
-            found = huggingface_hub.snapshot_download(checkpoint, allow_patterns=wanted)
+            found = huggingface_hub.snapshot_download(str(checkpoint), allow_patterns=wanted)
             self.folder = Path(found)
         listed = self.json(_INDEX).get("weight_map", {})
         self._file_of: dict[str, Path] = {}
