@@ -1,7 +1,6 @@
 """The experts of a transformers model."""
 
 import dataclasses
-import itertools
 import sys
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..moe import Weights, down_gemm, gate_up_gemm, up_gemm
 from ..moe._experts import Held
 
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
-_PER_EXPERT = [*MATRICES, *(f"{name}_bias" for name in MATRICES)]
+PER_EXPERT = [*MATRICES, *(f"{name}_bias" for name in MATRICES)]
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "top_k_experts")
 
 
@@ -32,7 +31,7 @@ def sizes_of(model: nn.Module, module: Any) -> dict[str, Any]:
     """A buffer's arguments for a module that holds all its experts, if only on the meta device."""
     problem, down = f"model is a {type(model).__name__}", module.down_proj
     plain = down.dtype in DTYPES.values() and type(down.data) is torch.Tensor
-    if not plain or any(name not in _PER_EXPERT for name in module._parameters):
+    if not plain or any(name not in PER_EXPERT for name in module._parameters):
         raise ValueError(
             f"{problem}, whose {type(module).__name__} are quantized, split or of an unknown "
             "form; pass its checkpoint to ll_ep.compat.transformers.load instead"
@@ -53,11 +52,6 @@ def keep_only(module: Any, own: range) -> None:
     for parameter in module.parameters(recurse=False):
         parameter.grad = None
         parameter.data = parameter.data[own.start : own.stop].clone()  # a view would keep all alive
-
-
-def per_expert_names(module: nn.Module) -> tuple[str, ...]:
-    held = itertools.chain(module.named_parameters(), module.named_buffers())
-    return tuple(name for name, _ in held if name.partition(".")[0] in _PER_EXPERT)
 
 
 class LocalExperts(nn.Module):

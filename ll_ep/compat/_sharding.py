@@ -15,7 +15,7 @@ from .._buffer import Buffer
 from .._errors import Error
 from .._groups import wrap
 from ..moe import MoE, _shares
-from ._models import LocalExperts, experts_in, per_expert_names
+from ._models import PER_EXPERT, LocalExperts, experts_in
 from ._turns import Turns
 
 _NAME = "ll_ep"
@@ -117,7 +117,7 @@ def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Sha
         buffer = layer.buffer
         layer.experts = LocalExperts(module, buffer.local_experts, buffer.dtype)
         vars(module)["_ll_ep_seat"] = turns.seat(layer)
-        _shares.declare_share(module, _shares.share_of(buffer, per_expert_names(module)))
+        _shares.declare_share(module, buffer, PER_EXPERT)
         # With a config of its own, no later switch can run whole-model code on a shard.
         module.config = copy.copy(module.config)
         module.config._experts_implementation_internal = _NAME

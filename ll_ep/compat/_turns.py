@@ -40,6 +40,11 @@ class _Wish(NamedTuple):
     def of(cls, word: int) -> Self:
         return cls(bool(word & 1), word >> 17, word >> 9 & _BYTE, word >> 1 & _BYTE)
 
+    @property
+    def fixed_chunks(self) -> int | None:
+        """As a layer takes them."""
+        return self.chunks if self.chunks < _MANY else None
+
     def is_met_by(self, turn: "_Wish") -> bool:
         return (self.layer, self.copy) == (turn.layer, turn.copy) and self.chunks <= turn.chunks
 
@@ -108,10 +113,10 @@ class Turns:
         wish = _Wish(can_wait, seat.number, seat.copy, min(chunks, _MANY))
         if not can_wait:
             self._tell(wish)
-            return chunks if chunks < _MANY else None
+            return wish.fixed_chunks
         while not wish.is_met_by(turn := self._next_turn(wish) or wish):
             self._serve(turn)
-        return turn.chunks if turn.chunks < _MANY else None
+        return turn.fixed_chunks
 
     def finish(self) -> None:
         """Serves until no rank wants a layer. Then it raises the first error that serving met."""
@@ -147,7 +152,7 @@ class Turns:
         seat = self._seats.get((turn.layer, turn.copy))
         layer = seat.layer if seat else MoE(buffer, _Absent(), quant=quant)
         try:
-            layer(*_no_tokens(buffer), chunks=turn.chunks if turn.chunks < _MANY else None)
+            layer(*_no_tokens(buffer), chunks=turn.fixed_chunks)
         except PeerTimeout:
             raise
         except Exception as error:  # the layer has completed its calls, so serving can go on

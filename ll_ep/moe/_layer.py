@@ -17,7 +17,7 @@ from .._tensors import check_tensor, ordinary_address, strides_of, unwrapped, wi
 from . import _notes
 from ._backward import Routed
 from ._experts import Experts
-from ._shares import declare_share, share_of
+from ._shares import declare_share
 from ._trips import Trips
 from ._weights import FLOATS
 
@@ -67,9 +67,7 @@ class MoE(nn.Module):
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place = self._layout in rooms
         if isinstance(experts, Experts):
-            held = itertools.chain(experts.named_parameters(), experts.named_buffers())
-            names = tuple(name for name, _ in held if name.startswith(("up.", "down.")))
-            declare_share(experts, share_of(buffer, names))
+            declare_share(experts, buffer, ("up", "down"))
 
     @torch.compiler.disable
     def forward(

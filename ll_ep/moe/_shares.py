@@ -1,7 +1,8 @@
 """Keeps PyTorch's tools from taking one rank's experts for a copy of every other rank's."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +29,6 @@ class Share(NamedTuple):
         return f"experts {self.own.start} to {self.own.stop - 1} of {self.experts}"
 
 
-def share_of(buffer: Buffer, names: tuple[str, ...]) -> Share:
-    return Share(buffer.local_experts, buffer.num_experts, buffer.world_size, names)
-
-
 def shares_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, Share]]:
     """With each module's prefix in a state dict."""
     for name, module in model.named_modules():
@@ -39,7 +36,11 @@ def shares_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, Share]]:
             yield name and f"{name}.", module, share
 
 
-def declare_share(module: nn.Module, share: Share) -> None:
+def declare_share(module: nn.Module, buffer: Buffer, attributes: Collection[str]) -> None:
+    """The tensors in or under `attributes` have an entry for each of the buffer's own experts."""
+    held = itertools.chain(module.named_parameters(), module.named_buffers())
+    names = tuple(name for name, _ in held if name.partition(".")[0] in attributes)
+    share = Share(buffer.local_experts, buffer.num_experts, buffer.world_size, names)
     is_new = "_ll_ep_share" not in vars(module)
     vars(module)["_ll_ep_share"] = share
     if not is_new:

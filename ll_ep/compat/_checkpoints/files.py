@@ -45,14 +45,15 @@ class Files:
         except ValueError as error:
             raise _damaged(path, error) from error
 
-    def shape(self, key: str) -> list[int]:
-        with self._open(self._file_of[key]) as file:
-            return file.get_slice(key).get_shape()
-
     def read(self, key: str, index: int | None = None) -> Tensor:
-        """A copy, since the pages of a file that stays mapped count as this process's memory."""
+        """A copy, since the pages of a file that stays mapped count as this process's memory.
+
+        A tensor without dimensions serves every index.
+        """
         with self._open(self._file_of[key]) as file:
-            return (file.get_tensor(key) if index is None else file.get_slice(key)[index]).clone()
+            stored = file.get_slice(key)
+            is_whole = index is None or not stored.get_shape()
+            return (file.get_tensor(key) if is_whole else stored[index]).clone()
 
     @staticmethod
     def _open(path: Path) -> Any:

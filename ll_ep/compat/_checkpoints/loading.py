@@ -140,12 +140,7 @@ class Loading:
         return read
 
     def _read(self, stem: str, expert: int | None = None) -> formats.Parts:
-        """A part without dimensions serves all experts."""
-        files = self._files
-        return {
-            part: files.read(key, expert if expert is not None and files.shape(key) else None)
-            for part, key in self._parts[stem].items()
-        }
+        return {part: self._files.read(key, expert) for part, key in self._parts[stem].items()}
 
     def _own_experts(self, target: str, module: Any, buffer: Buffer) -> nn.Parameter | Held:
         like, own = self._outline.get_parameter(target), buffer.local_experts
