@@ -49,19 +49,24 @@ def _bytes_of(words: torch.Tensor) -> torch.Tensor:
     return torch.stack([words >> shift & 255 for shift in (0, 8, 16, 24)], -1).flatten(-2)
 
 
-def _quantize_nvfp4(
-    groups: torch.Tensor, amax: torch.Tensor, global_scale: torch.Tensor | float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    overall = torch.ones_like(amax) * global_scale
-    scales = _to_e4m3(overall * amax / torch.full_like(amax, 6))
-    values = groups * torch.where(scales.float() == 0, 0, overall / scales.float())
+def _to_e2m1(values: torch.Tensor) -> torch.Tensor:
+    """Two in a byte."""
     size = values.abs()
     # The midpoints between 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Ties go to the even code.
     passed = [size > tie for tie in (0.25, 1.25, 2.5, 5)] + [
         size >= tie for tie in (0.75, 1.75, 3.5)
     ]
     codes = torch.stack(passed).sum(0) + 8 * (values.signbit() & ~values.isnan())
-    return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8), scales
+    return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+
+
+def _quantize_nvfp4(
+    groups: torch.Tensor, amax: torch.Tensor, global_scale: torch.Tensor | float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    overall = torch.ones_like(amax) * global_scale
+    scales = _to_e4m3(overall * amax / torch.full_like(amax, 6))
+    values = groups * torch.where(scales.float() == 0, 0, overall / scales.float())
+    return _to_e2m1(values), scales
 
 
 def quantize(

@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 import torch.nn.functional as F
+from checkpoints import E2M1
 from helpers import assert_same_bits
 
 from ll_ep import moe
@@ -22,7 +23,7 @@ ACTIVATIONS = {
 @dataclasses.dataclass(frozen=True)
 class Case:
     kind: str  # up, gate_up or down
-    weights: object = None  # an FP8 dtype, a number of bits, or None for the case's dtype
+    weights: object = None  # an FP8 dtype, bits, "mxfp4", "nvfp4", or None for the case's dtype
     x: object = None  # an FP8 dtype
     by_block: bool = True
     group: int = 128
@@ -56,6 +57,11 @@ CASES = [
     Case("up", 4, E4M3, group=384, activation=None, rows="packed"),
     Case("gate_up", 8, group=64, zeros=True, rows="sorted"),
     Case("down", 8, bias=True),
+    Case("gate_up", "mxfp4", E4M3, rows="packed"),
+    Case("gate_up", "mxfp4", activation="swiglu_oai", bias=True, width=74, depth=160),
+    Case("down", "mxfp4", E5M2, by_block=False, rows="sorted", width=71, depth=32),
+    Case("gate_up", "nvfp4", rows="sorted", width=74, depth=144),
+    Case("down", "nvfp4", E4M3, bias=True),
 ]
 
 
@@ -75,6 +81,19 @@ def _nibbles(codes, dim):
     return (even + 16 * odd).movedim(-1, dim).contiguous()
 
 
+def _fp4(kind, size):
+    """What its constructor takes, and the matrices. Each output has scales of its own size."""
+    group = 32 if kind == "mxfp4" else 16
+    codes, groups = torch.randint(16, size, dtype=torch.uint8), (*size[:2], size[2] // group)
+    if kind == "mxfp4":
+        stored = (torch.randint(100, 118, groups) + torch.randint(6, (*size[:2], 1))).byte()
+        scales, parts = (stored.double() - 127).exp2(), (stored,)
+    else:
+        stored, factors = (30 * torch.randn(groups)).to(E4M3), torch.rand(size[:2]) / 500
+        scales, parts = stored.double() * factors[..., None], (stored, factors)
+    return (_nibbles(codes, 2), *parts), E2M1[codes.long()] * scales.repeat_interleave(group, 2)
+
+
 def weights_for(case, experts, dtype, device):
     """`Weights`, and their matrices and bias in float64."""
     size, blocks = (experts, case.width, case.depth), (-(-case.width // 128), -(-case.depth // 128))
@@ -91,6 +110,10 @@ def weights_for(case, experts, dtype, device):
             codes, zeros = _nibbles(codes, 2), _nibbles(zeros, 1)
         parts = (codes.to(device), scales.to(device), zeros.to(device) if case.zeros else None)
         return moe.Weights.wna16(*parts, bits=bits, **options), exact, bias.double()
+    if case.weights in ("mxfp4", "nvfp4"):
+        parts, exact = _fp4(case.weights, size)
+        make = getattr(moe.Weights, case.weights)
+        return make(*(part.to(device) for part in parts), **options), exact, bias.double()
     if case.weights:
         scale_size = (experts, *blocks) if case.by_block else (*size[:2], 1)
         data, scales, exact = _fp8(size, case.weights, scale_size)
@@ -132,10 +155,14 @@ def assert_close(case, got, x, matrix, bias, row_weights):
     unit = torch.finfo(got.dtype).eps
     per_term = (case.depth + 8) * 2**-24
     per_term += unit / 2 if case.weights in (4, 8) else 0  # integers are scaled in that dtype
-    per_term += 2**-12 if case.weights == case.x != None else 0  # noqa: E711 (FP8 tensor cores)
+    per_term += 2**-12 if case.x and case.weights in (case.x, "mxfp4") else 0  # FP8 tensor cores
     sums, slack = x @ matrix.T + bias, per_term * (x.abs() @ matrix.abs().T + bias.abs())
     if case.kind == "down":
         right, slack = sums * row_weights[:, None], slack * row_weights[:, None]
+    elif case.activation == "swiglu_oai":
+        gate, up = sums[:, 0::2].clamp(max=7), sums[:, 1::2].clamp(-7, 7) + 1
+        gate, off = gate * (1.702 * gate).sigmoid(), 1.2 * slack[:, 0::2] + 2**-20 * gate.abs()
+        right, slack = gate * up, off * (up.abs() + slack[:, 1::2]) + gate.abs() * slack[:, 1::2]
     else:
         steepest = 2 * (sums.abs() + slack) if case.activation == "relu2" else 1.2
         right, off = ACTIVATIONS[case.activation](sums), steepest * slack + 2**-20 * sums.abs()

@@ -29,7 +29,8 @@ def test_against_float64(device, case):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes(device, dtype):
-    for case in CASES[:2] + (CASES[-2:] if dtype == torch.float16 else []):
+    wide = [case for case in CASES[-7:] if dtype == torch.float16 or case.weights != 8]
+    for case in CASES[:2] + wide:
         gemms.check(case, dtype, device)
 
 
@@ -95,6 +96,53 @@ def test_between_dispatch_and_combine(local, device, rng, layout, alignment):
             assert ((out.cpu().float() - right).abs() <= 2**-6 * size).all()
 
 
+QUANTIZING = [
+    Case("gate_up", gemms.E4M3, gemms.E4M3, width=512),
+    Case("gate_up", "mxfp4", gemms.E4M3, activation="swiglu_oai", bias=True, width=320),
+    Case("up", "mxfp4", activation="relu2", width=96, depth=96),
+    Case("gate_up", 4, width=256, rows="sorted"),
+    Case("gate_up", width=200, rows="packed"),
+]
+
+
+@pytest.mark.parametrize("case", QUANTIZING, ids=str)
+@torch.no_grad()
+def test_experts_that_quantize_their_intermediate_rows(device, case):
+    """The second matrix is the identity, so the result shows those rows."""
+    counts = torch.tensor([70, 0, 1, 17, 33], dtype=torch.int32, device=device)
+    up, *_ = gemms.weights_for(case, 5, torch.bfloat16, device)
+    inner = case.width // (1 + (case.kind == "gate_up"))
+    down = torch.eye(case.depth, inner, dtype=torch.bfloat16, device=device).expand(5, -1, -1)
+    x = tuple(t if t is None else t.to(device) for t in gemms.input_for(case, 121, down.dtype)[:2])
+    rows = counts
+    if case.rows == "sorted":
+        rows = gemms.sort(torch.randint(6, (121, 2)), 16, 5, device)
+    plain, quantizing = (
+        moe.Experts(up, down, activation=case.activation, quant=quant) for quant in (None, "fp8")
+    )
+    right, got = plain(x, rows)[:, :inner].float(), quantizing(x, rows)[:, :inner]
+
+    steps = reference.quantize(right)[1].repeat_interleave(128, 1)[:, :inner]
+    assert ((got - right).abs() <= 1.1 * (2**-4 + 2**-7) * right.abs() + 2**-9 * steps).all()
+    assert ((got - right).abs() > 2**-6 * right.abs()).sum() > right.count_nonzero() / 4
+    if case.rows != "sorted":
+        alone = tuple(t if t is None else t[75:76] for t in x)
+        assert_same_bits(quantizing(alone, counts.eq(17).int())[0, :inner], got[75])
+
+
+def test_mxfp4_keeps_scales_of_any_size(device):
+    """Beside an output's largest, only those are lost that float32 could not add to it."""
+    exponents = [[0, 0], [1, 27], [250, 224], [127, 100], [255, 127], [254, 90]]
+    exponents = torch.tensor(exponents, dtype=torch.uint8, device=device)[None]
+    blocks = torch.full((1, 6, 2, 16), 0x22, dtype=torch.uint8, device=device)  # ones
+    blocks[0, 5, 0] = 0x80  # a scale means nothing among zeros
+    x, counts = torch.eye(64, device=device)[::32], torch.tensor([2], dtype=torch.int32).to(device)
+    right = (exponents[0].T.double() - 127).exp2().float()
+    right[1, 3], right[:, 4], right[0, 5] = 0, torch.nan, 0
+    got = moe.down_gemm(x, moe.Weights.mxfp4(blocks, exponents), counts)
+    torch.testing.assert_close(got, right, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_rank_without_experts(device):
     x, counts = torch.ones(3, 8, device=device), torch.ones(0, dtype=torch.int32, device=device)
     experts = moe.Experts(x.new_ones(0, 32, 8), x.new_ones(0, 8, 16))
@@ -133,6 +181,8 @@ def test_bad_arguments(local, rng):
         (lambda: moe.Weights.wna16(codes, scales, codes, bits=4), "qzeros has shape"),
         (lambda: moe.SortedRows(counts, counts, counts, 8, 1), "block_size=8"),
         (lambda: moe.Experts(w, w), "up has shape"),
+        (lambda: moe.Experts(w, w.mT, quant="nvfp4"), "quant='nvfp4'"),
+        (lambda: moe.Experts(w, w.mT, activation="swiglu_oai"), "needs a gate"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from gemms import E4M3, Case, weights_for
+from gemms import E4M3, E5M2, Case, weights_for
 from helpers import ALONE, IN_PLACE, PAIR, assert_same_bits, join
 from layers import batch_of, layer_for, whole_model
 from processes import check_ranks
@@ -190,7 +190,35 @@ def test_what_cannot_work_is_refused(seed):
     check_ranks(2, disagreeing, seed)
 
 
-@pytest.mark.parametrize("form", [E4M3, 4])
+@pytest.mark.parametrize(
+    ("form", "options", "error"),
+    [
+        (E4M3, {}, 0.03),
+        (E5M2, {"by_block": False}, 0.06),
+        ("mxfp4", {}, 0.13),
+        ("nvfp4", {}, 0.11),
+        (4, {"group": 32}, 0.09),
+        (8, {"group": 16}, 0.006),
+    ],
+    ids=str,
+)
+def test_an_unquantized_state_is_quantized_as_it_loads(device, seed, form, options, error):
+    torch.manual_seed(seed)
+    sizes = [(160, 288), (288, 160)]
+    cases = [Case("up", form, width=n, depth=d, bias=True, **options) for n, d in sizes]
+    experts = moe.Experts(*(weights_for(c, 2, PAIR.dtype, device)[0] for c in cases))
+    new = [moe.Weights(torch.randn(2, *size), bias=torch.randn(2, size[0])) for size in sizes]
+    new[0].values[:, :130, :128] = 0
+    addresses = [tensor.data_ptr() for tensor in experts.buffers()]
+    experts.load_state_dict(moe.Experts(*new).state_dict())
+    assert addresses == [tensor.data_ptr() for tensor in experts.buffers()]  # for graphs
+    for held, right in zip((experts.up, experts.down), new, strict=True):
+        got = torch.stack([held.weights()._dequantized(e, held.values[e]) for e in range(2)])
+        assert (got.cpu() - right.values).norm() < error * right.values.norm()
+        assert torch.equal(held.bias.cpu(), right.bias.to(PAIR.dtype))
+
+
+@pytest.mark.parametrize("form", [E4M3, 4, "mxfp4"])
 def test_quantized_experts_move_and_are_saved_with_their_module(device, seed, form):
     torch.manual_seed(seed)
     cases = (Case("up", form, width=128, depth=256), Case("down", form, width=256, depth=128))

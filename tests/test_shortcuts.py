@@ -106,13 +106,21 @@ def test_nothing_outstanding_is_overtaken(local, device, rng):
 
 def experts_of(case, device):
     up, down = (replace(case, width=256, depth=depth) for depth in (256, 128))
-    return moe.Experts(*(weights_for(each, 4, ALONE.dtype, device)[0] for each in (up, down)))
+    matrices = (weights_for(each, 4, ALONE.dtype, device)[0] for each in (up, down))
+    return moe.Experts(*matrices, quant=case.x and "fp8")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("in_place", [(), "expert"])
 @pytest.mark.parametrize(
-    "case", [Case("up", bias=True), Case("up", E4M3), Case("up", 4, zeros=True)], ids=str
+    "case",
+    [
+        Case("up", bias=True),
+        Case("up", E4M3),
+        Case("up", 4, zeros=True),
+        Case("up", "mxfp4", E4M3, bias=True),
+    ],
+    ids=str,
 )
 @torch.no_grad()
 def test_layers_launch_each_others_gemms_again(local, rng, monkeypatch, case, in_place):

@@ -1,16 +1,17 @@
 """A rank's experts as a module."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from ._gemm import Input, as_weights, check_activation, run_gemm
+from ._gemm import Input, as_weights, check_activation, result_dtype, run_gemm
+from ._product import Between
 from ._repeats import Repeat, repeatable
+from ._requantizing import requantized
 from ._rows import Rows
-from ._weights import FLOATS, IntegerWeights, Weights
+from ._weights import FLOATS, IntegerWeights, Parts, Weights
 
 _REPEATS: dict[Any, Repeat] = {}  # all layers of a model share them
 
@@ -23,10 +24,10 @@ class Held(nn.Module):
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self._kind, self._fields = type(weights), [f.name for f in dataclasses.fields(weights)]
-        for name in self._fields:
-            value = getattr(weights, name)
-            if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
+        self._kind, tensors, self._numbers = Parts.of(weights)
+        self._tensors = list(vars(weights))[: len(tensors)]
+        for name, value in zip(self._tensors, tensors, strict=True):
+            if value is not None and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value) if weights.scales is None else nn.Buffer(value)
             setattr(self, name, value)
 
@@ -42,11 +43,23 @@ class Held(nn.Module):
 
         return super()._apply(keeping_dtypes, recurse)
 
-    def fields(self) -> list[Any]:
-        return [getattr(self, name) for name in self._fields]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Unquantized values, as a trainer has them, are quantized. `state` is PyTorch's copy."""
+        given: Any = state.get(prefix + "values")
+        if self.scales is not None and getattr(given, "dtype", None) in FLOATS:
+            weights = self.weights()
+            if given.shape == weights.shape:  # else PyTorch reports it
+                tensors = zip(self._tensors, requantized(given, weights), strict=True)
+                state |= {prefix + name: tensor for name, tensor in tensors if tensor is not None}
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def parts(self) -> Parts:
+        held = self._parameters | self._buffers  # reading a module's attribute is slow
+        tensors = [held[name] if name in held else getattr(self, name) for name in self._tensors]
+        return Parts(self._kind, tensors, self._numbers)
 
     def weights(self) -> Weights:
-        return self._kind(*self.fields())
+        return self.parts().weights()
 
 
 class Experts(nn.Module):
@@ -55,7 +68,8 @@ class Experts(nn.Module):
     Args:
         up: `[L, 2I, H]`, the gates and then the ups. Or `[L, I, H]`, for experts without a gate.
         down: `[L, H, I]`.
-        activation: As for `up_gemm`.
+        activation: As for `gate_up_gemm` or `up_gemm`.
+        quant: "fp8" quantizes the rows between the two, which speeds up FP8 and MXFP4 weights.
     """
 
     def __init__(
@@ -64,9 +78,11 @@ class Experts(nn.Module):
         down: Weights | torch.Tensor,
         *,
         activation: str | None = "silu",
+        quant: str | None = None,
     ) -> None:
         super().__init__()
-        check_activation(activation)
+        if quant not in (None, "fp8"):
+            raise ValueError(f"quant={quant!r} is not for experts; pass None or 'fp8'")
         up, down = as_weights(up), as_weights(down)
         experts, hidden, inner = down.shape
         if up.shape not in ((experts, inner, hidden), (experts, 2 * inner, hidden)):
@@ -75,8 +91,8 @@ class Experts(nn.Module):
                 "pass [L, 2I, H] or [L, I, H], and [L, H, I]"
             )
         self.up, self.down, self.activation = Held(up), Held(down), activation
-        self._size = (experts, hidden)
-        self._gated = up.shape[1] != inner
+        self.quant, self._size, self._gated = quant, (experts, hidden), up.shape[1] != inner
+        check_activation(activation, self._gated)
 
     def _require_fit(self, own: range, x: torch.Tensor) -> None:
         """For a layer, which must not find that out between its dispatch and its combine."""
@@ -94,14 +110,21 @@ class Experts(nn.Module):
 
     def forward(self, x: Input, rows: Rows, out: torch.Tensor | None = None) -> torch.Tensor:
         """The outputs for `x`, unweighted. The arguments are those of the GEMMs."""
-        up, down = self.up, self.down
-        call = repeatable(x, rows, out, up.fields(), down.fields(), self.activation)
-        if call and (repeat := _REPEATS.get(call.form)):
-            return repeat(call)
-        launches: list[Any] = []
-        first: Any = {"activation": self.activation, "gated": self._gated}
-        inner = run_gemm(x, up.weights(), rows, None, **first, launches=launches)
-        out = run_gemm(inner, down.weights(), rows, out, first=False, launches=launches)
-        if call and len(launches) == 2 and launches[0].kernel:
-            _REPEATS[call.form] = Repeat(*launches)
-        return out
+        how = Between(self.activation, self._gated, self.quant is not None)
+        return run_experts(x, rows, out, self.up.parts(), self.down.parts(), how)
+
+
+def run_experts(
+    x: Input, rows: Rows, out: torch.Tensor | None, up: Parts, down: Parts, how: Between
+) -> torch.Tensor:
+    call = repeatable(x, rows, out, up, down, how)
+    if call and (repeat := _REPEATS.get(call.form)):
+        return repeat(call)
+    launches: list[Any] = []
+    first, second = up.weights(), down.weights()
+    inner = run_gemm(x, first, rows, None, **how._asdict(), launches=launches)
+    dtype = result_dtype(x[0] if isinstance(x, tuple) else x, first, rows, None)
+    out = run_gemm(inner, second, rows, out, first=False, dtype=dtype, launches=launches)
+    if call and len(launches) == 2 and launches[0].kernel:
+        _REPEATS[call.form] = Repeat(*launches)
+    return out

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from .._abi.shape import ceil_div
+from .._devices import fp8_of
 from .._errors import Error
 from .._results import Received
 from . import _plain
-from ._product import ACTIVATIONS, Product
+from ._product import ACTIVATIONS, GPT_OSS, Product
 from ._rows import Rows, SortedRows, check_rows
-from ._weights import BLOCK, FLOATS, FP8, Fp4Weights, IntegerWeights, Weights, check_strided
+from ._weights import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
 
 Input = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
 _FLOAT32 = (torch.float32,)
@@ -45,7 +46,10 @@ def gate_up_gemm(
     activation: str | None = "silu",
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`activation(gate) * up`, the first and second half of `x @ w.T + bias`. See `up_gemm`."""
+    """`activation(gate) * up`, the first and second half of `x @ w.T + bias`. See `up_gemm`.
+
+    `activation` may also be gpt-oss's "swiglu_oai", whose gates and ups are interleaved.
+    """
     return run_gemm(x, weights, rows, out, activation=activation, gated=True)
 
 
@@ -68,9 +72,11 @@ def as_weights(weights: Any) -> Weights:
     return weights if isinstance(weights, Weights) else Weights(weights)
 
 
-def check_activation(activation: Any) -> None:
-    if not isinstance(activation, str | None) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation={activation!r} is unknown; pass one of {list(ACTIVATIONS)}")
+def check_activation(activation: Any, gated: bool) -> None:
+    known = [*ACTIVATIONS, GPT_OSS] if gated else list(ACTIVATIONS)
+    if not isinstance(activation, str | None) or activation not in known:
+        problem = "needs a gate" if activation == GPT_OSS else "is unknown"
+        raise ValueError(f"activation={activation!r} {problem}; pass one of {known}")
 
 
 def _check_input(x: Any, weights: Weights) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -92,14 +98,16 @@ def _check_input(x: Any, weights: Weights) -> tuple[torch.Tensor, torch.Tensor |
     return x, scales
 
 
-def _result_dtype(x: torch.Tensor, weights: Weights, rows: Any, out: Any) -> torch.dtype:
+def result_dtype(
+    x: torch.Tensor, weights: Weights, rows: Any, out: Any, default: torch.dtype | None = None
+) -> torch.dtype:
     """All that are not FP8 agree on it."""
     own = weights.scales if isinstance(weights, IntegerWeights) else weights.values
     parts = {"x": x, "weights": own, "out": out}
     found = {name: t.dtype for name, t in parts.items() if getattr(t, "dtype", None) in FLOATS}
     if len(set(found.values())) > 1:
         raise TypeError(f"the dtypes are {found}; convert them to one")
-    default = rows._spec.shape.dtype if isinstance(rows, Received) else torch.bfloat16
+    default = default or (rows._spec.shape.dtype if isinstance(rows, Received) else torch.bfloat16)
     return next(iter(found.values()), default)
 
 
@@ -113,15 +121,17 @@ def run_gemm(
     gated: bool = False,
     row_weights: torch.Tensor | None = None,
     first: bool = True,
+    quantizes: bool = False,  # the result, which is then a pair, unless it needs a gradient
+    dtype: torch.dtype | None = None,  # of the result, where the arguments do not tell
     launches: list[Any] | None = None,  # gets that of the kernel, if there is one
-) -> torch.Tensor:
-    check_activation(activation)
+) -> Any:
+    check_activation(activation, gated)
     weights = as_weights(weights)
     x, scales = _check_input(x, weights)
     experts, width, _ = weights.shape
     if gated and width % 2:
         raise ValueError(f"weights has {width} outputs; pass a gate and an up half of equal size")
-    groups, dtype = check_rows(rows, x, experts), _result_dtype(x, weights, rows, out)
+    groups, dtype = check_rows(rows, x, experts), result_dtype(x, weights, rows, out, dtype)
     fan_out = rows.top_k if first and isinstance(rows, SortedRows) else 1
     size = (*x.shape[:-2], x.shape[-2] * fan_out, width // 2 if gated else width)
     if row_weights is not None:
@@ -131,17 +141,23 @@ def run_gemm(
 
     inputs = (x, weights.values, weights.bias, row_weights)
     traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    if out is None:  # a gradient must not pass through what an unused row happens to hold
+    out_scales = None
+    if quantizes and not traced:
+        out = x.new_empty(size, dtype=fp8_of(x.device))
+        # A step of the next GEMM reads one scale of each row, so those lie side by side.
+        across = (*size[:-2], ceil_div(size[-1], BLOCK), size[-2])
+        out_scales = x.new_empty(across, dtype=torch.float32).mT
+    elif out is None:  # a gradient must not pass through what an unused row happens to hold
         out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
-    product = Product(x, scales, weights, groups, fan_out, gated, activation, row_weights, out)
-    has_triton = x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-    if traced or not has_triton or isinstance(weights, Fp4Weights):  # which the kernel lacks
+    operands = (x, scales, weights, groups, fan_out)
+    product = Product(*operands, gated, activation, row_weights, dtype, out, out_scales)
+    if traced or not (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
         _plain.multiply(product)
     elif experts and out.numel():
         launch = _kernel_launcher()(product)
         if launches is not None:
             launches.append(launch)
-    return out
+    return out if out_scales is None else (out, out_scales)
 
 
 def _kernel_launcher() -> Any:

@@ -6,77 +6,27 @@ The weights are the left operand, as they fill a tensor core's long side where a
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _at(t: tl.tuple, expert: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return t.data + expert.to(tl.int64) * t.expert + rows.to(tl.int64) * t.row + columns * t.column
+from ._epilogue import activate, gated, quantize
+from ._unpacking import at, first_step, load_step
 
 
 @triton.jit
-def _activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    if NAME == "silu":
-        y *= tl.sigmoid(y)
-    elif NAME == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif NAME == "gelu_tanh":
-        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    elif NAME == "relu":
-        y = tl.where(y < 0, 0, y)
-    elif NAME == "relu2":
-        y = tl.where(y < 0, 0, y * y)
-    return y
-
-
-@triton.constexpr_function
-def _ptx_for_pairs(shift: int, bits: int, fp16: bool) -> str:
-    """`(raised field + offset) * scale`, for two weights in each instruction."""
-    pair, power, one = ("f16x2", 0x6400, 0x3C00) if fp16 else ("bf16x2", 0x4300, 0x3F80)
-    mask, power, one, minus_zero = (half * 0x10001 for half in (2**bits - 1, power, one, 0x8000))
-    return f"""{{ .reg .b32 t, c;
-        shr.b32 t, $1, {shift};
-        lop3.b32 t, t, {mask:#x}, {power:#x}, 0xea;
-        mov.b32 c, {one:#x};
-        fma.rn.{pair} t, t, c, $2;
-        mov.b32 c, {minus_zero:#x};
-        fma.rn.{pair} $0, t, $3, c; }}"""
+def _widened(operand: tl.tensor, C: tl.tuple) -> tl.tensor:
+    return operand.to(tl.float32).to(C.dtype) if operand.dtype.is_fp8() else operand
 
 
 @triton.jit
-def _field(words: tl.tensor, pairs: tl.tensor, SHIFT: tl.constexpr, C: tl.tuple) -> tl.tensor:
-    """In the mantissa of a large enough power of two, a field counts in ones with no conversion."""
-    scales = pairs.to(tl.int16).to(C.dtype, bitcast=True)
-    zeros = (pairs >> 16).to(tl.int16).to(C.dtype, bitcast=True).to(tl.float32)
-    if C.nvidia and C.bits <= scales.dtype.fp_mantissa_width:
-        offsets = (-(1 << scales.dtype.fp_mantissa_width) - zeros).to(C.dtype)
-        operands = (words, offsets[:, None], scales[:, None])
-        code: tl.constexpr = _ptx_for_pairs(SHIFT, C.bits, scales.dtype.is_fp16())
-        return tl.inline_asm_elementwise(code, "=r,r,r,r", operands, scales.dtype, True, 2)
-    else:
-        field = words.to(tl.int32) & ((0xFF if C.bits == 8 else 0xF) << SHIFT)
-        raised = (field | ((150 - SHIFT) << 23)).to(tl.float32, bitcast=True)
-        offsets = zeros + (1 << (23 - SHIFT))
-        return ((raised - offsets[:, None]) * scales.to(tl.float32)[:, None]).to(C.dtype)
+def _row_scales(scales_at: tl.tensor, valid: tl.tensor, C: tl.tuple) -> tl.tensor:
+    """As `[outputs, rows]`.
 
-
-@triton.jit
-def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
-
-
-@triton.jit
-def _dequantize(
-    words: tl.tensor, w: tl.tuple, expert: tl.tensor, outputs: tl.tensor, k: tl.tensor, C: tl.tuple
-) -> tl.tensor:
-    fields: tl.tuple = ()
-    for i in tl.static_range(16 // C.bits):
-        if i == 0 or C.group % C.step != 0:
-            group = tl.minimum(k + i * words.shape[1], C.depth - 1) // C.group
-            pairs = tl.load(_at(w.scales, expert, outputs, group))
-        fields += (_field(words, pairs, (8 if C.bits == 8 else 4) * i, C),)
-    matrix = _side_by_side(fields[0], fields[1])
-    if C.bits == 4:
-        matrix = _side_by_side(matrix, _side_by_side(fields[2], fields[3]))
-    return matrix
+    Each thread loads one copy of one. The compiler would repeat a smaller load in every thread that
+    needs its values, which takes dozens of registers.
+    """
+    ROWS: tl.constexpr = scales_at.shape[0]
+    COPIES: tl.constexpr = max(1, 32 * C.warps // ROWS)
+    copies = tl.load(scales_at[None, :].broadcast_to(COPIES, ROWS), valid[None, :], other=0.0)
+    spread = copies[None, :, :].broadcast_to(C.outputs // COPIES, COPIES, ROWS)
+    return spread.reshape(C.outputs, ROWS)
 
 
 @triton.jit
@@ -92,32 +42,31 @@ def _sums(
     """`[outputs, rows]`. One chain of steps along D, whatever the batch, fixes every bit."""
     SCALED: tl.constexpr = x.scales is not None or (w.scales is not None and C.bits == 0)
     channels = tl.arange(0, C.step)
-    items = tl.arange(0, C.step * C.bits // 16 if C.bits else C.step)
-    x_at = _at(x.items, expert, rows[None, :], channels[:, None])
-    w_at = _at(w.items, expert, outputs[:, None], items[None, :])
+    x_at = at(x.items, expert, rows[None, :], channels[:, None])
+    w_at = first_step(w, expert, outputs, C)
     sums = tl.zeros((outputs.shape[0], rows.shape[0]), tl.float32)
     # Naming the stages here makes the compiler fetch the scales ahead too.
     for k in tl.range(0, C.depth, C.step, num_stages=C.stages):
         inside = k + channels < C.depth if C.depth % C.step else channels >= 0
         inputs = tl.load(x_at, inside[:, None] & valid[None, :], other=0.0)
-        if C.bits:
-            words = tl.load(w_at, eviction_policy="evict_first")
-            matrix = _dequantize(words, w, expert, outputs, k, C)
-        else:
-            matrix = tl.load(w_at, inside[None, :], other=0.0, eviction_policy="evict_first")
+        matrix = load_step(w_at, w, expert, outputs, k, inside, C)
         x_at += C.step * x.items.column
         w_at += w.step
-        if matrix.dtype != inputs.dtype:
-            matrix, inputs = matrix.to(tl.float32).to(C.dtype), inputs.to(tl.float32).to(C.dtype)
+        if not C.in_fp8:
+            matrix, inputs = _widened(matrix, C), _widened(inputs, C)
         if SCALED:  # FP8 tensor cores accumulate with fewer bits, so each step starts afresh
             part = tl.dot(matrix, inputs, input_precision="ieee")
             if x.scales is not None:
-                part *= tl.load(_at(x.scales, expert, rows, k // 128), valid, other=0.0)[None, :]
+                part *= _row_scales(at(x.scales, expert, rows, k // 128), valid, C)
             if w.scales is not None and C.bits == 0:
-                part *= tl.load(_at(w.scales, expert, outputs // C.group, k // 128))[:, None]
+                part *= tl.load(at(w.scales, expert, outputs // C.group, k // 128))[:, None]
             sums += part
         else:
             sums = tl.dot(matrix, inputs, sums, input_precision="ieee")
+    if w.factors is not None:
+        sums *= tl.load(at(w.factors, expert, outputs, 0))[:, None]
+    if w.bias is not None:
+        sums += tl.load(at(w.bias, expert, outputs, 0)).to(tl.float32)[:, None]
     return sums
 
 
@@ -137,22 +86,32 @@ def _multiply_tile(
     outputs = tl.program_id(0) * COLUMNS + tl.arange(0, C.outputs) % COLUMNS
     if C.width % COLUMNS != 0:
         outputs = tl.minimum(outputs, C.width - 1)
-    outputs += tl.arange(0, C.outputs) // COLUMNS * C.width
+    is_up = tl.arange(0, C.outputs) // COLUMNS
+    outputs = 2 * outputs + is_up if C.activation == "swiglu_oai" else outputs + is_up * C.width
 
     y = tl.zeros((targets.shape[0], COLUMNS), tl.float32)
     if (expert >= 0) & (expert < C.experts):
         sums = _sums(x, w, expert, sources, valid, outputs, C)
-        if w.bias is not None:
-            sums += tl.load(_at(w.bias, expert, outputs, 0)).to(tl.float32)[:, None]
         if C.gated:
             gate, up = sums.reshape(2, COLUMNS, targets.shape[0]).permute(2, 1, 0).split()
-            y = _activate(gate, C.activation) * up
+            y = gated(gate, up, C.activation)
         else:
-            y = _activate(sums.T, C.activation)
-        if result.scales is not None:
-            y *= tl.load(_at(result.scales, expert, targets, 0), valid)[:, None]
-    out = _at(result.items, expert, targets[:, None], columns[None, :])
+            y = activate(sums.T, C.activation)
+        if result.row_weights is not None:
+            y *= tl.load(at(result.row_weights, expert, targets, 0), valid)[:, None]
+    if result.scales is not None:  # columns past the last repeat it, so they change no scale
+        y, scales = quantize(y, result.items.data.dtype.element_ty)
+        tl.store(at(result.scales, expert, targets, tl.program_id(0)), scales, valid)
+    out = at(result.items, expert, targets[:, None], columns[None, :])
     tl.store(out, y, valid[:, None] & (columns < C.width)[None, :])
+
+
+@triton.jit
+def _follow_earlier_kernel(C: tl.tuple) -> None:
+    """A kernel that starts early hides its launch, but must wait before it reads or writes."""
+    if C.starts_early:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -175,11 +134,17 @@ def _find_tile(runs: tl.tuple, tile: tl.tensor, C: tl.tuple) -> tl.tuple:
 @triton.jit(do_not_specialize=["capacity"])
 def gemm_on_runs(operands: tl.tuple, runs: tl.tuple, capacity: tl.tensor, C: tl.tuple) -> None:
     """A program takes some outputs. The programs of the second axis take the tiles in turn."""
+    _follow_earlier_kernel(C)
     tile = tl.program_id(1)
     expert, first, end = _find_tile(runs, tile, C)
-    while expert < C.experts:
+    # What the compiler would hoist out of this loop stays in registers through the GEMM's.
+    while tl.condition(expert < C.experts, disable_licm=True):
         end = tl.minimum(end, capacity)
-        if end - first <= C.rows // 2:
+        # AMD would use another instruction for so few rows, whose bits may differ.
+        if C.nvidia and end - first <= C.rows // 4:
+            fewest = first + tl.arange(0, C.rows // 4)
+            _multiply_tile(operands, expert, fewest, fewest, fewest < end, C)
+        elif end - first <= C.rows // 2:
             few = first + tl.arange(0, C.rows // 2)
             _multiply_tile(operands, expert, few, few, few < end, C)
         else:
@@ -191,6 +156,7 @@ def gemm_on_runs(operands: tl.tuple, runs: tl.tuple, capacity: tl.tensor, C: tl.
 
 @triton.jit(do_not_specialize=["capacity"])
 def gemm_on_sorted(operands: tl.tuple, order: tl.tuple, capacity: tl.tensor, C: tl.tuple) -> None:
+    _follow_earlier_kernel(C)
     first = tl.program_id(1) * C.rows
     while first < tl.minimum(tl.load(order.length), order.room):
         expert = tl.load(order.experts + first // order.block)

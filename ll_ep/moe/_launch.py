@@ -10,12 +10,14 @@ import triton.language as tl
 from .._abi.shape import ceil_div
 from .._devices import platform_of
 from .._tensors import unwrapped, with_memory
+from . import _fp4
 from ._kernel import gemm_on_runs, gemm_on_sorted
 from ._product import Product
 from ._rows import Runs, SortedRows
-from ._weights import BLOCK, IntegerWeights, Weights
+from ._weights import BLOCK, Fp4Weights, IntegerWeights, Weights
 
 _ROWS = 64  # of a tile
+_HOLDS = {4: torch.int32, 8: torch.int64}  # so many bytes
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -38,6 +40,13 @@ class Matrices(NamedTuple):
     step: int  # from the items of one step along D to the next
     scales: Strided | None
     bias: Strided | None
+    factors: Strided | None = None
+
+
+class Result(NamedTuple):
+    items: Strided
+    scales: Strided | None  # to write, if the items are FP8
+    row_weights: Strided | None
 
 
 class Order(NamedTuple):
@@ -47,6 +56,14 @@ class Order(NamedTuple):
     room: int
     block: int
     fan_out: int
+
+
+class Tiling(NamedTuple):
+    outputs: int  # of a program
+    step: int  # channels at a time
+    stages: int  # steps in flight
+    warps: int
+    registers: int | None = None  # at most, for a thread
 
 
 class Constants(NamedTuple):
@@ -59,14 +76,24 @@ class Constants(NamedTuple):
     gated: bool
     activation: str | None
     dtype: Any  # of the result
-    bits: int  # of an integer weight, or 0
-    group: int  # the channels of integers, or the outputs of FP8, that share a scale
+    bits: int  # of a packed weight, or 0
+    group: int  # the channels of packed weights, or the outputs of FP8, that share a scale
+    in_fp8: bool
     nvidia: bool
-    # A program's tile, and how many steps it fetches ahead.
-    rows: int
+    starts_early: bool
+    rows: int  # of a tile
+    # Those of its `Tiling`.
     outputs: int
     step: int
     stages: int
+    warps: int
+
+
+class Capacities(NamedTuple):
+    multiprocessors: int
+    is_roomy: bool  # each has shared memory for the deepest pipelines
+    nvidia: bool
+    starts_early: bool  # a kernel may, before the one ahead of it has ended
 
 
 class Launch(NamedTuple):
@@ -74,7 +101,7 @@ class Launch(NamedTuple):
 
     kernel: Any  # compiled, or None under Triton's interpreter
     grid: tuple[int, int, int]
-    operands: tuple[Operand, Matrices, Operand]
+    operands: tuple[Operand, Matrices, Result]
     capacity: int
     constants: Constants
 
@@ -102,25 +129,42 @@ def _by_row(tensor: torch.Tensor | None) -> Any:
 
 
 @functools.cache
-def _capacities(device: torch.device) -> tuple[int, bool]:
-    """The multiprocessors, and whether each has shared memory for the deepest pipelines."""
+def _capacities(device: torch.device) -> Capacities:
     if device.type != "cuda":
-        return 1, False
-    properties = torch.cuda.get_device_properties(device)
-    shared = getattr(properties, "shared_memory_per_block_optin", 0)
-    return properties.multi_processor_count, shared >= 200_000
+        return Capacities(1, False, False, False)
+    properties, nvidia = torch.cuda.get_device_properties(device), platform_of(device) == "cuda"
+    is_roomy = getattr(properties, "shared_memory_per_block_optin", 0) >= 200_000
+    starts_early = nvidia and properties.major >= 9
+    return Capacities(properties.multi_processor_count, is_roomy, nvidia, starts_early)
 
 
-def _tiling(p: Product) -> tuple[int, int, int, int]:
-    """The outputs, channels and stages of a step, and the warps. Measured on an H100."""
-    weights = p.weights
+def _in_fp8(p: Product, gpu: Capacities) -> bool:
+    """Whether the tensor cores can take both sides as FP8."""
+    if isinstance(p.weights, Fp4Weights):
+        return p.scales is not None and p.weights.group == 32 and gpu.nvidia
+    return p.scales is not None and p.weights.values.dtype == p.x.dtype
+
+
+def _tiling(p: Product, gpu: Capacities) -> Tiling:
+    """Measured on an H100."""
+    weights, in_fp8 = p.weights, _in_fp8(p, gpu)
     if isinstance(weights, IntegerWeights):
-        tiling = (128, weights.values.shape[3] * 16 // weights.bits, 4, 4)
-    elif p.out.dtype == torch.float32:
-        tiling = (64, 32, 2, 4)
-    else:  # only FP8 on both sides gains from the wider tile
-        tiling = (128 if p.scales is not None and weights.scales is not None else 64, 128, 3, 4)
-    return tiling if _capacities(p.x.device)[1] else (64, tiling[1], 2, 4)
+        tiling = Tiling(128, weights.values.shape[3] * 16 // weights.bits, 4, 4)
+    elif isinstance(weights, Fp4Weights):
+        tiling = Tiling(128, _fp4.STEP, 5, 4) if in_fp8 else Tiling(64, _fp4.STEP, 3, 4, 128)
+    elif p.dtype == torch.float32:
+        tiling = Tiling(64, 32, 2, 4)
+    else:
+        tiling = Tiling(128, 128, 4, 4) if in_fp8 else Tiling(64, 128, 3, 4)
+    if p.dtype == torch.float32 and not in_fp8:
+        tiling = tiling._replace(stages=2)
+    if not gpu.is_roomy:
+        tiling = tiling._replace(outputs=64, stages=2)
+    if p.out_scales is None:
+        return tiling
+    # A program must hold all the outputs that share a scale. Wider operands then hardly fit.
+    step = min(tiling.step, 64) if type(weights) is Weights and not in_fp8 else tiling.step
+    return Tiling(BLOCK * (1 + p.gated), step, min(tiling.stages, 4), 8)
 
 
 def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
@@ -131,6 +175,11 @@ def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
         expert, stride, row, column = values.stride()
         items, pairs = Strided(values, expert, row, column), w.scales.view(torch.int32)[..., 0]
         return Matrices(items, stride, _strided(pairs.mT), bias), w.bits, w.group
+    if isinstance(w, Fp4Weights):  # a step's scales are loaded as one integer
+        values, scales = _addressable(w.values), w.scales.view(_HOLDS[w.scales.shape[3]])[..., 0]
+        expert, stride, row, column = values.stride()
+        items = Strided(values, expert, row, column)
+        return Matrices(items, stride, _strided(scales.mT), bias, _by_row(w.factors)), 4, w.group
     by_block = w.scales is not None and w.scales.ndim == 3
     items, scales = _strided(w.values), (_strided if by_block else _by_row)(w.scales)
     return Matrices(items, step * items.column, scales, bias), 0, BLOCK if by_block else 1
@@ -138,10 +187,12 @@ def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
 
 def multiply(p: Product) -> Launch:
     (experts, _, depth), (capacity, width) = p.weights.shape, p.out.shape[-2:]
-    outputs, step, stages, warps = _tiling(p)
-    matrices, bits, group = _matrices(p.weights, step)
+    gpu = _capacities(p.x.device)
+    tiling = _tiling(p, gpu)
+    matrices, bits, group = _matrices(p.weights, tiling.step)
     x = Operand(_strided(p.x), _strided(p.scales))
-    operands = (x, matrices, Operand(_strided(p.out), _by_row(p.row_weights)))
+    result = Result(_strided(p.out), _strided(p.out_scales), _by_row(p.row_weights))
+    operands = (x, matrices, result)
 
     groups: Any
     kernel, groups, rows = gemm_on_runs, p.rows, _ROWS
@@ -153,11 +204,14 @@ def multiply(p: Product) -> Launch:
     else:
         groups = Runs(_addressable(sort.counts), sort.ends)
     problem = (experts, width, depth, p.x.ndim == 2, p.gated, p.activation)
-    numbers = (_TYPES[p.out.dtype], bits, group, platform_of(p.x.device) == "cuda")
-    constants = _constants(*problem, *numbers, rows, outputs, step, stages)
+    numbers = (_TYPES[p.dtype], bits, group, _in_fp8(p, gpu), gpu.nvidia, gpu.starts_early)
+    constants = _constants(*problem, *numbers, rows, *tiling[:4])
     # Only the kernel knows the tiles. Most experts have one, and programs loop over any more.
-    across = ceil_div(width * (1 + p.gated), outputs)
-    down = max(experts, ceil_div(2 * _capacities(p.x.device)[0], across))
+    across = ceil_div(width * (1 + p.gated), tiling.outputs)
+    down = max(experts, ceil_div(2 * gpu.multiprocessors, across))
+    options: dict[str, Any] = {"num_warps": tiling.warps}
+    if gpu.nvidia:
+        options |= {"maxnreg": tiling.registers, "launch_pdl": gpu.starts_early}
     with torch.cuda.device_of(p.x):
-        compiled = kernel[across, down](operands, groups, capacity, constants, num_warps=warps)
+        compiled = kernel[across, down](operands, groups, capacity, constants, **options)
     return Launch(compiled, (across, down, 1), operands, capacity, constants)

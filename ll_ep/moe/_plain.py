@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ._product import ACTIVATIONS, Product
+from .. import reference
+from ._product import ACTIVATIONS, Product, activated, gated
 from ._rows import Runs, SortedRows
 from ._weights import scaled
 
@@ -47,9 +48,13 @@ def _outputs(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> to
     y = (matrix @ x.T.contiguous()).T  # as the lanes of a vector, all rows are treated alike
     if bias is not None:
         y = y + bias
-    gate, up = y.chunk(2, 1) if p.gated else (y, 1)
-    # In float32, a CPU's vector loop and its scalar tail differ in the last bit.
-    return ACTIVATIONS[p.activation](gate if gate.is_cuda else gate.double()).float() * up
+    return gated(y, p.activation) if p.gated else activated(y, ACTIVATIONS[p.activation])
+
+
+def _store(p: Product, target: Any, y: torch.Tensor) -> None:
+    if p.out_scales is not None:
+        y, p.out_scales[target] = reference.quantize(y)
+    p.out[target] = y.to(p.out.dtype)
 
 
 def multiply(p: Product) -> None:
@@ -67,6 +72,6 @@ def multiply(p: Product) -> None:
         y = torch.cat(parts)[: len(x)]
         if p.row_weights is not None:
             y = y * p.row_weights[target][:, None]
-        p.out[target] = y.to(p.out.dtype)
+        _store(p, target, y)
     for _, elsewhere in places:
-        p.out[elsewhere] = 0
+        _store(p, elsewhere, p.out.new_zeros((len(elsewhere), p.out.shape[1]), dtype=p.dtype))

@@ -19,6 +19,29 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu2": lambda y: F.relu(y).square(),
 }
 
+GPT_OSS = "swiglu_oai"  # for gates and ups that take turns, and are clamped
+
+
+def gated(y: torch.Tensor, activation: str | None) -> torch.Tensor:
+    if activation == GPT_OSS:
+        gate, up = y[:, 0::2].clamp(max=7), y[:, 1::2].clamp(-7, 7)
+        return activated(gate, lambda g: g * torch.sigmoid(1.702 * g)) * (up + 1)
+    gate, up = y.chunk(2, 1)
+    return activated(gate, ACTIVATIONS[activation]) * up
+
+
+def activated(y: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    # In float32, a CPU's vector loop and its scalar tail differ in the last bit.
+    return function(y if y.is_cuda else y.double()).float()
+
+
+class Between(NamedTuple):
+    """What happens to the rows between an expert's two GEMMs."""
+
+    activation: str | None
+    gated: bool
+    quantizes: bool
+
 
 class Product(NamedTuple):
     x: torch.Tensor
@@ -29,4 +52,6 @@ class Product(NamedTuple):
     gated: bool
     activation: str | None
     row_weights: torch.Tensor | None
+    dtype: torch.dtype  # of all that is not quantized
     out: torch.Tensor
+    out_scales: torch.Tensor | None  # if it is FP8: one for each 128 channels

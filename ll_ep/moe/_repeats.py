@@ -4,7 +4,6 @@ Checking the arguments and finding the compiled kernel takes the host ten times 
 and a decode step asks for the same in every layer.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,32 +11,32 @@ import torch
 from .._abi.outputs import dense
 from .._results import Received
 from .._tensors import ALIGNMENT
+from ._product import Between
+from ._weights import Parts
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class ExpertsCall(NamedTuple):
     form: tuple[Any, ...]  # all that the checks and the compiler look at
-    addresses: list[int]  # of x, its scales, out, and each matrix's values, scales and bias
+    addresses: list[int]  # of x, its scales, out, and four tensors of each matrix
     rows: Received
     out: torch.Tensor | None
 
 
 def repeatable(
-    x: Any, rows: Any, out: Any, up: Sequence[Any], down: Sequence[Any], activation: Any
+    x: Any, rows: Any, out: Any, up: Parts, down: Parts, how: Between
 ) -> ExpertsCall | None:
-    """None unless the call is for a decode step's result on the current GPU, without gradients.
-
-    `up` and `down` are the fields of `Weights`.
-    """
+    """None unless the call is for a decode step's result on the current GPU, without gradients."""
     if type(rows) is not Received or not rows.x.is_cuda or torch.is_grad_enabled():
         return None
     if torch.compiler.is_compiling() or rows.x.get_device() != torch.cuda.current_device():
         return None
     data, scales = x if type(x) is tuple and len(x) == 2 else (x, None)
     spec = rows._spec
-    form, addresses = [spec.layout, spec.rows, spec.experts, spec.shape.dtype, activation], []
-    for tensor in (data, scales, out, *up[:3], *down[:3]):
+    form: list[Any] = [spec.layout, spec.rows, spec.experts, spec.shape.dtype, how]
+    addresses = []
+    for tensor in (data, scales, out, *(*up.tensors, None)[:4], *(*down.tensors, None)[:4]):
         if tensor is None:
             form.append(None)
             addresses.append(0)
@@ -46,7 +45,7 @@ def repeatable(
             addresses.append(address)
         else:
             return None
-    return ExpertsCall((*form, *up[3:], *down[3:]), addresses, rows, out)
+    return ExpertsCall((*form, up.numbers, down.numbers), addresses, rows, out)
 
 
 def _address_of(tensor: torch.Tensor) -> int:
@@ -58,26 +57,29 @@ def _address_of(tensor: torch.Tensor) -> int:
     return 0 if address % ALIGNMENT or tensor.is_neg() else address
 
 
+def _allocator(like: Any) -> Any:
+    """For a `Strided`. Its tensor is dense in some order, and a kernel has the strides already."""
+    return like and dense(tuple(like.data.shape), like.data.dtype).allocator(like.data.device)
+
+
 class _Gemm:
     """A `Launch` without its tensors."""
 
     def __init__(self, launch: Any) -> None:
-        x, matrices, out = launch.operands
-        parts = (x.items, x.scales, matrices.items, matrices.scales, matrices.bias, out.items)
+        x, w, result = launch.operands
+        parts = (*x, w.items, w.scales, w.bias, w.factors, result.items, result.scales)
         self._strides = [part and part[1:] for part in parts]
-        self._run, self._step = launch.kernel[launch.grid], matrices.step
+        self._run, self._step = launch.kernel[launch.grid], w.step
         self._last = (launch.capacity, launch.constants)
-        result = out.items.data
-        self.new_result = dense(tuple(result.shape), result.dtype).allocator(result.device)
+        self.new_result, self.new_scales = _allocator(result.items), _allocator(result.scales)
 
     def __call__(self, runs: tuple[int, int | None], *addresses: int) -> None:
-        x, x_scales, values, scales, bias, out = [
+        x, x_scales, values, *of_weights, out, out_scales = [
             strides and (address, *strides)
             for address, strides in zip(addresses, self._strides, strict=True)
         ]
-        self._run(
-            ((x, x_scales), (values, self._step, scales, bias), (out, None)), runs, *self._last
-        )
+        operands = ((x, x_scales), (values, self._step, *of_weights), (out, out_scales, None))
+        self._run(operands, runs, *self._last)
 
 
 class Repeat:
@@ -85,10 +87,12 @@ class Repeat:
         self._first, self._second = _Gemm(first), _Gemm(second)
 
     def __call__(self, call: ExpertsCall) -> torch.Tensor:
-        (x, scales, _, *weights), rows = call.addresses, call.rows
+        (x, x_scales, _, *weights), rows, first = call.addresses, call.rows, self._first
         ends = rows._planned_address("offsets") if rows._spec.layout == "packed" else None
-        runs, inner = (rows._planned_address("counts"), ends), self._first.new_result()
+        runs = (rows._planned_address("counts"), ends)
+        inner, scales = first.new_result(), first.new_scales and first.new_scales()
+        between = (inner.data_ptr(), 0 if scales is None else scales.data_ptr())
         out = self._second.new_result() if call.out is None else call.out
-        self._first(runs, x, scales, *weights[:3], inner.data_ptr())
-        self._second(runs, inner.data_ptr(), 0, *weights[3:], out.data_ptr())
+        first(runs, x, x_scales, *weights[:4], *between)
+        self._second(runs, *between, *weights[4:], out.data_ptr(), 0)
         return out

@@ -69,12 +69,6 @@ def require_loadable(model: nn.Module, state: dict[str, Any], prefix: str, *_: A
                 f"state_dict has {share._replace(own=held)} in {start + LABEL}, "
                 f"but this rank holds {share}; load each rank's own state, or the whole model's"
             )
-        for matrix, dot, _field in (name.partition(".") for name in share.names):
-            if dot and start + matrix in state:
-                raise Error(
-                    f"state_dict has {start + matrix} unquantized, but this model keeps it "
-                    "quantized; load the new checkpoint afresh, or use an unquantized model"
-                )
 
 
 def _take_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -82,6 +76,11 @@ def _take_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, *_:
     require_loadable(module, state, prefix)
     share = vars(module)["_ll_ep_share"]
     state.pop(prefix + LABEL, None)
+    for matrix, _dot, field in (name.partition(".") for name in share.names):
+        if field == "values" and prefix + matrix in state:  # from a model that is not quantized
+            whole = state.pop(prefix + matrix)
+            turns = getattr(module, "is_transposed", False)
+            state[f"{prefix}{matrix}.values"] = whole.mT if turns else whole
     for key in (prefix + name for name in share.names):
         if isinstance(value := state.get(key), Tensor) and value.shape[:1] == (share.experts,):
             part = value[share.own.start : share.own.stop]

@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._abi.shape import DTYPES, ceil_div, round_up
 from .._tensors import check_tensor
+from . import _fp4
 
 BLOCK = 128  # channels that share an FP8 scale
 _STEP = 64  # channels of integers that the kernel takes at a time
-_E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FLOATS = tuple(DTYPES.values())
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
@@ -117,14 +117,18 @@ class Weights:
     def mxfp4(
         blocks: torch.Tensor, scales: torch.Tensor, *, bias: torch.Tensor | None = None
     ) -> "Weights":
-        """E2M1 values with a power of two for each 32, as gpt-oss stores them.
+        """Repacks E2M1 values with a power of two for each 32, as gpt-oss stores them.
 
         Args:
             blocks: uint8 `[L, N, D/2]` or `[L, N, D/32, 16]`. The even channel is the low half.
             scales: uint8 exponents `[L, N, D/32]`, biased by 127.
             bias: `[L, N]`.
         """
-        return Fp4Weights(_fp4_values(blocks, scales, 32, torch.uint8), scales, bias)
+        blocks = _fp4_values(blocks, scales, 32, torch.uint8)
+        weights = Fp4Weights._empty(blocks, 32, bias)
+        for expert, (pairs, exponents) in enumerate(zip(blocks, scales, strict=True)):
+            weights._fill(expert, *_fp4.split_exponents(_unpack(pairs, 4), exponents))
+        return weights
 
     @staticmethod
     def nvfp4(
@@ -134,7 +138,7 @@ class Weights:
         *,
         bias: torch.Tensor | None = None,
     ) -> "Weights":
-        """E2M1 values with an FP8 scale for each 16. Each stands for `value * scale * factor`.
+        """Repacks E2M1 values with an FP8 scale for each 16. Each is `value * scale * factor`.
 
         Args:
             values: uint8 `[L, N, D/2]`. The even channel is the low half.
@@ -144,7 +148,10 @@ class Weights:
         """
         packed = _fp4_values(values, scales, 16, torch.float8_e4m3fn)
         check_strided("factors", factors, packed.shape[:2], (torch.float32,), packed, "[L, N]")
-        return Fp4Weights(packed, scales, bias, factors)
+        weights = Fp4Weights._empty(packed, 16, bias)
+        for expert, (pairs, own) in enumerate(zip(packed, scales, strict=True)):
+            weights._fill(expert, _unpack(pairs, 4), own.view(torch.uint8), factors[expert])
+        return weights
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -190,26 +197,61 @@ class IntegerWeights(Weights):
 
 @dataclass(frozen=True, eq=False)
 class Fp4Weights(Weights):
-    """MXFP4, or with `factors` NVFP4. They lie as `Weights.mxfp4` and `.nvfp4` take them."""
+    """`values` are words `[L, steps, N, 16]`, in the order of `_fp4.py`.
+
+    `scales` are bytes `[L, steps, N, 128 / group]`: E5M2 for MXFP4's groups of 32, and E4M3 for
+    NVFP4's of 16. `factors` `[L, N]` scale each output.
+    """
 
     scales: torch.Tensor = None  # type: ignore[assignment]
-    factors: torch.Tensor | None = None
+    factors: torch.Tensor = None  # type: ignore[assignment]
+    depth: int = 0
+    group: int = 0
 
     def _check_values(self) -> None:
-        """Those two have."""
+        """`Weights.mxfp4` and `.nvfp4` have."""
+
+    @classmethod
+    def _empty(cls, pairs: torch.Tensor, group: int, bias: torch.Tensor | None) -> "Fp4Weights":
+        experts, width, depth = *pairs.shape[:2], 2 * pairs.shape[2]
+        size = (experts, ceil_div(depth, _fp4.STEP), width)
+        words = pairs.new_empty((*size, 16), dtype=torch.int32)
+        factors = pairs.new_empty((experts, width), dtype=torch.float32)
+        return cls(words, pairs.new_empty((*size, _fp4.STEP // group)), bias, factors, depth, group)
+
+    def _fill(
+        self, expert: int, codes: torch.Tensor, scales: torch.Tensor, factors: torch.Tensor
+    ) -> None:
+        self.values[expert] = _fp4.to_words(codes)
+        self.scales[expert] = _fp4.by_step(scales, self.scales.shape[3])
+        self.factors[expert] = factors
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.values.shape[:2], 2 * self.values.shape[2])
+        return (self.values.shape[0], self.values.shape[2], self.depth)
 
     def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
-        values = matrix.new_tensor(_E2M1, dtype=torch.float32)[_unpack(matrix, 4).int()]
-        scales = self.scales[expert].float()
-        if self.factors is None:
-            scales = torch.exp2(scales - 127)
-        else:
-            scales = scales * self.factors[expert][:, None]
-        return (values.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+        dtype = torch.float8_e5m2 if self.group == 32 else torch.float8_e4m3fn
+        scales = self.scales[expert].transpose(0, 1).flatten(1).view(dtype).float()
+        values = _fp4.from_words(matrix).unflatten(1, (-1, self.group)) * scales[..., None]
+        return values.flatten(1)[:, : self.depth] * self.factors[expert][:, None]
+
+
+class Parts(NamedTuple):
+    """`Weights` taken apart, which spares their checks until they are needed."""
+
+    kind: type[Weights]
+    tensors: list[torch.Tensor | None]  # values, scales, bias and any factors
+    numbers: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(weights: Weights) -> "Parts":
+        fields = vars(weights).values()
+        numbers = tuple(each for each in fields if isinstance(each, int))
+        return Parts(type(weights), [each for each in fields if not isinstance(each, int)], numbers)
+
+    def weights(self) -> Weights:
+        return self.kind(*self.tensors, *self.numbers)  # type: ignore[arg-type]
 
 
 def _fp4_values(values: Any, scales: Any, group: int, scale_dtype: torch.dtype) -> torch.Tensor:
@@ -228,6 +270,14 @@ def scaled(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     if scales.shape[-1] > 1:
         scales = scales.repeat_interleave(BLOCK, -1)[..., : data.shape[-1]]
     return data.float() * scales
+
+
+def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Along the last dimension. Of two that share a byte, the even one is in the low half."""
+    if bits == 8:
+        return codes
+    codes = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
+    return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
 def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ... import moe, reference
-from ..._abi.shape import Shape, ceil_div
-from ..._devices import fp8_of
+from ..._abi.shape import Shape
 from ..._errors import Error
 from ..._results import Received
 from ...moe._weights import BLOCK, IntegerWeights, scaled
@@ -16,21 +15,26 @@ from ..job import Job
 from ..setting import setting_of
 from ..workload import Tokens
 from .timing import ColdClock, GraphClock, HostClock, Step, microseconds_per_byte, percentiles
+from .weights import Size, block_fp8, mxfp4, unquantized
 
 _E5M2 = torch.float8_e5m2
 
 
-def _formats(size: tuple[int, ...], like: torch.Tensor) -> Iterator[tuple[str, moe.Weights]]:
+def _formats(size: Size, like: torch.Tensor) -> Iterator[tuple[str, moe.Weights]]:
     """Random weights. Integers come in groups of 128, with zero points."""
     (experts, width, depth), device = size, like.device
-    values = like.new_empty(size).normal_(std=depth**-0.5)
-    yield str(like.dtype).removeprefix("torch."), moe.Weights(values)
-    data, channels = values.normal_(std=30), torch.rand(size[:2], device=device) / depth
-    blocks = channels[:, ::BLOCK, None].repeat(1, 1, ceil_div(depth, BLOCK))
-    yield "fp8", (by_block := moe.Weights(data.to(fp8_of(device)), blocks))
+    yield str(like.dtype).removeprefix("torch."), moe.Weights(unquantized(size, like))
+    (data, blocks), channels = block_fp8(size, like), torch.rand(size[:2], device=device) / depth
+    yield "fp8", (by_block := moe.Weights(data, blocks))
     yield "fp8 weights only", by_block
-    yield "fp8 by channel", moe.Weights(by_block.values, channels)
-    yield "fp8 e5m2", moe.Weights(data.to(_E5M2), blocks)
+    yield "fp8 by channel", moe.Weights(data, channels)
+    yield "fp8 e5m2", moe.Weights(data.to(like.dtype).to(_E5M2), blocks)
+    if depth % 32 == 0:
+        pairs, exponents = mxfp4(size, like)
+        yield "mxfp4", (repacked := moe.Weights.mxfp4(pairs, exponents))
+        yield "mxfp4 weights only", repacked
+        scales = exponents.repeat(1, 1, 2).to(like.dtype).to(torch.float8_e4m3fn)
+        yield "nvfp4", moe.Weights.nvfp4(pairs, scales, channels / 100)
     if like.itemsize == 2 and depth % BLOCK == 0:
         codes = functools.partial(torch.randint, 256, dtype=torch.uint8, device=device)
         scales = channels[..., None].repeat(1, 1, depth // BLOCK).to(like.dtype)
@@ -48,7 +52,7 @@ def _stored_bytes(weights: moe.Weights) -> float:
 
 
 def _input_for(name: str, rows: torch.Tensor, pair: Any) -> tuple[Any, Any]:
-    if not name.startswith("fp8") or name.endswith("only"):
+    if not name.startswith(("fp8", "mxfp4")) or name.endswith("only"):
         return rows, None
     data, scales = pair
     data = data.float().to(_E5M2) if name.endswith("e5m2") else data

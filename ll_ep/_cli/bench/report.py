@@ -115,8 +115,13 @@ def _print_exchange(summary: dict[str, Any]) -> None:
 
 def _print_layer(summary: dict[str, Any]) -> None:
     parts = {"dispatch": "  dispatch", "gemms": "  GEMMs", "combine": "  combine"}
-    labels = {"layer": "layer", **parts, "eager": "layer, eagerly", "baseline": "baseline"}
-    labels |= {f"baseline_{name}": label for name, label in parts.items()}
+    labels = {"layer": "layer", **parts, "eager": "layer, eagerly"}
+    for name in ("fp8", "mxfp4"):
+        labels |= {name: f"layer in {name.upper()}", f"{name}_deep_gemm": "  DeepGEMM"}
+    if "fp8_deep_gemm" in summary["results"][0]["us"]:
+        summary = summary | {"baseline": "DeepGEMM's fused kernel"}
+    else:
+        labels |= {"baseline": "baseline"} | {f"baseline_{k}": v for k, v in parts.items()}
     _add_times(table := _table(summary["results"]), summary["results"], labels)
     _print_trips(summary, table)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._abi.shape import ceil_div
 from ...moe import Weights
-from ...moe._weights import BLOCK, FLOATS, FP8
+from ...moe._weights import BLOCK, FLOATS, FP8, pack
 
 Parts = dict[str, Tensor]
 # `.weight_scale` of a Linear, or `_scales` of a tensor that holds all experts.
@@ -128,10 +128,6 @@ def _fields(words: Tensor) -> Tensor:
     return (words[..., None] >> shifts & 15).to(torch.uint8)
 
 
-def _in_pairs(codes: Tensor) -> Tensor:
-    return codes[..., 0::2] | codes[..., 1::2] << 4
-
-
 _WNA16 = functools.partial(Weights.wna16, bits=4)
 
 
@@ -149,4 +145,4 @@ def _integers(parts: Parts, settings: dict[str, Any], dtype: torch.dtype) -> Mat
         groups = torch.arange(len(codes), device="cpu") // (len(codes) // len(scales))
         if not torch.equal(parts.get("g_idx", groups).long(), groups):
             raise ValueError("its channels are reordered; load a checkpoint without desc_act")
-    return Matrix(_WNA16, (_in_pairs(codes.T), scales.T.to(dtype), _in_pairs(zeros).T))
+    return Matrix(_WNA16, (pack(codes.T, 4), scales.T.to(dtype), pack(zeros, 4).T))
