@@ -29,6 +29,10 @@ def fp8_of(device: torch.device) -> torch.dtype:
     return fp8_on(arch_of(device)) if platform_of(device) == "hip" else E4M3
 
 
+def multiplies_fp8(device: torch.device) -> bool:
+    return platform_of(device) != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def outside_pools(device: torch.device, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:
     """For a tensor that kernels point to for good. An engine makes its buffer while a memory pool
     is active, which it unmaps to sleep. Pools capture only their own thread's allocations."""

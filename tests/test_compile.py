@@ -1,5 +1,7 @@
 """torch.compile and inference mode."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ from helpers import (
     tokens,
     wait_all,
 )
+from layers import batch_of, layer_for, whole_model
 from processes import check_ranks
 
 from ll_ep._testing.checks import Recipe, distinct, identity
@@ -152,6 +155,45 @@ def test_the_compilers_own_cuda_graphs(local, rng):
             out = compiled(*batch.to("cuda"))
         assert_same_bits(out, Recipe().expected(buffer, batch, identity))
     assert buffer._comm.order.sent[0] < 6  # the others were replays
+
+
+def compiled_layers(group, device, seed):
+    rng, model = np.random.default_rng(seed + group.rank()), whole_model(seed, PAIR.dtype, device)
+    with join(group, PAIR, device, timeout=100) as buffer:
+        layer = layer_for(buffer, *model)
+        twin = copy.deepcopy(layer)
+        twin.experts.down.values.data *= 2
+        both = whole(lambda *batch: (layer(*batch), twin(*batch)))
+        for count in (8, 3 + 9 * group.rank(), 5):
+            batch = batch_of(count, rng, PAIR.dtype, device)
+            with torch.no_grad():
+                for got, each in zip(both(*batch), (layer, twin), strict=True):
+                    assert_same_bits(got, each(*batch))
+        gradients = [
+            torch.autograd.grad(each(*batch).sum(), layer.experts.up.values)[0]
+            for each in (layer, torch.compile(layer, backend="aot_eager"))
+        ]
+        assert_same_bits(*gradients)
+
+
+@pytest.mark.slow
+def test_moe_compiles_without_breaks_and_still_trains(device, seed):
+    check_ranks(2, compiled_layers, device, seed, poisoned=False, timeout=200)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_compiled_moe_is_replayed_and_follows_its_weights(local, seed, rng):
+    (buffer,) = local(ALONE, "cuda")
+    layer = layer_for(buffer, *whole_model(seed, ALONE.dtype, "cuda"))
+    layer.shared = None
+    compiled = whole(layer, "inductor", mode="reduce-overhead")
+    for step in range(12):
+        if step == 6:
+            layer.load_state_dict({k: 2 * v for k, v in layer.state_dict().items()}, assign=True)
+        batch = batch_of(8, rng, ALONE.dtype, "cuda")
+        assert_same_bits(compiled(*batch).clone(), layer(*batch))
+    assert buffer._comm.order.sent[0] <= 12 + 4
 
 
 def test_a_buffer_serves_inside_and_outside_inference_mode(local, device, rng):

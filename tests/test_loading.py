@@ -61,7 +61,7 @@ def loaded_and_whole(group, device, seed, cases):
             torch.randint(1, 64, (2, 9), device=device),
         )
         reads.clear()
-        with load(folder, group, dtype=dtype, max_tokens=8, device=device) as shards:
+        with load(folder, group, dtype=dtype, max_tokens=8, quant=None, device=device) as shards:
             model, own = shards.model, shards.buffer.local_experts
             stored = [re.search(r"\.experts\.(\d+)\.", key) or index for key, index in reads]
             assert {int(e[1]) if isinstance(e, re.Match) else e for e in stored} == {None, *own}
@@ -161,11 +161,43 @@ def test_an_unknown_format_or_a_damaged_file_is_named(seed, tmp_path, format_, s
 @torch.no_grad()
 def test_quantized_experts_survive_a_cast_and_refuse_what_would_lose_them(seed, tmp_path):
     folder, twin = saved(tmp_path, "mixtral", seed, checkpoints.fp8_blocks)
-    with load(folder, None, device="cpu") as shards:
+    with load(folder, None, quant=None, device="cpu") as shards:
         model, whole, ids = shards.model, from_pretrained(twin), torch.arange(1, 9)[None]
-        with pytest.raises(ll_ep.Error, match="keeps it quantized"):
-            model.load_state_dict({k: 2 * v for k, v in whole.state_dict().items()}, strict=False)
         with pytest.raises(ll_ep.Error, match="loaded quantized"):
             model.save_pretrained(tmp_path / "again")
         model.load_state_dict(shards.whole_state_dict())
         assert_same_logits(model.double().float(), whole, ids)
+
+
+def error_of_experts(model, whole):
+    """A router may choose otherwise after any rounding, so they are compared alone."""
+    x = torch.randn(9, 256, dtype=model.dtype, device=model.device)
+    inputs = (x, torch.rand_like(x[:, :5]).topk(2).indices, torch.rand_like(x[:, :2]))
+    got, right = (each.model.layers[1].mlp.experts(*inputs).float() for each in (model, whole))
+    return (got - right).norm() / right.norm()
+
+
+@torch.no_grad()
+def by_default_and_updated(group, device, cases):
+    for (folder, twin), name in cases:
+        whole = from_pretrained(twin, torch.float16).to(device)
+        with load(folder, group, dtype=torch.float16, max_tokens=8, device=device) as shards:
+            model, size = shards.model, expert_bytes(shards.model)
+            least, most = (0.02, 0.08) if "fp8" in name or "mxfp4" in name else (0, 0.005)
+            assert least < error_of_experts(model, whole) < most, name
+            for key, tensor in whole.state_dict().items():  # as reinforcement learning does
+                tensor.normal_(std=0.1) if ".experts." in key else tensor.mul_(1.25)
+            assert error_of_experts(model, whole) > 0.8
+            model.load_state_dict(whole.state_dict())
+            assert error_of_experts(model, whole) < (0.11 if "fp8" in name else 0.3), name
+            assert expert_bytes(model) == size
+            assert torch.equal(model.lm_head.weight, whole.lm_head.weight)
+
+
+def test_rows_are_fp8_by_default_and_an_unquantized_state_loads(device, seed, tmp_path):
+    chosen = [CASES[number] for number in (0, 3, 4, 6, 8)]
+    cases = [
+        (saved(tmp_path / format_.__name__, family, seed, format_), format_.__name__)
+        for family, format_ in chosen
+    ]
+    check_ranks(2, by_default_and_updated, device, cases, timeout=250)

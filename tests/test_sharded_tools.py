@@ -1,6 +1,7 @@
 """What people do with models gives on a sharded one what it gives on the whole, or is refused."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -171,3 +172,29 @@ def several_models(group, device, seed):
 
 def test_ranks_may_be_in_different_layers_models_and_copies(device, seed):
     check_ranks(2, several_models, device, seed, timeout=200)
+
+
+def a_thread_for_each_model(group, seed):
+    wholes = [tiny(family, seed) for family in ("mixtral", "qwen3_moe")]
+    models, ids = copy.deepcopy(wholes), prompt(group.rank())
+
+    @torch.no_grad()
+    def decode(number, steps):
+        for _ in range(steps):
+            assert_same_logits(models[number], wholes[number], ids)
+
+    def finish_apart(number):
+        decode(number, 1 + 2 * (number == group.rank()))
+        shards[number].finish()
+
+    shards = [shard(model, group, max_tokens=8, timeout=20) for model in models]
+    with shards[0], shards[1], ThreadPoolExecutor(2) as threads:
+        beside = threads.submit(decode, 1 - group.rank(), 3)
+        decode(group.rank(), 3)
+        beside.result()
+        dist.barrier()  # equal steps need no finish
+        list(threads.map(finish_apart, range(2)))
+
+
+def test_models_of_one_group_may_run_in_threads(seed):
+    check_ranks(2, a_thread_for_each_model, seed)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import re
 import weakref
 
 import pytest
@@ -111,7 +112,35 @@ def test_a_recorded_trace_is_the_models_routing_and_verifies(saved, capsys):
 
 
 @pytest.mark.slow
-def test_the_example(saved):
-    command = [*TORCHRUN, "--nproc-per-node=2", ROOT / "examples/decode.py", saved[1]]
-    result = run(command, HF_HUB_OFFLINE="1")
-    assert result.stdout.count("same as the whole model: True") == 2, result.stderr
+def test_the_example(saved, device):
+    (model, folder), hidden = saved, {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    command = [*TORCHRUN, "--nproc-per-node=2", ROOT / "examples/decode.py", folder]
+    result = run(command, timeout=250, HF_HUB_OFFLINE="1", **hidden)
+    for rank, unknown_words in enumerate((5, 10)):
+        prompt = torch.ones(1, unknown_words, dtype=torch.int64)
+        right = model.generate(prompt, do_sample=False, max_new_tokens=8)[0]
+        text = " ".join(f"w{token}" for token in right)
+        assert re.search(rf"rank {rank}, \S+ tokens a second: '{text}", result.stdout), result
+
+
+@torch.no_grad()
+def compiled_decoding(group, device, seed):
+    """On a GPU the steps are replayed, while the other rank may have finished."""
+    rank, model = group.rank(), tiny("mixtral", seed, num_hidden_layers=2).to(device)
+    ids = torch.arange(1, 4 + 9 * rank, device=device)[None]
+    greedy = {"do_sample": False, "max_new_tokens": 9 - 3 * rank}
+    right, backend = model.generate(ids, **greedy), "inductor" if device == "cuda" else "aot_eager"
+    mode = "reduce-overhead" if device == "cuda" else None
+    how = transformers.CompileConfig(fullgraph=True, backend=backend, mode=mode)
+    how._compile_all_devices = True
+    with shard(model, group, max_tokens=8, timeout=200) as shards:
+        got = model.generate(ids, **greedy, cache_implementation="static", compile_config=how)
+        assert torch.equal(got, right)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+        if device == "cuda" and rank == 0:
+            assert shards.buffer._comm.order.sent[1] < 9 * 2
+
+
+@pytest.mark.slow
+def test_a_decode_step_compiles_whole(device, seed):
+    check_ranks(2, compiled_decoding, device, seed, poisoned=False, timeout=280)

@@ -1,6 +1,5 @@
 """The experts of a transformers model."""
 
-import dataclasses
 import sys
 from typing import Any
 
@@ -8,8 +7,10 @@ import torch
 from torch import nn
 
 from .._abi.shape import DTYPES
-from ..moe import Weights, down_gemm, gate_up_gemm, up_gemm
-from ..moe._experts import Held
+from ..moe import Weights, down_gemm, up_gemm
+from ..moe._experts import Held, run_experts
+from ..moe._product import GPT_OSS, Between
+from ..moe._weights import FP8, Fp4Weights, Parts
 
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 PER_EXPERT = [*MATRICES, *(f"{name}_bias" for name in MATRICES)]
@@ -54,33 +55,57 @@ def keep_only(module: Any, own: range) -> None:
         parameter.data = parameter.data[own.start : own.stop].clone()  # a view would keep all alive
 
 
+def gains_from_fp8(module: Any) -> bool:
+    """Whether its weights are FP8 or MXFP4, which multiply fastest with FP8 rows."""
+    if not isinstance(module.down_proj, Held):
+        return False
+    weights = module.down_proj.weights()
+    is_mxfp4 = isinstance(weights, Fp4Weights) and weights.group == 32
+    return is_mxfp4 or weights.values.dtype in FP8
+
+
+def _fused_activation(module: Any) -> str | None:
+    """None if the GEMM cannot stand in for the module's own function."""
+    default_gate = sys.modules["transformers.integrations.moe"]._default_apply_gate
+    silu = type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+    if silu and module.has_gate and type(module)._apply_gate is default_gate:
+        return "silu"
+    # Fusing changes bits, so unquantized experts keep to transformers' own.
+    if type(module).__name__ == "GptOssExperts" and isinstance(module.down_proj, Held):
+        return GPT_OSS if (module.alpha, module.limit) == (1.702, 7) else None
+    return None
+
+
 class LocalExperts(nn.Module):
     """Runs a module that holds only some of its experts on a dispatch's packed rows."""
 
-    def __init__(self, module: Any, own: range, dtype: torch.dtype) -> None:
+    def __init__(self, module: Any, own: range, dtype: torch.dtype, quant: str | None) -> None:
         super().__init__()
         module.num_experts = len(own)
         self.module, self._first, self._dtype = module, own.start, dtype
-        default_gate = sys.modules["transformers.integrations.moe"]._default_apply_gate
-        silu = type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
-        self._swiglu = silu and module.has_gate and type(module)._apply_gate is default_gate
+        quantizes = quant is not None and gains_from_fp8(module)
+        activation = _fused_activation(module)
+        self._between = Between(activation, True, quantizes) if activation else None
 
-    def _weights(self, name: str) -> Weights:
+    def _parts(self, name: str) -> Parts:
         module = self.module
         values, bias = getattr(module, name), getattr(module, f"{name}_bias", None)
-        if isinstance(values, Held):
-            return dataclasses.replace(values.weights(), bias=bias)
-        return Weights(values.mT if module.is_transposed else values, bias=bias)
+        if not isinstance(values, Held):
+            return Parts(Weights, [values.mT if module.is_transposed else values, None, bias])
+        parts = values.parts()
+        parts.tensors[2] = bias
+        return parts
 
     def forward(self, x: Any, recv: Any, out: torch.Tensor | None) -> torch.Tensor:
         module = self.module
-        up = self._weights("gate_up_proj" if module.has_gate else "up_proj")
-        if self._swiglu:
-            inner = gate_up_gemm(x, up, recv)
+        up = self._parts("gate_up_proj" if module.has_gate else "up_proj")
+        down = self._parts("down_proj")
+        if self._between:
+            y = run_experts(x, recv, out, up, down, self._between)
         else:
             finish = module._apply_gate if module.has_gate else module.act_fn
-            inner = finish(up_gemm(x, up, recv, activation=None)).to(self._dtype)
-        y = down_gemm(inner, self._weights("down_proj"), recv, out=out)
+            inner = finish(up_gemm(x, up.weights(), recv, activation=None)).to(self._dtype)
+            y = down_gemm(inner, down.weights(), recv, out=out)
         if getattr(module, "has_post_expert_norm", False):  # a norm's own weights stay whole
             ids = self._first + recv.expert_ids.clamp(min=0).long()
             y = module._apply_post_expert_norm(y, ids).to(y.dtype)

@@ -24,7 +24,7 @@ _NAME = "ll_ep"
 def _through_layer(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if (seat := vars(module).get("_ll_ep_seat")) is None:
+    if (seat := getattr(module, "_ll_ep_seat", None)) is None:
         raise ValueError(f"experts_implementation={_NAME!r} is set by shard(); call that instead")
     if parametrize.is_parametrized(module) and torch.is_grad_enabled():
         raise Error(
@@ -35,7 +35,7 @@ def _through_layer(
     if fewer := buffer.top_k - top_k_index.shape[-1]:  # than the model's other layers choose
         top_k_index = nn.functional.pad(top_k_index, (0, max(fewer, 0)), value=-1)
         top_k_weights = nn.functional.pad(top_k_weights, (0, max(fewer, 0)))
-    out = seat(hidden_states.to(buffer.dtype), top_k_index, top_k_weights)
+    out = seat(module, hidden_states.to(buffer.dtype), top_k_index, top_k_weights)
     return out.to(hidden_states.dtype)
 
 
@@ -56,7 +56,7 @@ class Shards:
 
     def finish(self) -> None:
         """Serves the other ranks' tokens until they too have called this. Then all may go on."""
-        self._turns.finish()
+        self._turns.finish(self.buffer)
 
     def whole_state_dict(self) -> dict[str, Tensor]:
         """Collective: finishes, and gives every rank the state of the whole model, on the CPU."""
@@ -115,8 +115,8 @@ def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Sha
     turns = Turns.of(group)
     for module, layer in zip(experts_in(model), layers, strict=True):
         buffer = layer.buffer
-        layer.experts = LocalExperts(module, buffer.local_experts, buffer.dtype)
-        vars(module)["_ll_ep_seat"] = turns.seat(layer)
+        layer.experts = LocalExperts(module, buffer.local_experts, buffer.dtype, layer.quant)
+        vars(module)["_ll_ep_seat"] = turns.seat(layer, layers[0].buffer)
         _shares.declare_share(module, buffer, PER_EXPERT)
         # With a config of its own, no later switch can run whole-model code on a shard.
         module.config = copy.copy(module.config)

@@ -2,10 +2,16 @@
 
 Before each layer, every rank says which one it wants, in the note of an empty dispatch. Then all
 run the same one, and those that wanted another bring no tokens and ask again.
+
+Models that threads run side by side need no turns among them, and would fall out of step if they
+served each other. So once a second thread is seen on any rank, each model takes turns of its own.
 """
 
+import contextlib
 import itertools
+import threading
 import weakref
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any, NamedTuple, Self
 
@@ -16,12 +22,12 @@ from .._abi.shape import ceil_div
 from .._buffer import Buffer
 from .._errors import Error, PeerTimeout
 from .._groups import wrap
-from .._results import Received
-from ..moe import MoE
+from ..moe import MoE, _compiled
 from ..moe._trips import Trips
 
 _BYTE = 0xFF
 _MANY = _BYTE  # chunks, on whose number the ranks then agree as they go
+_PART = 1 << 30  # in place of a wish: from now on, each model takes its own turns
 _FOR_GROUP: "weakref.WeakValueDictionary[int, Turns]" = weakref.WeakValueDictionary()
 
 
@@ -60,25 +66,37 @@ class _Absent(nn.Module):
 class Seat:
     """A layer's place among all those of its group. A copy of the layer gets one of its own."""
 
-    def __init__(self, turns: "Turns", layer: MoE, number: int) -> None:
-        self.turns, self.layer, self.number = turns, layer, number
-        self.copy = turns.admit(self)
+    def __init__(self, turns: "Turns", layer: MoE, number: int, home: Buffer) -> None:
+        self.turns, self.layer, self.number, self.home = turns, layer, number, home
+        self.copy, self._key = turns.admit(self), _compiled.key_for(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Seat":
-        return Seat(self.turns, deepcopy(self.layer, memo), self.number)
+        return Seat(self.turns, deepcopy(self.layer, memo), self.number, self.home)
 
-    @torch.compiler.disable
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        buffer = self.layer.buffer
+    def __call__(self, experts: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return self._routed(x, ids, weights, None)
+        buffer, batch = self.layer.buffer, (x, ids, weights)
+        if not _compiled.can_trace(experts, *batch):
+            return torch.compiler.disable(self._routed)(*batch, None)
+        # Replays cannot wait for their turn, so all ranks' must ask for the same ones.
+        is_usual = self.turns.has_one_model and x.shape[0] <= buffer.max_tokens
+        can_replay = buffer.world_size == 1 or is_usual
+        return _compiled.routed(self._key, buffer, experts, batch, None, can_replay)
+
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None) -> Tensor:
+        layer, buffer = self.layer, self.layer.buffer
         chunks = max(1, ceil_div(len(x), buffer.max_tokens))
         if buffer.world_size == 1:
-            return self.layer(x, ids, weights, chunks=chunks)
-        self.layer._checked(x, ids, weights)  # once it has its turn, a rank must take it
-        return self.layer(x, ids, weights, chunks=self.turns.wait_for(self, chunks))
+            return layer(x, ids, weights, chunks=chunks)
+        layer._checked(x, ids, weights)  # once it has its turn, a rank must take it
+        wish = _Wish(not buffer._comm.capturing(), self.number, self.copy, min(chunks, _MANY))
+        with self.turns.waiting(wish, self.home) as turn:
+            return layer(x, ids, weights, chunks=(turn or wish).fixed_chunks)
 
 
 class Turns:
-    """Those of all models that are sharded over one group."""
+    """Those of all models that are sharded over one group. A model's `home` is its first buffer."""
 
     def __init__(self, group: Any) -> None:
         self._group = group  # keeps its id from being used again
@@ -86,60 +104,77 @@ class Turns:
         self._seats: weakref.WeakValueDictionary[tuple[int, int], Seat] = (
             weakref.WeakValueDictionary()
         )
-        self._error: Exception | None = None
+        self._homes: list[Buffer] = []  # that were open when the last model came
+        self._errors: dict[Buffer | None, Exception] = {}  # by home, once the models have parted
+        self._thread, self._lock, self._have_parted = threading.get_ident(), threading.Lock(), False
+        self.has_one_model = True
 
     @classmethod
     def of(cls, group: Any) -> "Turns":
         """Collective, since some ranks may have collected the earlier models and others not."""
         known = _FOR_GROUP.get(id(group))
-        if not all(wrap(group).all_gather(known is not None)) or known is None or group is None:
+        is_usable = known is not None and any(map(_is_open, known._homes))
+        if not all(wrap(group).all_gather(is_usable)) or known is None or group is None:
             known = _FOR_GROUP[id(group)] = cls(group)
         return known
 
-    def seat(self, layer: MoE) -> Seat:
+    def seat(self, layer: MoE, home: Buffer) -> Seat:
+        if home not in self._homes:
+            self._homes = [*filter(_is_open, self._homes), home]
+            self.has_one_model &= len(self._homes) == 1
         self._layers.append((layer.buffer, layer.quant, itertools.count()))
-        return Seat(self, layer, len(self._layers))
+        return Seat(self, layer, len(self._layers), home)
 
     def admit(self, seat: Seat) -> int:
         """Returns which copy of its layer it is."""
         made = next(self._layers[seat.number - 1][2])
+        self.has_one_model &= not made
         copy = made and 1 + (made - 1) % _BYTE
         self._seats[seat.number, copy] = seat
         return copy
 
-    def wait_for(self, seat: Seat, chunks: int) -> int | None:
-        """Serves other layers until it is this one's turn. Returns that turn's chunks."""
-        can_wait = not seat.layer.buffer._comm.capturing()
-        wish = _Wish(can_wait, seat.number, seat.copy, min(chunks, _MANY))
-        if not can_wait:
-            self._tell(wish)
-            return wish.fixed_chunks
-        while not wish.is_met_by(turn := self._next_turn(wish) or wish):
-            self._serve(turn)
-        return turn.fixed_chunks
+    @contextlib.contextmanager
+    def waiting(self, wish: _Wish | None, home: Buffer) -> Iterator[_Wish | None]:
+        """Serves other layers until the turn that meets the wish, or until no rank has one."""
+        while True:
+            is_shared = not self._have_parted
+            with self._lock if is_shared else contextlib.nullcontext():
+                if is_shared and self._have_parted:  # while this thread waited for the lock
+                    continue
+                turn = self._next_turn(wish, home)
+                if is_shared and self._have_parted:
+                    continue
+                if turn is None or (wish and wish.is_met_by(turn)):
+                    yield turn
+                    return
+                self._serve(turn, home)
 
-    def finish(self) -> None:
+    def finish(self, home: Buffer) -> None:
         """Serves until no rank wants a layer. Then it raises the first error that serving met."""
-        while turn := self._next_turn(None):
-            self._serve(turn)
-        error, self._error = self._error, None
-        if error:
-            raise error
+        with self.waiting(None, home):
+            if error := self._errors.pop(None, None) or self._errors.pop(home, None):
+                raise error
 
-    def _tell(self, wish: _Wish | None) -> tuple[Trips, Received]:
-        """Ranks close their models together, so all find the same buffer."""
-        buffers = [buffer for buffer, *_ in self._layers]
-        buffer = next((each for each in buffers if each._comm.access.open), buffers[-1])
+    def _channel(self, home: Buffer) -> Buffer:
+        """Where wishes are told. Ranks close their models together, so all find the same."""
+        return home if self._have_parted else next(filter(_is_open, self._homes), home)
+
+    def _next_turn(self, wish: _Wish | None, home: Buffer) -> _Wish | None:
+        buffer, word = self._channel(home), wish.word() if wish else 0
+        in_graph = wish is not None and not wish.can_wait
+        is_stranger = threading.get_ident() != self._thread and not (self._have_parted or in_graph)
+        if is_stranger and sum(map(_is_open, self._homes)) > 1:
+            word = _PART
         trips, (x, ids, _) = Trips(buffer), _no_tokens(buffer)
         trips.raise_timeout()
-        call = trips.dispatch(x, ids, layout="packed", note=wish.word() if wish else 0)
-        return trips, call.result
-
-    def _next_turn(self, wish: _Wish | None) -> _Wish | None:
-        trips, recv = self._tell(wish)
-        wishes = [_Wish.of(word) for word in recv._notes() if word]
+        recv = trips.dispatch(x, ids, layout="packed", note=word).result
+        if in_graph:
+            return wish
+        words = recv._notes()
         trips.raise_timeout()
-        if not wishes:
+        self._have_parted |= _PART in words
+        wishes = [_Wish.of(word) for word in words if word]
+        if not wishes or _PART in words:
             return None
         first = min(wishes)
         if not all(each.layer for each in wishes):
@@ -147,7 +182,7 @@ class Turns:
         return max(each for each in wishes if each[:3] == first[:3])  # with the most chunks
 
     @torch.no_grad()
-    def _serve(self, turn: _Wish) -> None:
+    def _serve(self, turn: _Wish, home: Buffer) -> None:
         buffer, quant, _ = self._layers[turn.layer - 1]
         seat = self._seats.get((turn.layer, turn.copy))
         layer = seat.layer if seat else MoE(buffer, _Absent(), quant=quant)
@@ -156,7 +191,11 @@ class Turns:
         except PeerTimeout:
             raise
         except Exception as error:  # the layer has completed its calls, so serving can go on
-            self._error = self._error or error
+            self._errors.setdefault(home if self._have_parted else None, error)
+
+
+def _is_open(buffer: Buffer) -> bool:
+    return buffer._comm.access.open
 
 
 def _no_tokens(buffer: Buffer) -> tuple[Tensor, Tensor, Tensor]:

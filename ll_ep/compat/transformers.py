@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._devices import multiplies_fp8
 from .._groups import wrap
 from ._checkpoints.loading import Loading
-from ._models import experts_in, keep_only, sizes_of
+from ._models import experts_in, gains_from_fp8, keep_only, sizes_of
 from ._sharding import Shards, connect_experts, install, require_shardable
 
 __all__ = ["Shards", "load", "shard"]
@@ -53,7 +54,7 @@ def load(
     *,
     dtype: torch.dtype | None = None,
     max_tokens: int = 128,
-    quant: str | None = None,
+    quant: str | None = "auto",
     device: torch.device | str | int | None = None,
     transport: str = "auto",
     timeout: float = 60.0,
@@ -65,11 +66,17 @@ def load(
     Args:
         checkpoint: A folder of safetensors files, or a name on the Hugging Face Hub.
         dtype: Of the activations and the unquantized weights. None takes the checkpoint's.
+        quant: "fp8" also quantizes the rows between the GEMMs of FP8 and MXFP4 experts. "auto" is
+            "fp8" for those where the device has FP8, and otherwise None.
         device: None takes the current GPU if there is one.
     """
     ranks = wrap(group, device)
     loading = ranks.attempt(lambda: Loading(checkpoint, dtype))
     options = {"max_tokens": max_tokens, "device": device, "transport": transport}
-    layers = connect_experts(group, loading.sizes, quant, timeout=timeout, **options)
+    given = None if quant == "auto" else quant
+    layers = connect_experts(group, loading.sizes, given, timeout=timeout, **options)
     model = ranks.attempt(lambda: loading.model([layer.buffer for layer in layers]))
+    for module, layer in zip(experts_in(model), layers, strict=True):
+        if quant == "auto" and gains_from_fp8(module) and multiplies_fp8(layer.buffer.device):
+            layer.quant = "fp8"
     return install(model, group, layers, moves=True)

@@ -14,7 +14,7 @@ from .._buffer import Buffer
 from .._core.order import Call
 from .._results import BatchReceived, Received
 from .._tensors import check_tensor, ordinary_address, strides_of, unwrapped, with_memory
-from . import _notes
+from . import _compiled, _notes
 from ._backward import Routed
 from ._experts import Experts
 from ._shares import declare_share
@@ -65,11 +65,13 @@ class MoE(nn.Module):
         self.quant, self.overlap = quant, overlap
         rooms = buffer._exchange.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
-        self._in_place = self._layout in rooms
+        self._in_place, self._key = self._layout in rooms, _compiled.key_for(self)
         if isinstance(experts, Experts):
             declare_share(experts, buffer, ("up", "down"))
 
-    @torch.compiler.disable
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_key": _compiled.key_for(self)})  # a copy is another layer
+
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, chunks: int | None = None
     ) -> Tensor:
@@ -83,20 +85,37 @@ class MoE(nn.Module):
                 the ranks agree on it, for which the host waits for the device. In a graph capture,
                 None means as many as this rank needs.
         """
-        batch = self._checked(x, topk_idx, topk_weights)
+        batch = (x, topk_idx, topk_weights)
+        if not torch.compiler.is_compiling():
+            return self._eagerly(*batch, chunks, self.shared)
+        is_ours = type(self.experts) is Experts  # others may need the host, or autocast
+        is_cast = not is_ours and torch.is_autocast_enabled(self.buffer.device.type)
+        if is_cast or not _compiled.can_trace(self, *batch):
+            return torch.compiler.disable(self._eagerly)(*batch, chunks, self.shared)
+        can_replay = is_ours and (chunks is not None or self.buffer.world_size == 1)
+        out = _compiled.routed(self._key, self.buffer, self.experts, batch, chunks, can_replay)
+        return out if self.shared is None else out.add_(self.shared(x))
+
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None) -> Tensor:
+        return self._eagerly(x, ids, weights, chunks, None)
+
+    def _eagerly(
+        self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None, module: nn.Module | None
+    ) -> Tensor:
+        """`module` is the shared expert."""
+        batch = self._checked(x, ids, weights)
         needed = max(1, ceil_div(x.shape[0], self.buffer.max_tokens))
         if chunks is not None:
             needed = whole_number("chunks", chunks, needed, 2**31)
-        is_fixed = chunks is not None or self.buffer._comm.capturing()
+        is_alone = needed == 1 and self.buffer.world_size == 1  # with nothing to agree on
+        is_fixed = chunks is not None or is_alone or self.buffer._comm.capturing()
 
         if torch.is_grad_enabled():
             inputs = (*batch, *(p for p in self.experts.parameters() if p.requires_grad))
             out = Routed.apply(self, lambda: self._route(batch, needed, is_fixed), *inputs)
-            return out if self.shared is None else out + self.shared(batch[0])
+            return out if module is None else out + module(batch[0])
         shared: list[Tensor] = []
-        beside = (
-            None if (module := self.shared) is None else lambda: shared.append(module(batch[0]))
-        )
+        beside = None if module is None else lambda: shared.append(module(batch[0]))
         out, _ = self._route(batch, needed, is_fixed, beside)
         return out.add_(*shared) if shared else out
 
