@@ -98,6 +98,7 @@ def test_between_dispatch_and_combine(local, device, rng, layout, alignment):
 
 QUANTIZING = [
     Case("gate_up", gemms.E4M3, gemms.E4M3, width=512),
+    Case("up", gemms.E5M2, by_block=False, width=140, depth=200),
     Case("gate_up", "mxfp4", gemms.E4M3, activation="swiglu_oai", bias=True, width=320),
     Case("up", "mxfp4", activation="relu2", width=96, depth=96),
     Case("gate_up", 4, width=256, rows="sorted"),

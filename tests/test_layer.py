@@ -206,7 +206,7 @@ def test_an_unquantized_state_is_quantized_as_it_loads(device, seed, form, optio
     torch.manual_seed(seed)
     sizes = [(160, 288), (288, 160)]
     cases = [Case("up", form, width=n, depth=d, bias=True, **options) for n, d in sizes]
-    experts = moe.Experts(*(weights_for(c, 2, PAIR.dtype, device)[0] for c in cases))
+    experts = moe.Experts(*(weights_for(c, 2, PAIR.dtype, device)[0] for c in cases), quant="fp8")
     new = [moe.Weights(torch.randn(2, *size), bias=torch.randn(2, size[0])) for size in sizes]
     new[0].values[:, :130, :128] = 0
     addresses = [tensor.data_ptr() for tensor in experts.buffers()]
@@ -216,6 +216,16 @@ def test_an_unquantized_state_is_quantized_as_it_loads(device, seed, form, optio
         got = torch.stack([held.weights()._dequantized(e, held.values[e]) for e in range(2)])
         assert (got.cpu() - right.values).norm() < error * right.values.norm()
         assert torch.equal(held.bias.cpu(), right.bias.to(PAIR.dtype))
+
+
+def test_repacked_fp8_takes_the_state_of_plain_fp8(seed):
+    torch.manual_seed(seed)
+    cases = (Case("up", E4M3, width=200, depth=160), Case("down", E4M3, width=160, depth=200))
+    first, second = ([weights_for(c, 2, PAIR.dtype, "cpu")[0] for c in cases] for _ in range(2))
+    loaded = moe.Experts(*first, quant="fp8")
+    loaded.load_state_dict(moe.Experts(*second).state_dict())
+    given = (torch.randn(5, 160), torch.tensor([2, 3], dtype=torch.int32))
+    assert_same_bits(loaded(*given), moe.Experts(*second, quant="fp8")(*given))
 
 
 @pytest.mark.parametrize("form", [E4M3, 4, "mxfp4"])

@@ -91,9 +91,10 @@ class LocalExperts(nn.Module):
         module = self.module
         values, bias = getattr(module, name), getattr(module, f"{name}_bias", None)
         if not isinstance(values, Held):
-            return Parts(Weights, [values.mT if module.is_transposed else values, None, bias])
+            matrices = values.mT if module.is_transposed else values
+            return Parts(Weights, {"values": matrices, "bias": bias})
         parts = values.parts()
-        parts.tensors[2] = bias
+        parts.tensors["bias"] = bias
         return parts
 
     def forward(self, x: Any, recv: Any, out: torch.Tensor | None) -> torch.Tensor:

@@ -16,6 +16,7 @@ from .._errors import Error
 from .._groups import wrap
 from ..moe import MoE, _shares
 from ._models import PER_EXPERT, LocalExperts, experts_in
+from ._seat import Seat
 from ._turns import Turns
 
 _NAME = "ll_ep"
@@ -26,17 +27,7 @@ def _through_layer(
 ) -> Tensor:
     if (seat := getattr(module, "_ll_ep_seat", None)) is None:
         raise ValueError(f"experts_implementation={_NAME!r} is set by shard(); call that instead")
-    if parametrize.is_parametrized(module) and torch.is_grad_enabled():
-        raise Error(
-            f"an adapter on {type(module).__name__} gets no gradient; train it without sharding, "
-            "or run under torch.no_grad()"
-        )
-    buffer = seat.layer.buffer
-    if fewer := buffer.top_k - top_k_index.shape[-1]:  # than the model's other layers choose
-        top_k_index = nn.functional.pad(top_k_index, (0, max(fewer, 0)), value=-1)
-        top_k_weights = nn.functional.pad(top_k_weights, (0, max(fewer, 0)))
-    out = seat(module, hidden_states.to(buffer.dtype), top_k_index, top_k_weights)
-    return out.to(hidden_states.dtype)
+    return seat(module, hidden_states, top_k_index, top_k_weights)
 
 
 ExpertsInterface.register(_NAME, _through_layer)
@@ -112,14 +103,15 @@ def connect_experts(
 
 def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Shards:
     """Collective: for a model that holds only this rank's experts."""
-    turns = Turns.of(group)
-    for module, layer in zip(experts_in(model), layers, strict=True):
+    turns, modules = Turns.of(group), experts_in(model)
+    configs = {id(module.config): copy.copy(module.config) for module in modules}
+    for module, layer in zip(modules, layers, strict=True):
         buffer = layer.buffer
         layer.experts = LocalExperts(module, buffer.local_experts, buffer.dtype, layer.quant)
-        vars(module)["_ll_ep_seat"] = turns.seat(layer, layers[0].buffer)
+        vars(module)["_ll_ep_seat"] = Seat(turns, layer, layers[0].buffer)
         _shares.declare_share(module, buffer, PER_EXPERT)
-        # With a config of its own, no later switch can run whole-model code on a shard.
-        module.config = copy.copy(module.config)
+        # With a config of their own, no later switch can run whole-model code on the shards.
+        module.config = configs[id(module.config)]
         module.config._experts_implementation_internal = _NAME
     model.register_load_state_dict_pre_hook(_shares.require_loadable)
     for part in model.modules():

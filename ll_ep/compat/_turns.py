@@ -12,26 +12,24 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator
-from copy import deepcopy
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from .._abi.shape import ceil_div
 from .._buffer import Buffer
 from .._errors import Error, PeerTimeout
 from .._groups import wrap
-from ..moe import MoE, _compiled
+from ..moe import MoE
 from ..moe._trips import Trips
 
 _BYTE = 0xFF
-_MANY = _BYTE  # chunks, on whose number the ranks then agree as they go
+MANY = _BYTE  # chunks, on whose number the ranks then agree as they go
 _PART = 1 << 30  # in place of a wish: from now on, each model takes its own turns
 _FOR_GROUP: "weakref.WeakValueDictionary[int, Turns]" = weakref.WeakValueDictionary()
 
 
-class _Wish(NamedTuple):
+class Wish(NamedTuple):
     """The least is granted first, so that the rank which is furthest behind catches up."""
 
     can_wait: bool  # a graph's replay cannot
@@ -49,9 +47,9 @@ class _Wish(NamedTuple):
     @property
     def fixed_chunks(self) -> int | None:
         """As a layer takes them."""
-        return self.chunks if self.chunks < _MANY else None
+        return self.chunks if self.chunks < MANY else None
 
-    def is_met_by(self, turn: "_Wish") -> bool:
+    def is_met_by(self, turn: "Wish") -> bool:
         return (self.layer, self.copy) == (turn.layer, turn.copy) and self.chunks <= turn.chunks
 
 
@@ -63,45 +61,13 @@ class _Absent(nn.Module):
         )
 
 
-class Seat:
-    """A layer's place among all those of its group. A copy of the layer gets one of its own."""
-
-    def __init__(self, turns: "Turns", layer: MoE, number: int, home: Buffer) -> None:
-        self.turns, self.layer, self.number, self.home = turns, layer, number, home
-        self.copy, self._key = turns.admit(self), _compiled.key_for(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Seat":
-        return Seat(self.turns, deepcopy(self.layer, memo), self.number, self.home)
-
-    def __call__(self, experts: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            return self._routed(x, ids, weights, None)
-        buffer, batch = self.layer.buffer, (x, ids, weights)
-        if not _compiled.can_trace(experts, *batch):
-            return torch.compiler.disable(self._routed)(*batch, None)
-        # Replays cannot wait for their turn, so all ranks' must ask for the same ones.
-        is_usual = self.turns.has_one_model and x.shape[0] <= buffer.max_tokens
-        can_replay = buffer.world_size == 1 or is_usual
-        return _compiled.routed(self._key, buffer, experts, batch, None, can_replay)
-
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None) -> Tensor:
-        layer, buffer = self.layer, self.layer.buffer
-        chunks = max(1, ceil_div(len(x), buffer.max_tokens))
-        if buffer.world_size == 1:
-            return layer(x, ids, weights, chunks=chunks)
-        layer._checked(x, ids, weights)  # once it has its turn, a rank must take it
-        wish = _Wish(not buffer._comm.capturing(), self.number, self.copy, min(chunks, _MANY))
-        with self.turns.waiting(wish, self.home) as turn:
-            return layer(x, ids, weights, chunks=(turn or wish).fixed_chunks)
-
-
 class Turns:
     """Those of all models that are sharded over one group. A model's `home` is its first buffer."""
 
     def __init__(self, group: Any) -> None:
         self._group = group  # keeps its id from being used again
         self._layers: list[tuple[Buffer, str | None, itertools.count[int]]] = []
-        self._seats: weakref.WeakValueDictionary[tuple[int, int], Seat] = (
+        self._served: weakref.WeakValueDictionary[tuple[int, int], MoE] = (
             weakref.WeakValueDictionary()
         )
         self._homes: list[Buffer] = []  # that were open when the last model came
@@ -118,23 +84,21 @@ class Turns:
             known = _FOR_GROUP[id(group)] = cls(group)
         return known
 
-    def seat(self, layer: MoE, home: Buffer) -> Seat:
+    def admit(self, layer: MoE, home: Buffer, number: int | None = None) -> tuple[int, int]:
+        """The layer's number, and which copy of it this is. A copy brings the number."""
         if home not in self._homes:
             self._homes = [*filter(_is_open, self._homes), home]
-            self.has_one_model &= len(self._homes) == 1
-        self._layers.append((layer.buffer, layer.quant, itertools.count()))
-        return Seat(self, layer, len(self._layers), home)
-
-    def admit(self, seat: Seat) -> int:
-        """Returns which copy of its layer it is."""
-        made = next(self._layers[seat.number - 1][2])
-        self.has_one_model &= not made
+        if number is None:
+            self._layers.append((layer.buffer, layer.quant, itertools.count()))
+            number = len(self._layers)
+        made = next(self._layers[number - 1][2])
         copy = made and 1 + (made - 1) % _BYTE
-        self._seats[seat.number, copy] = seat
-        return copy
+        self._served[number, copy] = layer
+        self.has_one_model &= len(self._homes) == 1 and not copy
+        return number, copy
 
     @contextlib.contextmanager
-    def waiting(self, wish: _Wish | None, home: Buffer) -> Iterator[_Wish | None]:
+    def waiting(self, wish: Wish | None, home: Buffer) -> Iterator[Wish | None]:
         """Serves other layers until the turn that meets the wish, or until no rank has one."""
         while True:
             is_shared = not self._have_parted
@@ -159,7 +123,7 @@ class Turns:
         """Where wishes are told. Ranks close their models together, so all find the same."""
         return home if self._have_parted else next(filter(_is_open, self._homes), home)
 
-    def _next_turn(self, wish: _Wish | None, home: Buffer) -> _Wish | None:
+    def _next_turn(self, wish: Wish | None, home: Buffer) -> Wish | None:
         buffer, word = self._channel(home), wish.word() if wish else 0
         in_graph = wish is not None and not wish.can_wait
         is_stranger = threading.get_ident() != self._thread and not (self._have_parted or in_graph)
@@ -173,7 +137,7 @@ class Turns:
         words = recv._notes()
         trips.raise_timeout()
         self._have_parted |= _PART in words
-        wishes = [_Wish.of(word) for word in words if word]
+        wishes = [Wish.of(word) for word in words if word]
         if not wishes or _PART in words:
             return None
         first = min(wishes)
@@ -182,10 +146,9 @@ class Turns:
         return max(each for each in wishes if each[:3] == first[:3])  # with the most chunks
 
     @torch.no_grad()
-    def _serve(self, turn: _Wish, home: Buffer) -> None:
+    def _serve(self, turn: Wish, home: Buffer) -> None:
         buffer, quant, _ = self._layers[turn.layer - 1]
-        seat = self._seats.get((turn.layer, turn.copy))
-        layer = seat.layer if seat else MoE(buffer, _Absent(), quant=quant)
+        layer = self._served.get((turn.layer, turn.copy)) or MoE(buffer, _Absent(), quant=quant)
         try:
             layer(*_no_tokens(buffer), chunks=turn.fixed_chunks)
         except PeerTimeout:

@@ -17,12 +17,14 @@ class Opaque(Protocol):
 
 _LAYERS: "weakref.WeakValueDictionary[str, Opaque]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
+# Found through each layer's buffer, these would cost a compiled model some guards for every layer.
+_ORDERS: dict[torch.device, Tensor] = {}
 
 
-def key_for(layer: Opaque) -> str:
+def key_for(layer: Opaque, buffer: Buffer) -> str:
     """An operator's arguments can only be tensors and plain values."""
     key = f"layer {next(_NUMBERS)}"
-    _LAYERS[key] = layer
+    _LAYERS[key], _ORDERS[buffer.device] = layer, buffer._port.order
     return key
 
 
@@ -54,18 +56,27 @@ def can_trace(experts: nn.Module, *inputs: Any) -> bool:
     """The operator has no gradient. Bad arguments are left to the layer's own messages too."""
     if not all(isinstance(each, Tensor) for each in inputs):
         return False
-    tensors = (*inputs, *experts.parameters())
-    return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+    if not torch.is_grad_enabled():
+        return True
+    return not any(each.requires_grad for each in (*inputs, *experts.parameters()))
+
+
+def _tensors_of(module: nn.Module | None) -> list[Tensor]:
+    """`parameters()` and `buffers()` would need twice as many guards."""
+    if module is None:
+        return []
+    own = (*module._parameters.values(), *module._buffers.values())
+    below = (each for child in module._modules.values() for each in _tensors_of(child))
+    return [each for each in (*own, *below) if each is not None]
 
 
 def routed(
     key: str,
-    buffer: Buffer,
-    experts: nn.Module,
+    device: torch.device,
     batch: tuple[Tensor, Tensor, Tensor],
+    experts: nn.Module,
     chunks: int | None,
     can_replay: bool,  # it needs nothing of the host, whatever the other ranks do
 ) -> Tensor:
     operator = _IN_GRAPHS if can_replay else _BETWEEN_GRAPHS
-    held = [*experts.parameters(), *experts.buffers()]
-    return operator(buffer._port.order, key, *batch, held, chunks)
+    return operator(_ORDERS[device], key, *batch, _tensors_of(experts), chunks)

@@ -11,7 +11,16 @@ from ._product import Between
 from ._repeats import Repeat, repeatable
 from ._requantizing import requantized
 from ._rows import Rows
-from ._weights import FLOATS, IntegerWeights, Parts, Weights
+from ._weights import (
+    FLOATS,
+    FP8,
+    IntegerWeights,
+    Parts,
+    SteppedWeights,
+    Weights,
+    fp8_by_step,
+    in_steps,
+)
 
 _REPEATS: dict[Any, Repeat] = {}  # all layers of a model share them
 
@@ -25,8 +34,8 @@ class Held(nn.Module):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self._kind, tensors, self._numbers = Parts.of(weights)
-        self._tensors = list(vars(weights))[: len(tensors)]
-        for name, value in zip(self._tensors, tensors, strict=True):
+        self._names = list(tensors)
+        for name, value in tensors.items():
             if value is not None and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value) if weights.scales is None else nn.Buffer(value)
             setattr(self, name, value)
@@ -44,18 +53,21 @@ class Held(nn.Module):
         return super()._apply(keeping_dtypes, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Unquantized values, as a trainer has them, are quantized. `state` is PyTorch's copy."""
-        given: Any = state.get(prefix + "values")
-        if self.scales is not None and getattr(given, "dtype", None) in FLOATS:
-            weights = self.weights()
-            if given.shape == weights.shape:  # else PyTorch reports it
-                tensors = zip(self._tensors, requantized(given, weights), strict=True)
-                state |= {prefix + name: tensor for name, tensor in tensors if tensor is not None}
+        """Brings plain matrices, as a trainer has them, into this form. `state` is a copy."""
+        given, own = state.get(prefix + "values"), self.weights()
+        # PyTorch reports any other shape.
+        if own.scales is not None and isinstance(given, torch.Tensor) and given.shape == own.shape:
+            if given.dtype in FLOATS:
+                state |= {prefix + name: each for name, each in requantized(given, own).items()}
+            elif given.dtype in FP8 and self._kind is SteppedWeights:
+                state[prefix + "values"] = fp8_by_step(given)
         super()._load_from_state_dict(state, prefix, *others)
 
     def parts(self) -> Parts:
         held = self._parameters | self._buffers  # reading a module's attribute is slow
-        tensors = [held[name] if name in held else getattr(self, name) for name in self._tensors]
+        tensors = {
+            name: held[name] if name in held else getattr(self, name) for name in self._names
+        }
         return Parts(self._kind, tensors, self._numbers)
 
     def weights(self) -> Weights:
@@ -70,6 +82,7 @@ class Experts(nn.Module):
         down: `[L, H, I]`.
         activation: As for `gate_up_gemm` or `up_gemm`.
         quant: "fp8" quantizes the rows between the two, which speeds up FP8 and MXFP4 weights.
+            It also repacks a copy of FP8 weights.
     """
 
     def __init__(
@@ -90,6 +103,8 @@ class Experts(nn.Module):
                 f"up has shape {list(up.shape)} and down {list(down.shape)}; "
                 "pass [L, 2I, H] or [L, I, H], and [L, H, I]"
             )
+        if quant:
+            up, down = in_steps(up), in_steps(down)
         self.up, self.down, self.activation = Held(up), Held(down), activation
         self.quant, self._size, self._gated = quant, (experts, hidden), up.shape[1] != inner
         check_activation(activation, self._gated)

@@ -17,8 +17,10 @@ _PLACES = [(4 * (4 * h + b), 8 * b + 7 - 4 * h) for h in range(2) for b in range
 
 
 def by_step(matrix: Tensor, width: int) -> Tensor:
-    """`[steps, N, width]` from `[N, D]`, padded with zeros."""
-    return F.pad(matrix, (0, -matrix.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1)
+    """`[..., steps, N, width]` from `[..., N, D]`, padded with zeros."""
+    if missing := -matrix.shape[-1] % width:
+        matrix = F.pad(matrix, (0, missing))
+    return matrix.unflatten(-1, (-1, width)).transpose(-2, -3)
 
 
 def to_words(codes: Tensor) -> Tensor:

@@ -14,10 +14,9 @@ from . import _fp4
 from ._kernel import gemm_on_runs, gemm_on_sorted
 from ._product import Product
 from ._rows import Runs, SortedRows
-from ._weights import BLOCK, Fp4Weights, IntegerWeights, Weights
+from ._weights import BLOCK, Fp4Weights, IntegerWeights, SteppedWeights, Weights
 
 _ROWS = 64  # of a tile
-_HOLDS = {4: torch.int32, 8: torch.int64}  # so many bytes
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -152,10 +151,10 @@ def _tiling(p: Product, gpu: Capacities) -> Tiling:
         tiling = Tiling(128, weights.values.shape[3] * 16 // weights.bits, 4, 4)
     elif isinstance(weights, Fp4Weights):
         tiling = Tiling(128, _fp4.STEP, 5, 4) if in_fp8 else Tiling(64, _fp4.STEP, 3, 4, 128)
-    elif p.dtype == torch.float32:
+    elif p.dtype == torch.float32 and type(weights) is Weights:
         tiling = Tiling(64, 32, 2, 4)
     else:
-        tiling = Tiling(128, 128, 4, 4) if in_fp8 else Tiling(64, 128, 3, 4)
+        tiling = Tiling(128, 128, 3, 4) if in_fp8 else Tiling(64, 128, 3, 4)
     if p.dtype == torch.float32 and not in_fp8:
         tiling = tiling._replace(stages=2)
     if not gpu.is_roomy:
@@ -163,26 +162,30 @@ def _tiling(p: Product, gpu: Capacities) -> Tiling:
     if p.out_scales is None:
         return tiling
     # A program must hold all the outputs that share a scale. Wider operands then hardly fit.
-    step = min(tiling.step, 64) if type(weights) is Weights and not in_fp8 else tiling.step
-    return Tiling(BLOCK * (1 + p.gated), step, min(tiling.stages, 4), 8)
+    step = min(tiling.step, 64) if weights.scales is None else tiling.step
+    stages = 4 if in_fp8 and gpu.is_roomy else min(tiling.stages, 3)
+    return Tiling(BLOCK * (1 + p.gated), step, stages, 8)
 
 
 def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
     """Also their `bits` and `group`."""
-    bias = _by_row(w.bias)
-    if isinstance(w, IntegerWeights):
+    if isinstance(w, SteppedWeights):
         values = _addressable(w.values)
         expert, stride, row, column = values.stride()
-        items, pairs = Strided(values, expert, row, column), w.scales.view(torch.int32)[..., 0]
+        items = Strided(values, expert, row, column)
+    else:
+        items = _strided(w.values)
+        stride = step * items.column
+    bias = _by_row(w.bias)
+    if isinstance(w, IntegerWeights):
+        pairs = w.scales.view(torch.int32)[..., 0]
         return Matrices(items, stride, _strided(pairs.mT), bias), w.bits, w.group
     if isinstance(w, Fp4Weights):  # a step's scales are loaded as one integer
-        values, scales = _addressable(w.values), w.scales.view(_HOLDS[w.scales.shape[3]])[..., 0]
-        expert, stride, row, column = values.stride()
-        items = Strided(values, expert, row, column)
+        scales = w.scales.view(torch.int32 if w.group == 32 else torch.int64)[..., 0]
         return Matrices(items, stride, _strided(scales.mT), bias, _by_row(w.factors)), 4, w.group
     by_block = w.scales is not None and w.scales.ndim == 3
-    items, scales = _strided(w.values), (_strided if by_block else _by_row)(w.scales)
-    return Matrices(items, step * items.column, scales, bias), 0, BLOCK if by_block else 1
+    scales = (_strided if by_block else _by_row)(w.scales)
+    return Matrices(items, stride, scales, bias), 0, BLOCK if by_block else 1
 
 
 def multiply(p: Product) -> Launch:

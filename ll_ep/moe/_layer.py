@@ -65,12 +65,13 @@ class MoE(nn.Module):
         self.quant, self.overlap = quant, overlap
         rooms = buffer._exchange.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
-        self._in_place, self._key = self._layout in rooms, _compiled.key_for(self)
+        self._in_place, self._key = self._layout in rooms, _compiled.key_for(self, buffer)
         if isinstance(experts, Experts):
             declare_share(experts, buffer, ("up", "down"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_key": _compiled.key_for(self)})  # a copy is another layer
+        super().__setstate__(state)
+        self._key = _compiled.key_for(self, self.buffer)  # a copy is another layer
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, chunks: int | None = None
@@ -93,7 +94,9 @@ class MoE(nn.Module):
         if is_cast or not _compiled.can_trace(self, *batch):
             return torch.compiler.disable(self._eagerly)(*batch, chunks, self.shared)
         can_replay = is_ours and (chunks is not None or self.buffer.world_size == 1)
-        out = _compiled.routed(self._key, self.buffer, self.experts, batch, chunks, can_replay)
+        out = _compiled.routed(
+            self._key, self.buffer.device, batch, self.experts, chunks, can_replay
+        )
         return out if self.shared is None else out.add_(self.shared(x))
 
     def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None) -> Tensor:

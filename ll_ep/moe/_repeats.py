@@ -15,11 +15,12 @@ from ._product import Between
 from ._weights import Parts
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_OF_MATRIX = ("values", "scales", "bias", "factors")
 
 
 class ExpertsCall(NamedTuple):
     form: tuple[Any, ...]  # all that the checks and the compiler look at
-    addresses: list[int]  # of x, its scales, out, and four tensors of each matrix
+    addresses: list[int]  # of x, its scales, out, and each matrix's tensors
     rows: Received
     out: torch.Tensor | None
 
@@ -36,7 +37,8 @@ def repeatable(
     spec = rows._spec
     form: list[Any] = [spec.layout, spec.rows, spec.experts, spec.shape.dtype, how]
     addresses = []
-    for tensor in (data, scales, out, *(*up.tensors, None)[:4], *(*down.tensors, None)[:4]):
+    weights = [matrix.tensors.get(name) for matrix in (up, down) for name in _OF_MATRIX]
+    for tensor in (data, scales, out, *weights):
         if tensor is None:
             form.append(None)
             addresses.append(0)

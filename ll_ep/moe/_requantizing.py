@@ -6,7 +6,16 @@ from torch import Tensor
 
 from .. import reference
 from ._fp4 import SIZES
-from ._weights import BLOCK, Fp4Weights, IntegerWeights, Parts, Weights, pack
+from ._weights import (
+    BLOCK,
+    Fp4Weights,
+    IntegerWeights,
+    Parts,
+    SteppedWeights,
+    Weights,
+    in_steps,
+    pack,
+)
 
 _TINY = torch.finfo(torch.float32).tiny  # keeps zeros from being divided by zero
 
@@ -20,7 +29,8 @@ def _fp8(matrix: Tensor, like: Weights) -> Weights:
         largest = F.max_pool2d(matrix.abs()[None], BLOCK, ceil_mode=True)[0]
         scales = (largest / torch.finfo(dtype).max).clamp(min=_TINY)
         spread = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:width, :depth]
-    return Weights((matrix / spread).to(dtype)[None], scales[None])
+    weights = Weights((matrix / spread).to(dtype)[None], scales[None])
+    return in_steps(weights) if isinstance(like, SteppedWeights) else weights
 
 
 def _mxfp4(matrix: Tensor) -> Weights:
@@ -57,15 +67,12 @@ def _one_expert(matrix: Tensor, like: Weights) -> Weights:
 
 
 @torch.no_grad()
-def requantized(matrices: Tensor, like: Weights) -> list[Tensor | None]:
-    """The tensors of `Parts`, without a bias. Only one expert at a time is held in float32."""
-    stacks = [
-        None if each is None or each is like.bias else torch.empty_like(each)
-        for each in Parts.of(like).tensors
-    ]
+def requantized(matrices: Tensor, like: Weights) -> dict[str, Tensor]:
+    """Its tensors but the bias. Only one expert at a time is held in float32."""
+    tensors = Parts.of(like).tensors.items()
+    stacks = {name: torch.empty_like(each) for name, each in tensors if name != "bias"}
     for expert, matrix in enumerate(matrices):
-        new = Parts.of(_one_expert(matrix.to(like.values.device, torch.float32), like))
-        for stack, tensor in zip(stacks, new.tensors, strict=True):
-            if stack is not None and tensor is not None:
-                stack[expert] = tensor[0]
+        new = _one_expert(matrix.to(like.values.device, torch.float32), like)
+        for name, stack in stacks.items():
+            stack[expert] = getattr(new, name)[0]
     return stacks

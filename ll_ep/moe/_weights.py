@@ -9,6 +9,7 @@ import torch
 from .._abi.shape import DTYPES, ceil_div, round_up
 from .._tensors import check_tensor
 from . import _fp4
+from ._fp4 import by_step
 
 BLOCK = 128  # channels that share an FP8 scale
 _STEP = 64  # channels of integers that the kernel takes at a time
@@ -111,7 +112,7 @@ class Weights:
         for target, matrix in zip(words, qweight, strict=True):
             target.copy_(_to_words(_unpack(matrix, bits), bits, run))
         pairs = torch.stack([scales.mT.flatten(), zeros.flatten()], 1).view(*zeros.shape, 2)
-        return IntegerWeights(words, pairs, bias, bits, depth, depth // groups)
+        return IntegerWeights(words, pairs, bias, depth, bits, depth // groups)
 
     @staticmethod
     def mxfp4(
@@ -169,7 +170,39 @@ class Weights:
 
 
 @dataclass(frozen=True, eq=False)
-class IntegerWeights(Weights):
+class SteppedWeights(Weights):
+    """`values` are `[L, steps, N, items]`, as memory serves a step fastest when it is in one piece.
+
+    In this class itself the items are 128 channels of FP8.
+    """
+
+    depth: int = 0
+
+    def _check_values(self) -> None:
+        """The function that repacked them has."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.values.shape[0], self.values.shape[2], self.depth)
+
+    def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
+        return super()._dequantized(expert, matrix.transpose(0, 1).flatten(1)[:, : self.depth])
+
+
+def in_steps(weights: Weights) -> Weights:
+    """A repacked copy if they are plain FP8, and otherwise themselves."""
+    if type(weights) is not Weights or weights.scales is None:
+        return weights
+    values = fp8_by_step(weights.values)
+    return SteppedWeights(values, weights.scales, weights.bias, weights.shape[2])
+
+
+def fp8_by_step(values: torch.Tensor) -> torch.Tensor:
+    return by_step(values.view(torch.uint8), BLOCK).contiguous().view(values.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerWeights(SteppedWeights):
     """`values` are 16-bit words `[L, steps, N, run]`; `scales` `[L, groups, N, 2]` hold zeros too.
 
     Field f of word i in step s is channel `(s * fields + f) * run + i`. So a field is a matrix of
@@ -178,15 +211,7 @@ class IntegerWeights(Weights):
 
     scales: torch.Tensor = None  # type: ignore[assignment]
     bits: int = 4
-    depth: int = 0
     group: int = 0
-
-    def _check_values(self) -> None:
-        """`Weights.wna16` has."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.values.shape[0], self.values.shape[2], self.depth)
 
     def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
         fields = [matrix >> shift & 2**self.bits - 1 for shift in range(0, 16, self.bits)]
@@ -196,7 +221,7 @@ class IntegerWeights(Weights):
 
 
 @dataclass(frozen=True, eq=False)
-class Fp4Weights(Weights):
+class Fp4Weights(SteppedWeights):
     """`values` are words `[L, steps, N, 16]`, in the order of `_fp4.py`.
 
     `scales` are bytes `[L, steps, N, 128 / group]`: E5M2 for MXFP4's groups of 32, and E4M3 for
@@ -205,11 +230,7 @@ class Fp4Weights(Weights):
 
     scales: torch.Tensor = None  # type: ignore[assignment]
     factors: torch.Tensor = None  # type: ignore[assignment]
-    depth: int = 0
     group: int = 0
-
-    def _check_values(self) -> None:
-        """`Weights.mxfp4` and `.nvfp4` have."""
 
     @classmethod
     def _empty(cls, pairs: torch.Tensor, group: int, bias: torch.Tensor | None) -> "Fp4Weights":
@@ -217,18 +238,14 @@ class Fp4Weights(Weights):
         size = (experts, ceil_div(depth, _fp4.STEP), width)
         words = pairs.new_empty((*size, 16), dtype=torch.int32)
         factors = pairs.new_empty((experts, width), dtype=torch.float32)
-        return cls(words, pairs.new_empty((*size, _fp4.STEP // group)), bias, factors, depth, group)
+        return cls(words, pairs.new_empty((*size, _fp4.STEP // group)), bias, depth, factors, group)
 
     def _fill(
         self, expert: int, codes: torch.Tensor, scales: torch.Tensor, factors: torch.Tensor
     ) -> None:
         self.values[expert] = _fp4.to_words(codes)
-        self.scales[expert] = _fp4.by_step(scales, self.scales.shape[3])
+        self.scales[expert] = by_step(scales, self.scales.shape[3])
         self.factors[expert] = factors
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.values.shape[0], self.values.shape[2], self.depth)
 
     def _dequantized(self, expert: int, matrix: torch.Tensor) -> torch.Tensor:
         dtype = torch.float8_e5m2 if self.group == 32 else torch.float8_e4m3fn
@@ -241,17 +258,18 @@ class Parts(NamedTuple):
     """`Weights` taken apart, which spares their checks until they are needed."""
 
     kind: type[Weights]
-    tensors: list[torch.Tensor | None]  # values, scales, bias and any factors
-    numbers: tuple[int, ...] = ()
+    tensors: dict[str, Any]  # values, scales, bias and any factors, each of which may be None
+    numbers: tuple[tuple[str, int], ...] = ()
 
     @staticmethod
     def of(weights: Weights) -> "Parts":
-        fields = vars(weights).values()
-        numbers = tuple(each for each in fields if isinstance(each, int))
-        return Parts(type(weights), [each for each in fields if not isinstance(each, int)], numbers)
+        fields = vars(weights).items()
+        tensors = {name: each for name, each in fields if not isinstance(each, int)}
+        numbers = tuple((name, each) for name, each in fields if name not in tensors)
+        return Parts(type(weights), tensors, numbers)
 
     def weights(self) -> Weights:
-        return self.kind(*self.tensors, *self.numbers)  # type: ignore[arg-type]
+        return self.kind(**self.tensors, **dict(self.numbers))  # type: ignore[arg-type]
 
 
 def _fp4_values(values: Any, scales: Any, group: int, scale_dtype: torch.dtype) -> torch.Tensor:

@@ -20,6 +20,7 @@ from ..._buffer import Buffer
 from ..._errors import Error
 from ...moe import Weights
 from ...moe._experts import Held
+from ...moe._weights import in_steps
 from .._models import MATRICES, experts_in, sizes_of
 from . import formats
 from .files import Files
@@ -175,7 +176,7 @@ class Loading:
         if turns and "weight" in pieces[0]:  # packed values always have the outputs first
             pieces = [{name: tensor.t() for name, tensor in pieces[0].items()}]
         matrices = [formats.matrix_of(parts, self._settings, self._dtype) for parts in pieces]
-        return formats.joined(matrices).weights()
+        return in_steps(formats.joined(matrices).weights())
 
     @contextlib.contextmanager
     def _naming(self, name: str) -> Iterator[None]:
