@@ -41,7 +41,7 @@ def fp8_channels(w):
 
 def _fp4(groups, scales):
     """The nearest values, two in a byte."""
-    sizes = torch.bucketize((groups / scales).abs(), (E2M1[:7] + E2M1[1:8]) / 2)
+    sizes = torch.bucketize((groups / scales).abs().contiguous(), (E2M1[:7] + E2M1[1:8]) / 2)
     codes = (sizes + 8 * (groups < 0)).to(torch.uint8)
     return codes[..., 0::2] | codes[..., 1::2] << 4, (E2M1[codes.long()] * scales).flatten(1)
 

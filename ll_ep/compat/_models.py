@@ -8,9 +8,10 @@ from torch import nn
 
 from .._abi.shape import DTYPES
 from ..moe import Weights, down_gemm, up_gemm
-from ..moe._experts import Held, run_experts
+from ..moe._experts import run_experts
+from ..moe._held import Held, Parts
 from ..moe._product import GPT_OSS, Between
-from ..moe._weights import FP8, Fp4Weights, Parts
+from ..moe._weights import FP8, Fp4Weights
 
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 PER_EXPERT = [*MATRICES, *(f"{name}_bias" for name in MATRICES)]

@@ -1,77 +1,18 @@
 """A rank's experts as a module."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
 from ._gemm import Input, as_weights, check_activation, result_dtype, run_gemm
+from ._held import Held, Parts
 from ._product import Between
 from ._repeats import Repeat, repeatable
-from ._requantizing import requantized
 from ._rows import Rows
-from ._weights import (
-    FLOATS,
-    FP8,
-    IntegerWeights,
-    Parts,
-    SteppedWeights,
-    Weights,
-    fp8_by_step,
-    in_steps,
-)
+from ._weights import FLOATS, Weights, in_steps
 
 _REPEATS: dict[Any, Repeat] = {}  # all layers of a model share them
-
-
-class Held(nn.Module):
-    """Weights whose tensors move and are saved with a module. Unquantized ones are parameters."""
-
-    values: torch.Tensor
-    scales: torch.Tensor | None
-
-    def __init__(self, weights: Weights) -> None:
-        super().__init__()
-        self._kind, tensors, self._numbers = Parts.of(weights)
-        self._names = list(tensors)
-        for name, value in tensors.items():
-            if value is not None and not isinstance(value, nn.Parameter):
-                value = nn.Parameter(value) if weights.scales is None else nn.Buffer(value)
-            setattr(self, name, value)
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """A model's `.to(dtype)` must leave quantized values and their exact scales as they are."""
-        if self.scales is None or self._kind is IntegerWeights:  # whose scales follow the rows
-            return super()._apply(fn, recurse)
-
-        def keeping_dtypes(tensor: torch.Tensor) -> torch.Tensor:
-            like = fn(tensor.new_empty(0))
-            is_kept = like.dtype != tensor.dtype and tensor is not self.bias
-            return tensor.to(like.device) if is_kept else fn(tensor)
-
-        return super()._apply(keeping_dtypes, recurse)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Brings plain matrices, as a trainer has them, into this form. `state` is a copy."""
-        given, own = state.get(prefix + "values"), self.weights()
-        # PyTorch reports any other shape.
-        if own.scales is not None and isinstance(given, torch.Tensor) and given.shape == own.shape:
-            if given.dtype in FLOATS:
-                state |= {prefix + name: each for name, each in requantized(given, own).items()}
-            elif given.dtype in FP8 and self._kind is SteppedWeights:
-                state[prefix + "values"] = fp8_by_step(given)
-        super()._load_from_state_dict(state, prefix, *others)
-
-    def parts(self) -> Parts:
-        held = self._parameters | self._buffers  # reading a module's attribute is slow
-        tensors = {
-            name: held[name] if name in held else getattr(self, name) for name in self._names
-        }
-        return Parts(self._kind, tensors, self._numbers)
-
-    def weights(self) -> Weights:
-        return self.parts().weights()
 
 
 class Experts(nn.Module):

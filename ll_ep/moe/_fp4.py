@@ -6,21 +6,15 @@ in bit `8 b + 7 - 4 h`, from where one shift at most takes it to the top of that
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from ._packing import by_step
 
 STEP = 128  # channels
 SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of E2M1
 # With a scale from 2^-13 to 2^13, each of those is a normal number of E5M2.
 _REACH = 13
 _PLACES = [(4 * (4 * h + b), 8 * b + 7 - 4 * h) for h in range(2) for b in range(4)]
-
-
-def by_step(matrix: Tensor, width: int) -> Tensor:
-    """`[..., steps, N, width]` from `[..., N, D]`, padded with zeros."""
-    if missing := -matrix.shape[-1] % width:
-        matrix = F.pad(matrix, (0, missing))
-    return matrix.unflatten(-1, (-1, width)).transpose(-2, -3)
 
 
 def to_words(codes: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 from .._abi.outputs import dense
 from .._results import Received
 from .._tensors import ALIGNMENT
+from ._held import Parts
 from ._product import Between
-from ._weights import Parts
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _OF_MATRIX = ("values", "scales", "bias", "factors")

@@ -6,16 +6,8 @@ from torch import Tensor
 
 from .. import reference
 from ._fp4 import SIZES
-from ._weights import (
-    BLOCK,
-    Fp4Weights,
-    IntegerWeights,
-    Parts,
-    SteppedWeights,
-    Weights,
-    in_steps,
-    pack,
-)
+from ._packing import pack
+from ._weights import BLOCK, Fp4Weights, IntegerWeights, SteppedWeights, Weights, in_steps
 
 _TINY = torch.finfo(torch.float32).tiny  # keeps zeros from being divided by zero
 
@@ -69,8 +61,8 @@ def _one_expert(matrix: Tensor, like: Weights) -> Weights:
 @torch.no_grad()
 def requantized(matrices: Tensor, like: Weights) -> dict[str, Tensor]:
     """Its tensors but the bias. Only one expert at a time is held in float32."""
-    tensors = Parts.of(like).tensors.items()
-    stacks = {name: torch.empty_like(each) for name, each in tensors if name != "bias"}
+    names = {"values", "scales", "factors"} & vars(like).keys()
+    stacks = {name: torch.empty_like(getattr(like, name)) for name in names}
     for expert, matrix in enumerate(matrices):
         new = _one_expert(matrix.to(like.values.device, torch.float32), like)
         for name, stack in stacks.items():

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .._abi.shape import DTYPES, ceil_div, round_up
+from .._abi.shape import DTYPES, ceil_div
 from .._tensors import check_tensor
 from . import _fp4
-from ._fp4 import by_step
+from ._packing import by_step, integer_words, unpack
 
 BLOCK = 128  # channels that share an FP8 scale
 _STEP = 64  # channels of integers that the kernel takes at a time
@@ -105,12 +105,12 @@ class Weights:
         if qzeros is not None:
             size = (experts, ceil_div(width * bits, 8), groups)
             check_strided("qzeros", qzeros, size, (torch.uint8,), qweight, "[L, N*bits/8, groups]")
-            zeros.copy_(_unpack(qzeros.mT, bits)[..., :width])
+            zeros.copy_(unpack(qzeros.mT, bits)[..., :width])
         run = math.gcd(depth // groups, _STEP * bits // 16)
         steps = ceil_div(depth, run * 16 // bits)
         words = qweight.new_empty((experts, steps, width, run), dtype=torch.int16)
         for target, matrix in zip(words, qweight, strict=True):
-            target.copy_(_to_words(_unpack(matrix, bits), bits, run))
+            target.copy_(integer_words(unpack(matrix, bits), bits, run))
         pairs = torch.stack([scales.mT.flatten(), zeros.flatten()], 1).view(*zeros.shape, 2)
         return IntegerWeights(words, pairs, bias, depth, bits, depth // groups)
 
@@ -128,7 +128,7 @@ class Weights:
         blocks = _fp4_values(blocks, scales, 32, torch.uint8)
         weights = Fp4Weights._empty(blocks, 32, bias)
         for expert, (pairs, exponents) in enumerate(zip(blocks, scales, strict=True)):
-            weights._fill(expert, *_fp4.split_exponents(_unpack(pairs, 4), exponents))
+            weights._fill(expert, *_fp4.split_exponents(unpack(pairs, 4), exponents))
         return weights
 
     @staticmethod
@@ -151,7 +151,7 @@ class Weights:
         check_strided("factors", factors, packed.shape[:2], (torch.float32,), packed, "[L, N]")
         weights = Fp4Weights._empty(packed, 16, bias)
         for expert, (pairs, own) in enumerate(zip(packed, scales, strict=True)):
-            weights._fill(expert, _unpack(pairs, 4), own.view(torch.uint8), factors[expert])
+            weights._fill(expert, unpack(pairs, 4), own.view(torch.uint8), factors[expert])
         return weights
 
     @property
@@ -193,12 +193,8 @@ def in_steps(weights: Weights) -> Weights:
     """A repacked copy if they are plain FP8, and otherwise themselves."""
     if type(weights) is not Weights or weights.scales is None:
         return weights
-    values = fp8_by_step(weights.values)
+    values = by_step(weights.values, BLOCK)
     return SteppedWeights(values, weights.scales, weights.bias, weights.shape[2])
-
-
-def fp8_by_step(values: torch.Tensor) -> torch.Tensor:
-    return by_step(values.view(torch.uint8), BLOCK).contiguous().view(values.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,24 +250,6 @@ class Fp4Weights(SteppedWeights):
         return values.flatten(1)[:, : self.depth] * self.factors[expert][:, None]
 
 
-class Parts(NamedTuple):
-    """`Weights` taken apart, which spares their checks until they are needed."""
-
-    kind: type[Weights]
-    tensors: dict[str, Any]  # values, scales, bias and any factors, each of which may be None
-    numbers: tuple[tuple[str, int], ...] = ()
-
-    @staticmethod
-    def of(weights: Weights) -> "Parts":
-        fields = vars(weights).items()
-        tensors = {name: each for name, each in fields if not isinstance(each, int)}
-        numbers = tuple((name, each) for name, each in fields if name not in tensors)
-        return Parts(type(weights), tensors, numbers)
-
-    def weights(self) -> Weights:
-        return self.kind(**self.tensors, **dict(self.numbers))  # type: ignore[arg-type]
-
-
 def _fp4_values(values: Any, scales: Any, group: int, scale_dtype: torch.dtype) -> torch.Tensor:
     values = values.flatten(2) if getattr(values, "ndim", 0) == 4 else values
     check_planes("values", values, (torch.uint8,), "[L, N, D/2]")
@@ -288,22 +266,3 @@ def scaled(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     if scales.shape[-1] > 1:
         scales = scales.repeat_interleave(BLOCK, -1)[..., : data.shape[-1]]
     return data.float() * scales
-
-
-def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Along the last dimension. Of two that share a byte, the even one is in the low half."""
-    if bits == 8:
-        return codes
-    codes = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
-    return codes[..., 0::2] | codes[..., 1::2] << 4
-
-
-def _unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    return packed if bits == 8 else torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
-
-
-def _to_words(codes: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    fields, depth = 16 // bits, codes.shape[1]
-    codes = torch.nn.functional.pad(codes, (0, round_up(depth, fields * run) - depth))
-    parts = codes.unflatten(1, (-1, fields, run)).transpose(0, 1).int().unbind(2)
-    return sum(part << field * bits for field, part in enumerate(parts))  # type: ignore[return-value]

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..._abi.shape import ceil_div
 from ...moe import Weights
-from ...moe._weights import BLOCK, FLOATS, FP8, pack
+from ...moe._packing import pack
+from ...moe._weights import BLOCK, FLOATS, FP8
 
 Parts = dict[str, Tensor]
 # `.weight_scale` of a Linear, or `_scales` of a tensor that holds all experts.

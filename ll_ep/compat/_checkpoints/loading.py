@@ -19,7 +19,7 @@ from ..._abi.shape import DTYPES
 from ..._buffer import Buffer
 from ..._errors import Error
 from ...moe import Weights
-from ...moe._experts import Held
+from ...moe._held import Held
 from ...moe._weights import in_steps
 from .._models import MATRICES, experts_in, sizes_of
 from . import formats
