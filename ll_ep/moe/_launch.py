@@ -161,9 +161,9 @@ def _tiling(p: Product, gpu: Capacities) -> Tiling:
         tiling = tiling._replace(outputs=64, stages=2)
     if p.out_scales is None:
         return tiling
-    # A program must hold all the outputs that share a scale. Wider operands then hardly fit.
+    # A program must hold all the outputs that share a scale, which leaves less room for steps.
     step = min(tiling.step, 64) if weights.scales is None else tiling.step
-    stages = 4 if in_fp8 and gpu.is_roomy else min(tiling.stages, 3)
+    stages = (4 if in_fp8 else min(tiling.stages, 3)) if gpu.is_roomy else 1 + in_fp8
     return Tiling(BLOCK * (1 + p.gated), step, stages, 8)
 
 
@@ -212,7 +212,8 @@ def multiply(p: Product) -> Launch:
     # Only the kernel knows the tiles. Most experts have one, and programs loop over any more.
     across = ceil_div(width * (1 + p.gated), tiling.outputs)
     down = max(experts, ceil_div(2 * gpu.multiprocessors, across))
-    options: dict[str, Any] = {"num_warps": tiling.warps}
+    # Fusing changes bits, and Triton's default for it depends on the version.
+    options: dict[str, Any] = {"num_warps": tiling.warps, "enable_fp_fusion": True}
     if gpu.nvidia:
         options |= {"maxnreg": tiling.registers, "launch_pdl": gpu.starts_early}
     with torch.cuda.device_of(p.x):
