@@ -79,4 +79,7 @@ def routed(
     can_replay: bool,  # it needs nothing of the host, whatever the other ranks do
 ) -> Tensor:
     operator = _IN_GRAPHS if can_replay else _BETWEEN_GRAPHS
-    return operator(_ORDERS[device], key, *batch, _tensors_of(experts), chunks)
+    x, ids, weights = batch
+    if weights.dtype in (torch.bfloat16, torch.float16):  # out here, the compiler fuses the cast
+        weights = weights.float()
+    return operator(_ORDERS[device], key, x, ids, weights, _tensors_of(experts), chunks)

@@ -124,7 +124,9 @@ def _find_tile(runs: tl.tuple, tile: tl.tensor, C: tl.tuple) -> tl.tuple:
     expert = tl.sum(before.to(tl.int32))
     begin = 0
     if runs.ends is not None:
-        begin = tl.load(runs.ends + expert - 1, (expert > 0) & (expert < C.experts), other=0)
+        # Loading them all need not wait for the counts.
+        ends = tl.load(runs.ends + experts, experts < C.experts, other=0)
+        begin = tl.sum(tl.where(experts == expert - 1, ends, 0))
     elif C.packed:
         begin = tl.sum(tl.where(before, counts, 0))
     first = begin + (tile - tl.sum(tl.where(before, tiles, 0))) * C.rows

@@ -163,7 +163,7 @@ def _tiling(p: Product, gpu: Capacities) -> Tiling:
         return tiling
     # A program must hold all the outputs that share a scale, which leaves less room for steps.
     step = min(tiling.step, 64) if weights.scales is None else tiling.step
-    stages = (4 if in_fp8 else min(tiling.stages, 3)) if gpu.is_roomy else 1 + in_fp8
+    stages = min(tiling.stages, 4) if gpu.is_roomy else 1 + in_fp8
     return Tiling(BLOCK * (1 + p.gated), step, stages, 8)
 
 
