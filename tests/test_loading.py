@@ -178,7 +178,8 @@ def error_of_experts(model, whole):
 
 
 @torch.no_grad()
-def by_default_and_updated(group, device, cases):
+def by_default_and_updated(group, device, seed, cases):
+    torch.manual_seed(seed)  # all ranks draw the same update
     for (folder, twin), name in cases:
         whole = from_pretrained(twin, torch.float16).to(device)
         with load(folder, group, dtype=torch.float16, max_tokens=8, device=device) as shards:
@@ -200,4 +201,4 @@ def test_rows_are_fp8_by_default_and_an_unquantized_state_loads(device, seed, tm
         (saved(tmp_path / format_.__name__, family, seed, format_), format_.__name__)
         for family, format_ in chosen
     ]
-    check_ranks(2, by_default_and_updated, device, cases, timeout=250)
+    check_ranks(2, by_default_and_updated, device, seed, cases, timeout=250)
