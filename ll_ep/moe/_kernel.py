@@ -9,6 +9,9 @@ import triton.language as tl
 from ._epilogue import activate, gated, quantize
 from ._unpacking import at, first_step, load_step
 
+# Triton 3.6's interpreter takes a `tl.condition` for true, and would loop for ever.
+_condition = (lambda holds, **_: holds) if triton.knobs.runtime.interpret else tl.condition
+
 
 @triton.jit
 def _widened(operand: tl.tensor, C: tl.tuple) -> tl.tensor:
@@ -140,7 +143,7 @@ def gemm_on_runs(operands: tl.tuple, runs: tl.tuple, capacity: tl.tensor, C: tl.
     tile = tl.program_id(1)
     expert, first, end = _find_tile(runs, tile, C)
     # What the compiler would hoist out of this loop stays in registers through the GEMM's.
-    while tl.condition(expert < C.experts, disable_licm=True):
+    while _condition(expert < C.experts, disable_licm=True):
         end = tl.minimum(end, capacity)
         # AMD would use another instruction for so few rows, whose bits may differ.
         if C.nvidia and end - first <= C.rows // 4:
