@@ -40,7 +40,7 @@ class Seat:
         replays = self._is_alone or (self._turns.has_one_model and len(x) <= self._max_tokens)
         return _compiled.routed(self._key, self._device, (x, ids, weights), module, None, replays)
 
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None) -> Tensor:
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, _: int | None) -> Tensor:
         layer, buffer = self._layer, self._layer.buffer
         if fewer := buffer.top_k - ids.shape[-1]:  # than the model's other layers choose
             ids = nn.functional.pad(ids, (0, max(fewer, 0)), value=-1)

@@ -12,7 +12,7 @@ from .._buffer import Buffer
 
 
 class Opaque(Protocol):
-    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None) -> Tensor: ...
+    def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, chunks: int | None, /) -> Tensor: ...
 
 
 _LAYERS: "weakref.WeakValueDictionary[str, Opaque]" = weakref.WeakValueDictionary()

@@ -124,7 +124,7 @@ def measure(job: Job, shape: Shape, batches: list[Tokens]) -> tuple[dict[str, An
         samples.update(zip(_PARTS, clock.each(_own_steps(layer, tokens)), strict=True))
         if clock is not eager:
             samples["eager"] = eager.total([lambda: layer(*tokens)])
-        in_fp8 = AllToAll(job, shape, tokens, "fp8")
+        in_fp8 = exchange if exchange.quant else AllToAll(job, shape, tokens, "fp8")
         for name, other in _quantized_layers(buffer, shape, sizes, tokens):
             if isinstance(other, moe.MoE):
                 steps = _baseline_steps(in_fp8, other.experts, count)
