@@ -9,11 +9,12 @@ import gemms
 import pytest
 import torch
 from gemms import CASES, Case
-from helpers import PAIR, assert_same_bits, batches, send_all, wait_all
+from helpers import ALONE, PAIR, assert_same_bits, batches, send_all, wait_all
 from processes import run
 
 from ll_ep import moe, reference
 from ll_ep._cli import main
+from ll_ep._cli.bench import layer as layer_suite
 from ll_ep._testing.checks import Recipe
 
 
@@ -205,3 +206,11 @@ def test_the_benchmarks_check_and_report(device, suite, time, tmp_path):
     assert "tokens per rank" in result.stdout, result.stderr
     assert json.loads((tmp_path / "report").read_text())["results"][0]["us"][time]["p50"] > 0
     assert main(["bench", "--suite", suite, "--shim"]) == 2
+
+
+@pytest.mark.parametrize(("has_fp8", "names"), [(True, ["fp8", "mxfp4"]), (False, [])])
+def test_the_layer_suite_quantizes_only_where_it_can(local, rng, monkeypatch, has_fp8, names):
+    monkeypatch.setattr(layer_suite, "multiplies_fp8", lambda device: has_fp8)
+    (buffer,), (tokens,) = local(ALONE, "cpu"), batches(ALONE, rng)
+    layers = layer_suite._quantized_layers(buffer, ALONE, [(4, 64, 256), (4, 256, 32)], tokens)
+    assert [name for name, _ in layers] == names

@@ -9,7 +9,7 @@ import torch
 from ... import moe
 from ..._abi.shape import Shape
 from ..._buffer import Buffer
-from ..._devices import fp8_of
+from ..._devices import fp8_of, multiplies_fp8
 from ..._errors import Error
 from ..job import Job
 from ..output import announce
@@ -72,7 +72,9 @@ def _require_same(job: Job, out: torch.Tensor, steps: Sequence[Step], tokens: To
 def _quantized_layers(
     buffer: Buffer, shape: Shape, sizes: Sequence[weights.Size], tokens: Tokens
 ) -> Iterator[tuple[str, Layer]]:
-    """With FP8 rows throughout, as DeepGEMM has them."""
+    """With FP8 rows throughout, as DeepGEMM has them. There are none on a GPU without FP8."""
+    if not multiplies_fp8(buffer.device):
+        return
     for name, (draw, make) in _FORMATS.items():
         if name == "mxfp4" and any(size[2] % 32 for size in sizes):
             continue
