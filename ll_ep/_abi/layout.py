@@ -71,6 +71,8 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("expert_tokens", 8, ceil_div(LIMITS["num_experts"], world))
     table.add("outbox", _size(structs.Message), len(KINDS), topology.has_put_peers * world)
     table.add("relay_signals", 8, topology.relays * world, SLOTS)  # until they are passed on
+    # What the signals to each peer have added up to.
+    table.add("sent_signals", 8, len(KINDS), topology.has_put_peers * world, SLOTS)
     table.fix()
     return table
 
