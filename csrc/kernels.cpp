@@ -7,6 +7,7 @@
 #include "kernels/completion.h"
 #include "kernels/dispatch_receive.h"
 #include "kernels/dispatch_relay.h"
+#include "kernels/dispatch_repeat.h"
 #include "kernels/dispatch_round.h"
 #include "kernels/dispatch_send.h"
 #include "kernels/dispatch_totals.h"
@@ -27,13 +28,14 @@ HALF(dispatch_totals_receive, DISPATCH, dispatch_totals_receive)
 HALF(dispatch_round_receive, DISPATCH, dispatch_round_receive)
 
 // The forms of combine are kernels of their own: in one, they would spill each other's registers.
-HALF(combine_send, COMBINE, combine_send<ll_ep::PLAIN, false>)
-HALF(combine_send_sums, COMBINE, combine_send<ll_ep::PLAIN, true>)
+HALF(combine_send, COMBINE, lone_combine_send<ll_ep::PLAIN, false>)
+HALF(combine_send_sums, COMBINE, lone_combine_send<ll_ep::PLAIN, true>)
 HALF(combine_receive, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::SUM_WIDTH>)
 HALF(combine_receive_few, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::NARROW_SUM_WIDTH>)
 HALF(combine_round_receive, COMBINE, combine_round_receive<ll_ep::OWN_IN_Y>)
 HALF(combine_round_receive_sums, COMBINE, combine_round_receive<ll_ep::OWN_TO_BE_SUMMED>)
 
+KERNEL(dispatch_check_repeat, dispatch_check_repeat)
 KERNEL(combine_await_readers, only_wait_for_readers)
 KERNEL(delay, delay)
 KERNEL(read_clock, read_clock)
@@ -46,8 +48,8 @@ KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
 #endif
 
 #if LL_EP_HAS_FP8
-HALF(combine_send_fp8, COMBINE, combine_send<ll_ep::FP8, false>)
-HALF(combine_send_sums_fp8, COMBINE, combine_send<ll_ep::FP8, true>)
+HALF(combine_send_fp8, COMBINE, lone_combine_send<ll_ep::FP8, false>)
+HALF(combine_send_sums_fp8, COMBINE, lone_combine_send<ll_ep::FP8, true>)
 HALF(combine_receive_fp8, COMBINE, combine_receive<ll_ep::FP8, ll_ep::SUM_WIDTH>)
 #endif
 

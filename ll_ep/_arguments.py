@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from ._abi.constants import LAYOUTS, MAX_ALIGNMENT
+from ._abi.constants import LAYOUTS, MAX_ALIGNMENT, MAX_TAG
 from ._abi.formats import FORMATS, Format, format_named
 from ._abi.outputs import OutputSpec, TensorSpec
+from ._abi.shape import whole_number
 from ._abi.topology import DIRECT
 from ._core.exchange import Exchange
 from ._core.handle import Handle
-from ._core.requests import CombineRequest, DispatchRequest
+from ._core.requests import CombineRequest, DispatchRequest, Identity
 from ._tensors import aligned, for_kernel, require_aligned
 
 REDUCTIONS = ("exact", "local", "node")
@@ -43,6 +44,10 @@ def dispatch_request(
     spec = exchange.spec(format_, layout, alignment)
     outputs = None if out is None else _outputs(out, spec, exchange.device)
     return DispatchRequest(spec, data, ids, weights, scales, global_scale, outputs)
+
+
+def identity_for(tag: Any) -> Identity:
+    return Identity(whole_number("tag", tag, 0, MAX_TAG))
 
 
 def combine_request(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._abi.batch_outputs import BatchForm, GivenScales
+from ._abi.batch_outputs import DATA_DTYPES, SCALE_DTYPES, BatchForm, GivenScales
 from ._abi.constants import MAX_BATCH_TOKENS
 from ._abi.formats import FORMATS, FP8, Format
 from ._abi.shape import whole_number
@@ -13,12 +13,9 @@ from ._core.batches import choices_of
 from ._core.exchange import Exchange
 from ._core.handle import BatchHandle
 from ._core.requests import BatchRequest
-from ._devices import E4M3, E4M3_FNUZ
 from ._tensors import aligned, for_kernel, strides_of
 
 BATCH_LAYOUTS = ("packed", "dense")
-_BYTES = (E4M3, E4M3_FNUZ, torch.float8_e5m2, torch.int8, torch.uint8)
-_WORDS = (torch.float32, torch.int32)
 
 # The data, the scales, the format that carries them, and what the scales are if not its own.
 SentRows = tuple[torch.Tensor, torch.Tensor | None, Format, GivenScales | None]
@@ -80,6 +77,7 @@ def repeated_request(
         bound=origin.bound,
         rows=origin.spec.rows[0],
         origin=origin,
+        expert_table=exchange.identity_table,
     )
 
 
@@ -106,10 +104,16 @@ def opaque_rows(exchange: Exchange, x: Any, in_columns: bool) -> SentRows:
     if not isinstance(x, tuple) or len(x) != 2:
         raise TypeError(f"x is a {type(x).__name__}; with opaque scales pass (data, scales)")
     device, hidden, layouts = exchange.device, exchange.shape.hidden, exchange.layout.row_layouts
-    data = for_kernel("x[0]", x[0], (-1, hidden), _BYTES, device, "[tokens, hidden]")
+    data = for_kernel("x[0]", x[0], (-1, hidden), DATA_DTYPES, device, "[tokens, hidden]")
     most, size = layouts[FP8].scale_words, list(getattr(x[1], "shape", ()))
     words = size[1] if len(size) == 2 and 1 <= size[1] <= most else most
-    form = ((len(data), words), _WORDS, device, f"[tokens, 1 to {most} words]", strides_of(x[1]))
+    form = (
+        (len(data), words),
+        SCALE_DTYPES,
+        device,
+        f"[tokens, 1 to {most} words]",
+        strides_of(x[1]),
+    )
     scales = for_kernel("x[1]", x[1], *form)
     narrow = FORMATS["fp8_ue8m0"]
     fits = words <= layouts[narrow].scale_words and narrow in exchange.kernels.formats

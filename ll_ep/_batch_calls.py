@@ -8,30 +8,29 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 from torch.compiler import is_compiling
 
-from ._arguments import combine_request
+from . import _autograd
+from ._arguments import combine_request, identity_for
+from ._autograd import needs_gradient
 from ._batch_arguments import again_request, batch_request, values_in
 from ._core.batches import Batches
 from ._core.exchange import Exchange
 from ._core.handle import BatchHandle, Handle
-from ._core.requests import DEFERRED
+from ._core.requests import BatchRequest
 from ._results import Pending, Received
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
-def _outside_graph(method: Method) -> Method:
-    """torch.compile breaks its graph at a batch, whose sizes may depend on the peers."""
+def outside_graph(method: Method) -> Method:
+    """torch.compile breaks its graph at a batch, whose sizes may depend on the peers, and at a call
+    that has a gradient."""
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         return (torch.compiler.disable(method) if is_compiling() else method)(*args, **kwargs)
 
     return call  # type: ignore[return-value]
-
-
-def _ended(call: Callable[..., Pending[Any]], *arguments: Any, async_op: bool) -> Any:
-    return call(*arguments, DEFERRED) if async_op else call(*arguments).wait()
 
 
 class BatchCalls(ABC):
@@ -53,7 +52,7 @@ class BatchCalls(ABC):
         self, *args: Any, async_op: Literal[False] = False, **kwargs: Any
     ) -> Received: ...
 
-    @_outside_graph  # type: ignore[misc]
+    @outside_graph  # type: ignore[misc]
     def dispatch_any(
         self,
         x: Rows,
@@ -65,23 +64,34 @@ class BatchCalls(ABC):
         layout: str = "packed",
         alignment: int = 1,
         bound: int | None = None,
+        tag: int = 0,
         async_op: bool = False,
     ) -> Any:
         """Dispatches any number of tokens, which pass through the heap in rounds of `max_tokens`.
 
         Args:
             x: `[T, H]`, or a quantized pair. That may also have one scale for each token.
-            topk_idx: As for `dispatch`, and so are `topk_weights`, `global_scale` and `alignment`.
+            topk_idx: As for `dispatch`, like `topk_weights`, `global_scale`, `alignment` and `tag`.
             quant: Any format, or "opaque" for a pair whose 32-bit scales only pass through.
             layout: "packed", or "dense" for one row for each token that chose this rank.
             bound: The most tokens that any rank has, the same on all. With it the result has room
                 for any routing, and a graph can hold the call. With None the host waits once, and
                 the result has its exact size.
-            async_op: Only begin. `wait()` does the rest, and needs the inputs as they were.
+            async_op: Only begin. `wait()` does the rest, if need be from copies of the inputs.
         """
         options = (quant, global_scale, layout, alignment, bound)
         request = batch_request(self._open(), x, topk_idx, topk_weights, *options)
-        return _ended(self._batches.dispatch, request, async_op=async_op)
+        request.identity = identity_for(tag)
+        return self._dispatch_batch(request, x, topk_weights, async_op)
+
+    def _dispatch_batch(self, request: BatchRequest, x: Rows, weights: Any, async_op: bool) -> Any:
+        call = functools.partial(self._ended, self._batches.dispatch, request, async_op=async_op)
+        if torch.is_grad_enabled() and needs_gradient(x, weights):
+            return _autograd.dispatch(self._batches, call, x, weights, out=None)
+        return call()
+
+    def _ended(self, call: Callable[..., Pending[Any]], *arguments: Any, async_op: bool) -> Any:
+        return call(*arguments, self._batches.deferred) if async_op else call(*arguments).wait()
 
     @overload
     def dispatch_again(
@@ -93,7 +103,7 @@ class BatchCalls(ABC):
         self, *args: Any, async_op: Literal[False] = False, **kwargs: Any
     ) -> Received: ...
 
-    @_outside_graph  # type: ignore[misc]
+    @outside_graph  # type: ignore[misc]
     def dispatch_again(
         self,
         x: Rows,
@@ -110,12 +120,14 @@ class BatchCalls(ABC):
         """
         exchange, origin = self._open(), self._batch_of(recv, "dispatch_again")
         request = again_request(exchange, x, origin, topk_weights, quant, global_scale)
-        return _ended(self._batches.dispatch, request, async_op=async_op)
+        if topk_weights is None and recv._trace:
+            topk_weights = recv._trace.weights
+        return self._dispatch_batch(request, x, topk_weights, async_op)
 
-    @_outside_graph
+    @outside_graph
     def _combine_batch(self, y: Any, recv: Received, options: Any, async_op: bool) -> Any:
         request = combine_request(self._open(), self._handle_of(recv), y, *options)
-        return _ended(self._batches.combine, request, async_op=async_op)
+        return self._ended(self._batches.combine, request, async_op=async_op)
 
     @overload
     def combine_weights(
@@ -127,7 +139,7 @@ class BatchCalls(ABC):
         self, *args: Any, async_op: Literal[False] = False, **kwargs: Any
     ) -> torch.Tensor: ...
 
-    @_outside_graph  # type: ignore[misc]
+    @outside_graph  # type: ignore[misc]
     def combine_weights(
         self, values: torch.Tensor, recv: Received, *, async_op: bool = False
     ) -> Any:
@@ -140,7 +152,11 @@ class BatchCalls(ABC):
         """
         exchange, handle = self._open(), self._batch_of(recv, "combine_weights")
         checked = values_in(exchange, "values", values, handle)
-        return _ended(self._batches.combine_weights, handle, checked, async_op=async_op)
+        arguments = (self._batches.combine_weights, handle, checked)
+        call = functools.partial(self._ended, *arguments, async_op=async_op)
+        if torch.is_grad_enabled() and values.requires_grad:
+            return _autograd.combine_weights(call, values)
+        return call()
 
     def _batch_of(self, recv: Any, method: str) -> BatchHandle:
         if not isinstance(handle := self._handle_of(recv), BatchHandle):

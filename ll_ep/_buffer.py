@@ -1,17 +1,22 @@
 """The public face of the library."""
 
+import functools
 import math
+import sys
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Literal, Self, overload
 
 import torch
+from torch import is_grad_enabled
 from torch.compiler import is_compiling
 
-from . import _expert_map, _groups, _sizes
+from . import _autograd, _expert_map, _groups, _sizes
+from ._abi.constants import MAX_TAG
 from ._abi.shape import Shape, whole_number
-from ._arguments import combine_request, dispatch_request
-from ._batch_calls import BatchCalls, Rows
+from ._arguments import combine_request, dispatch_request, identity_for
+from ._autograd import needs_gradient
+from ._batch_calls import BatchCalls, Rows, outside_graph
 from ._compiled import traced
 from ._compiled.operators import Port
 from ._core.batches import Batches
@@ -205,6 +210,7 @@ class Buffer(BatchCalls, CommOwner):
         layout: str = "expert",
         alignment: int = 1,
         out: Rows | None = None,
+        tag: int = 0,
         async_op: bool = False,
     ) -> Received | Pending[Received]:
         """Sends each token to the ranks of its experts, and receives this rank's.
@@ -219,25 +225,41 @@ class Buffer(BatchCalls, CommOwner):
             layout: Of the result: "expert", "packed" or "rank".
             alignment: In a packed result, each expert starts at a multiple of this many rows.
             out: Where to put the result's `x`, or its `(x, scales)`.
+            tag: A number that all ranks agree on, such as the layer's. Ranks that have fallen out
+                of step then get an error, and not each other's experts.
             async_op: Only send. `wait()` on the result receives.
         """
         options = (quant, global_scale, layout, alignment, out)
+        if is_grad_enabled() and needs_gradient(x, topk_weights):
+            return self._dispatch_with_gradient((x, topk_idx, topk_weights), options, tag, async_op)
         if is_compiling():
-            sent = traced.dispatch(self._port, x, (topk_idx, topk_weights), *options)
+            sent = traced.dispatch(self._port, x, (topk_idx, topk_weights), *options, tag)
             return sent if async_op else sent.wait()
         is_usual = not async_op and out is None and global_scale is None and type(alignment) is int
+        is_usual = is_usual and type(tag) is int and 0 <= tag <= MAX_TAG
         if is_usual and (usual := self._usual)[0] == (quant, layout, alignment):
-            recv = self._exchange.shortcuts.dispatch(usual[1], x, topk_idx, topk_weights)
+            recv = self._exchange.shortcuts.dispatch(usual[1], x, topk_idx, topk_weights, tag)
             if recv is not None:
                 return recv
         exchange = self._open()
         request = dispatch_request(exchange, x, topk_idx, topk_weights, *options)
+        request.identity = identity_for(tag)
         if async_op:
             return exchange.pending(exchange.dispatch(request, DEFERRED))
         recv = exchange.dispatch(request).result
         if is_usual and request.scales is None and not request.spec.by_rank:
             self._usual = ((quant, layout, alignment), request.spec)
         return recv
+
+    @outside_graph
+    def _dispatch_with_gradient(
+        self, inputs: tuple[Any, Any, Any], options: tuple[Any, ...], tag: int, async_op: Any
+    ) -> Any:
+        named = dict(
+            zip(("quant", "global_scale", "layout", "alignment", "out"), options, strict=True)
+        )
+        call = functools.partial(self.dispatch, *inputs, **named, tag=tag, async_op=async_op)
+        return _autograd.dispatch(self._batches, call, inputs[0], inputs[2], named["out"])
 
     def combine_input(self, recv: Received) -> torch.Tensor:
         """A tensor in the heap for the experts to write their outputs for `recv` into.
@@ -291,6 +313,8 @@ class Buffer(BatchCalls, CommOwner):
             out: Where to put the result.
             async_op: Only send. `wait()` on the result receives.
         """
+        if is_grad_enabled() and (getattr(recv, "_trace", None) or needs_gradient(y, topk_weights)):
+            return self._combine_with_gradient(y, recv, topk_weights, reduce, quant, out, async_op)
         if type(recv) is BatchReceived:
             return self._combine_batch(y, recv, (topk_weights, reduce, quant, out), async_op)
         if is_compiling():
@@ -307,6 +331,15 @@ class Buffer(BatchCalls, CommOwner):
             return exchange.pending(exchange.combine(request, DEFERRED))
         return exchange.combine(request).result
 
+    @outside_graph
+    def _combine_with_gradient(
+        self, y: Any, recv: Received, weights: Any, reduce: str, quant: Any, out: Any, async_op: Any
+    ) -> Any:
+        self._handle_of(recv)
+        options = {"reduce": reduce, "quant": quant, "out": out, "async_op": async_op}
+        call = functools.partial(self.combine, y, recv, weights, **options)
+        return _autograd.combine(self._batches, call, y, recv, weights, (quant, out, async_op))
+
     def set_expert_map(self, expert_map: torch.Tensor) -> None:
         """Replaces the expert map with one of the same shape, in stream order, also in graphs."""
         if (table := self._open().expert_table) is None:
@@ -315,6 +348,7 @@ class Buffer(BatchCalls, CommOwner):
 
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
+        self._open().comm.serve_dropped()
         self._synchronized().status.raise_reported()
 
     def mask(self, rank: int) -> None:
@@ -330,6 +364,7 @@ class Buffer(BatchCalls, CommOwner):
         self._require_masking("masked_ranks")
         ranks = self._synchronized().region("lost").cpu().nonzero().flatten().tolist()
         self._comm.order.masked.update(ranks)
+        self._comm.status.log_masks()
         return ranks
 
     def reset(self) -> None:
@@ -348,8 +383,12 @@ class Buffer(BatchCalls, CommOwner):
         return Traffic(puts + words, put_bytes + 8 * words)
 
     def close(self) -> None:
-        """Waits for enqueued work and frees the heap. It is not collective, and is idempotent."""
-        self._close(math.inf)
+        """Waits for enqueued work, frees the heap, and raises what nobody has collected.
+
+        While another exception is being handled, that is logged instead. It is not collective,
+        and is idempotent.
+        """
+        self._close(math.inf, sys.exception())
 
     def __enter__(self) -> Self:
         return self
@@ -360,7 +399,7 @@ class Buffer(BatchCalls, CommOwner):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(math.inf if error is None else HURRIED_SECONDS)
+        self._close(math.inf if error is None else HURRIED_SECONDS, error)
 
     def _open(self) -> Exchange:
         self._comm.access.require()

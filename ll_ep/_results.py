@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import torch
 
@@ -11,6 +11,9 @@ from . import reference
 from ._abi.batch_outputs import BatchSpec
 from ._core.handle import BatchHandle, Handle
 from ._errors import Error
+
+if TYPE_CHECKING:
+    from ._autograd import Trace
 
 T = TypeVar("T")
 _DEQUANTIZED_AT_ONCE = 2**23  # values, each of which takes several float32 temporaries
@@ -27,12 +30,21 @@ class Received:
         topk_weights: By rank, float32 `[C, K]`: their weights, and 0 for other choices.
     """
 
+    _trace: "Trace | None" = None  # if the dispatch has a gradient
+    _weights: torch.Tensor | None = None  # of each row, if they are not read from the plan
+
     def __init__(self, handle: Handle, tensors: Sequence[torch.Tensor | None]) -> None:
         self._handle, self._spec = handle, handle.spec
         x, self.scales, ids, self.topk_weights = tensors
         self.x: torch.Tensor = x  # type: ignore[assignment]
         self.topk_idx = ids if handle.spec.by_rank else None
         self.expert_ids = None if handle.spec.by_rank else ids
+
+    def _attach(self, x: torch.Tensor, scales: torch.Tensor | None, weights: torch.Tensor) -> None:
+        """Takes tensors with the same values that are in autograd's graph."""
+        self.x, self.scales, self._weights = x, scales, weights
+        if self._spec.by_rank:
+            self.topk_weights = weights
 
     def _planned(self, name: str, *size: int) -> torch.Tensor:
         start = self._spec.plan[name].offset
@@ -76,6 +88,8 @@ class Received:
         """Unless by rank, float32, one for each row: its weight as given to `dispatch`."""
         if self._spec.by_rank:
             return None
+        if self._weights is not None:
+            return self._weights
         return self._planned("row_weights", *self._spec.rows).view(torch.float32)
 
     def _notes(self) -> list[int]:
@@ -84,21 +98,24 @@ class Received:
 
     def dequantize(self) -> torch.Tensor:
         """The rows in the buffer's dtype: `x` times `scales`, or `x` itself if there are none."""
-        spec = self._spec
         if self.scales is None:
             return self.x
-        used = spec.rows[-1]
+        rows = self._dequantized(self.x.detach(), self.scales.detach())
+        return self._trace.refusing(rows) if self._trace else rows
+
+    def _dequantized(self, data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        spec, used = self._spec, self._spec.rows[-1]
         # On the CPU the counts cost nothing to read.
         if not (self.x.is_cuda or spec.by_rank or torch.compiler.is_compiling()):
             used = max((self.counts if self.offsets is None else self.offsets).tolist(), default=0)
-        scales, hidden = spec.scales_by_row(self.scales), spec.shape.hidden
+        scales, hidden = spec.scales_by_row(scales), spec.shape.hidden
         step = max(used, 1)
         if not torch.compiler.is_compiling():  # which fuses the temporaries away
             step = max(_DEQUANTIZED_AT_ONCE // max(math.prod(spec.rows[:-1]) * hidden, 1), 1)
-        rows = self.x.new_empty(spec.y.size, dtype=spec.shape.dtype)
+        rows = data.new_empty(spec.y.size, dtype=spec.shape.dtype)
         for first in range(0, used, step):
             part = (..., slice(first, min(first + step, used)), slice(None))
-            rows[part] = self._values(self.x[part], scales[part])[..., :hidden]
+            rows[part] = self._values(data[part], scales[part])[..., :hidden]
         return rows
 
     def _values(self, data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -124,10 +141,6 @@ class BatchReceived(Received):
     @property
     def src_token(self) -> torch.Tensor:
         return self._sources[1]
-
-    @property
-    def row_weights(self) -> torch.Tensor | None:
-        return None if self._spec.by_rank else self._weights
 
     def dequantize(self) -> torch.Tensor:
         if (given := self._spec.form.scales) and not given.per_token:

@@ -26,6 +26,7 @@ class CommSettings(ABC):
     """What connecting the ranks depends on."""
 
     orders_all_launches = False  # across streams. Otherwise only those of one kind of call are
+    has_check = True  # or else its calls are the only place to raise a rank's own errors
 
     def __init__(
         self,

@@ -123,6 +123,7 @@ def ignore_reports(buffers, monkeypatch):
     """Calls go on after an error, as the replays of a graph do."""
     for buffer in buffers:
         monkeypatch.setattr(buffer._comm.status, "raise_reported", lambda *which: None)
+        monkeypatch.setattr(buffer._comm.status, "raise_uncollected", lambda: None)
 
 
 def unguarded(buffers):

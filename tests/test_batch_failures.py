@@ -12,6 +12,7 @@ from helpers import (
     assert_same_bits,
     batches,
     expected,
+    ignore_reports,
     join,
     send_all,
     unguarded,
@@ -23,6 +24,7 @@ from processes import check_ranks
 import ll_ep
 from ll_ep._abi.batch_outputs import BatchSpec
 from ll_ep._abi.constants import MAX_BATCH_TOKENS
+from ll_ep._core.requests import BORROWING
 from ll_ep._testing.checks import Recipe, distinct
 
 networks = pytest.mark.parametrize("options", [{}, {"unmapped": True}, RELAY], ids=str)
@@ -78,12 +80,13 @@ def test_a_result_that_does_not_fit(local, device, rng, monkeypatch, options, bo
 def test_a_void_batch_combines_to_nan(local, device, rng, monkeypatch):
     buffers, everyones = local(PAIR, device), batches(PAIR, rng, [20, 20], unrouted=0)
     on_device = [batch.to(device) for batch in everyones]
+    buffers[1]._batches.deferred = BORROWING  # as if another stream wrote during the call
     sent = send_batches(buffers, on_device)
     on_device[1].topk_idx.fill_(0)
     received = wait_all(sent)
     for buffer in buffers:
         assert_raises(buffer, sent[buffer.rank], ll_ep.Error, "rank 1 changed topk_idx")
-        monkeypatch.setattr(buffer._comm.status, "raise_reported", lambda *which: None)
+    ignore_reports(buffers, monkeypatch)
     outputs = wait_all(
         [b.combine(r.x, r, async_op=True) for b, r in zip(buffers, received, strict=True)]
     )

@@ -59,7 +59,7 @@ def test_a_plugin_does_nothing_unless_asked_and_fails_on_an_unknown_version(pack
 
 def test_a_list_of_plugins_without_ll_ep_is_noticed(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda package: "0.35.1")
-    monkeypatch.setenv("VLLM_PLUGINS", "other, ll_ep")
+    monkeypatch.setenv("VLLM_PLUGINS", "other,ll_ep")
     assert VLLM.require_known() == "0.35.1"
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     with pytest.raises(ll_ep.Error, match="VLLM_PLUGINS=other keeps the plug-in out"):

@@ -108,8 +108,9 @@ def test_a_bad_id_does_not_stop_its_rank_from_answering_the_others(local, device
     for results, expectations in zip(received, right, strict=True):
         for out, expectation in zip(wait_all(return_all(buffers, results)), expectations):  # noqa: B905
             assert_same_bits(out, expectation)
+    round_trip(buffers, data[1])
     with pytest.raises(ll_ep.RoutingError, match="token 3 to expert 99"):
-        send_all(buffers[1:], data[1])
+        buffers[1].check()
     assert_round_trip(buffers, data[1])
 
 

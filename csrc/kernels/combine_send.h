@@ -8,6 +8,7 @@
 #include "rows/movers.h"
 #include "sync/credits.h"
 #include "sync/handover.h"
+#include "sync/held_slots.h"
 
 namespace ll_ep {
 
@@ -36,6 +37,7 @@ struct OutputTargets {
   DEVICE void open(const Rank& me, const CombineSend& args) {
     const int listing = args.mode.listing;
     u32 serial = 0;
+    bool is_overwritten = false;
     OutputRange ranges[WATCHED];
     each_watched_peer([&](int peer) {
       const u32* starts = at<u32>(args.plan, plan::STARTS, listing, peer);
@@ -43,14 +45,18 @@ struct OutputTargets {
       ranges[peer / MIN_THREADS] = {
           *at<u32>(args.plan, plan::FIRST_PLACES, RELAYS ? listing : 0, peer), starts[0],
           starts[!args.failed], stride_of(args.mode)};
+      if (IN_PLACE && block() == 0) is_overwritten = have_been_used(me, args.marked_slots);
       rows[peer] = nullptr;
       if (IN_PLACE) row_numbers[peer] = nullptr;
     });
-    wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch) {
+    wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch, int outstanding) {
+      // This call's receive would take the outputs of one that the host has lost sight of.
+      if (outstanding > args.outstanding) halt(me, me.index, OUT_OF_TURN);
+      if (is_overwritten) halt(me, me.index, SLOT_OVERWRITTEN);
       if (!is_recipient(me, args, peer)) return;
       const OutputRange& range = ranges[peer / MIN_THREADS];
       // The peer would otherwise sum whatever an earlier combine has left in its inbox.
-      const Withheld withheld = args.failed                   ? EXPERTS_FAILED
+      const Withheld withheld = args.failed || is_overwritten ? EXPERTS_FAILED
                                 : range.first_place == ABSENT ? DISPATCH_MISSED
                                                               : NOT_WITHHELD;
       if (block() == 0) path.describe_combine(epoch, tag_of(args.mode, serial, withheld), range);
@@ -170,6 +176,26 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   if (has_left() || !ends_send(args)) return;
   signal_arrival(me, COMBINE, targets.send,
                  in_place && !targets.is_cut_off() ? blocks() : copy_blocks);
+  if (IN_PLACE && args.held_slots && block() == 0 && thread() == 0)
+    clear_marks(me, args.held_slots);
+}
+
+// The copies come last, where no peer waits for them.
+template <Format FORMAT, bool SUMMING>
+DEVICE void lone_combine_send(const Rank& me, const LoneCombineSend& args) {
+  const KeptChoices& choices = args.choices;
+  wait_for_earlier_kernels();
+  if (const u32 first = spare_thread(); first < choices.count) {
+    prefetch((const u8*)(choices.weights + first));
+    if (REVISES_IDS) prefetch((const u8*)(choices.ids + first));
+  }
+  combine_send<FORMAT, SUMMING>(me, args.send);
+  ROLLED
+  for (u32 choice = spare_thread(); choice < choices.count; choice += grid_threads()) {
+    const float weight = choices.weights[choice];
+    if (REVISES_IDS) choices.kept_ids[choice] = choices.ids[choice];
+    choices.kept_weights[choice] = weight;
+  }
 }
 
 }  // namespace ll_ep

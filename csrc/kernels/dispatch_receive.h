@@ -15,6 +15,7 @@
 #include "rows/scaled_copy.h"
 #include "sync/arrivals.h"
 #include "sync/handover.h"
+#include "sync/held_slots.h"
 #include "sync/readers.h"
 
 namespace ll_ep {
@@ -238,7 +239,10 @@ DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
   manifests.wait(me);
   if (!stays_after_wait()) return;
   if (LAYOUTS != BY_RANK_ONLY && is_packed(args)) pack_experts(me, args, manifests, firsts);
-  if (is_recording_wave()) record_call(me, args.plan, manifests, args.signature);
+  if (is_recording_wave()) {
+    record_call(me, args.plan, manifests);
+    if (IN_PLACE && lane() == 0) mark_rows(me, signature::SLOT.in(args.signature));
+  }
   record_experts_and_rows(me, args, manifests, firsts);
   if (LAYOUTS == ANY_LAYOUT ? args.layout != RANK_LAYOUT : LAYOUTS == BY_EXPERT_ONLY) {
     unpack_by_expert(me, args, manifests, firsts);

@@ -141,8 +141,8 @@ DEVICE void forget_weights(const Rank& me, const RoundReceive& args) {
 DEVICE void record_round(const Rank& me, const RoundReceive& args, const Places& places) {
   const bool stays_spoilt = args.summary && advance_places(me, args, places);
   if (!is_recording_wave()) return;
-  const bool spoilt = report_objections(me, places.manifests) || stays_spoilt;
-  record_call(me, args.plan, places.manifests, args.signature, spoilt);
+  const bool spoilt = report_refusals(me, places.manifests) || stays_spoilt;
+  record_call(me, args.plan, places.manifests, spoilt);
 }
 
 DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {

@@ -8,6 +8,7 @@
 #include "routing/manifest.h"
 #include "routing/nodes.h"
 #include "routing/packer.h"
+#include "routing/pairing.h"
 #include "routing/placement.h"
 #include "routing/routes.h"
 #include "routing/sorter.h"
@@ -20,10 +21,6 @@
 #include "sync/handover.h"
 
 namespace ll_ep {
-
-DEVICE float global_scale_of(const DispatchSend& args) {
-  return args.global_scale ? *args.global_scale : 1.0f;
-}
 
 DEVICE void report_bad_id(const Rank& me, const DispatchSend& args, u32 choice) {
   u64* token = at<u64>(me.status, status::BAD_TOKEN);
@@ -69,6 +66,7 @@ struct DispatchTargets {
 DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
                           const DispatchTargets& targets, Sorter& sorter) {
   const SendState& send = targets.send;
+  const CallIdentity identity = CallIdentity::load(me, args);  // in flight during the sort
   ManifestTarget manifest = {};
   const auto locate = [&] {
     if (!stays_after_wait()) return manifest;
@@ -85,8 +83,7 @@ DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
   send.if_open(me, peer, [&](auto path) {
     path.describe_dispatch(send.epoch, tag, manifest, u64(node_tokens) * args.row.token_stride);
   });
-  *header_of(manifest.head) = {sorter.first_place, args.signature, args.note,
-                               bits_of(global_scale_of(args)), me.shape_digest};
+  *header_of(manifest.head) = identity.header(me, args, sorter.first_place);
   if (RELAYS) {
     *node_header_of(manifest.head) = {tag, node_tokens, sorter.node_place(), sorter.token_place()};
   }
@@ -227,7 +224,7 @@ DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {
     prefetch(args.routes.ids + thread() * args.routes.id_bytes);
   }
   if (HAS_PUT_PEERS) targets.packer.begin(args.routes);
-  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32) {});
+  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32, int) {});
   send_routing(me, args, targets, sorter);
   if (block() >= args.first_copy_block) send_tokens(me, args, targets);
   if (!has_left()) signal_arrival(me, DISPATCH, targets.send, blocks());

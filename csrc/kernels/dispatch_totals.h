@@ -18,11 +18,7 @@ DEVICE void write_totals(const Rank& me, const TotalsSend& args, const Tally& ta
     for (int i = 0; i < Sorter::AUDIENCES; ++i) bitmap_in(head, 32 * word)[i] = {};
   }
   if (lane() != 0) return;
-  const u32 global_scale = bits_of(global_scale_of(args.empty));
-  const u32 origin = args.origin ? *at<u32>(args.origin, plan::SERIAL) : ABSENT;
-  *totals_of(head) = {{0, args.empty.signature, args.empty.note, global_scale, me.shape_digest},
-                      tally.tokens,
-                      origin};
+  *totals_of(head) = {CallIdentity::load(me, args.empty).header(me, args.empty, 0), tally.tokens};
   if (RELAYS) *node_header_of(head) = {};
 }
 
@@ -36,7 +32,7 @@ DEVICE void dispatch_totals_send(const Rank& me, const TotalsSend& args) {
   if (block() == 0 && thread() == 0) {
     *at<float>(args.empty.plan, plan::GLOBAL_SCALE) = global_scale_of(args.empty);
   }
-  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32) {});
+  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32, int) {});
   sync_block();
   if (!stays_after_wait()) return;
   const SendState& send = targets.send;
@@ -65,9 +61,7 @@ DEVICE void dispatch_totals_receive(const Rank& me, const TotalsReceive& args) {
   find_expert_starts(me, manifests, args.expert_alignment, firsts);
   record_first_rows(me, args.plan, manifests, firsts);
   record_counts(me, args.plan, manifests, firsts);
-  if (is_recording_wave()) {
-    record_call(me, args.plan, manifests, args.signature, report_objections(me, manifests));
-  }
+  if (is_recording_wave()) record_call(me, args.plan, manifests, report_refusals(me, manifests));
   return_credit(me, DISPATCH);
   end_overlap(args.overlaps);
 }

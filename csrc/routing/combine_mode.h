@@ -12,15 +12,16 @@ DEVICE u64 stride_of(const CombineMode& mode) {
 
 DEVICE u32 tag_of(const CombineMode& mode, u32 serial, Withheld withheld) {
   using namespace combine_tag;
-  return (SERIAL.pack(serial) & SERIAL.mask()) | LISTING.pack(mode.listing) |
-         BY_NODE.pack(mode.by_node) | QUANTIZED.pack(mode.fp8) | INPUT.pack(mode.input) |
-         WITHHELD.pack(withheld);
+  return (SERIAL.pack(serial) & SERIAL.mask()) | PAYLOAD.pack(mode.payload) |
+         LISTING.pack(mode.listing) | BY_NODE.pack(mode.by_node) | QUANTIZED.pack(mode.fp8) |
+         INPUT.pack(mode.input) | WITHHELD.pack(withheld);
 }
 
 // The first argument of the combine in which two tags differ, or NO_FIELD.
 DEVICE Field differing_field(u32 tag, u32 other) {
   using namespace combine_tag;
   if (SERIAL.in(tag ^ other)) return RECV;
+  if (PAYLOAD.in(tag ^ other)) return COMBINE_METHOD;
   if (QUANTIZED.in(tag ^ other)) return COMBINE_QUANT;
   if ((tag ^ other) & (LISTING.mask() | BY_NODE.mask())) return REDUCE;
   return RELAYS ? Field(CONFLICT.in(tag)) : NO_FIELD;

@@ -4,6 +4,7 @@
 
 #include "platform/grid.h"
 #include "routing/manifest.h"
+#include "routing/pairing.h"
 #include "routing/placement.h"
 #include "routing/received.h"
 #include "sync/failures.h"
@@ -22,17 +23,6 @@ DEVICE void record_ranges(const Rank& me, u8* plan, const Manifests& manifests, 
   }
 }
 
-// The first argument of the dispatch that a peer gave another value, or NO_FIELD.
-DEVICE Field differing_field(const Rank& me, const ManifestHeader& theirs, u32 own_signature,
-                             u32 own_global_scale) {
-  const u32 difference = theirs.signature ^ own_signature;
-  if (SHARED_HEAP && theirs.shape_digest != me.shape_digest) return SHAPE;
-  if (signature::FORMAT.in(difference)) return DISPATCH_QUANT;
-  if (signature::OVERLAP.in(difference)) return OVERLAP;
-  if (difference) return LAYOUT;
-  return theirs.global_scale != own_global_scale ? GLOBAL_SCALE : NO_FIELD;
-}
-
 // Where a source wants its outputs for each listing. With a relay, those for another node are
 // stored there, counting from the node's first place.
 DEVICE void record_places(const Rank& me, u8* plan, u8* manifest, int source, u32 first_place) {
@@ -46,29 +36,34 @@ DEVICE void record_places(const Rank& me, u8* plan, u8* manifest, int source, u3
   if (RELAYS) *at<u32>(plan, plan::FIRST_PLACES, BY_TOKEN, source) = token_place;
 }
 
-// Records each peer's header, and returns whether the call is spoilt: a peer disagrees with this
-// rank, or a relay would put outputs that this rank has missed. Done by one wave.
-DEVICE bool record_headers(const Rank& me, u8* plan, const Manifests& manifests, u32 signature) {
-  const u32 global_scale = *at<u32>(plan, plan::GLOBAL_SCALE);
-  bool spoilt = false;
+// Records each peer's header, and returns whether the call is spoilt: a peer's call is unlike this
+// rank's, what has arrived from this rank is not the send of this call, or a relay would put
+// outputs that this rank has missed. Done by one wave.
+DEVICE bool record_headers(const Rank& me, u8* plan, const Manifests& manifests) {
+  u8* own_manifest = manifests.of(me, me.index);
+  const ManifestHeader own = *header_of(own_manifest);
+  const bool has_own = manifests.recv.tags[me.index] != ABSENT;
+  bool spoilt = !has_own;
   for (int peer = lane(); peer < WORLD; peer += WAVE) {
+    u8* manifest = manifests.of(me, peer);
     const bool absent = manifests.recv.tags[peer] == ABSENT;
-    const ManifestHeader header = absent ? ManifestHeader{} : *header_of(manifests.of(me, peer));
-    record_places(me, plan, manifests.of(me, peer), peer, absent ? ABSENT : header.first_place);
+    const ManifestHeader header = absent ? ManifestHeader{} : *header_of(manifest);
+    record_places(me, plan, manifest, peer, absent ? ABSENT : header.first_place);
     *at<u32>(plan, plan::NOTES, peer) = header.note;
-    const Field field = absent ? NO_FIELD : differing_field(me, header, signature, global_scale);
-    if (field != NO_FIELD) report(me, status::MISMATCHED, peer, field);
-    spoilt |= field != NO_FIELD || (RELAYS && absent);
+    const bool differs =
+        peer == me.index ? own.plan != name_of_plan(plan) : are_unlike(header, own);
+    if (differs && has_own && !absent) report_unlike(me, peer, manifest, own_manifest);
+    spoilt |= absent ? RELAYS : differs;
   }
   return wave_or(spoilt);
 }
 
 // Rows that a peer sent with other arguments make no sense here. The plan is then poisoned: its
 // combine sends no outputs, and gives NaN. Done by one wave.
-DEVICE void record_call(const Rank& me, u8* plan, const Manifests& manifests, u32 signature,
+DEVICE void record_call(const Rank& me, u8* plan, const Manifests& manifests,
                         bool is_spoilt = false) {
   const u32 generation = *at<u64>(me.heap, heap::GENERATION);
-  const bool poisoned = record_headers(me, plan, manifests, signature) || is_spoilt;
+  const bool poisoned = record_headers(me, plan, manifests) || is_spoilt;
   for (int peer = lane(); peer <= WORLD; peer += WAVE) {
     for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
       *at<u32>(plan, plan::STARTS, listing, peer) = poisoned ? 0 : manifests.starts[listing][peer];

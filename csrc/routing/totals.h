@@ -5,6 +5,7 @@
 
 #include "platform/grid.h"
 #include "routing/manifest.h"
+#include "routing/pairing.h"
 #include "routing/placement.h"
 #include "routing/received.h"
 #include "routing/routes.h"
@@ -104,32 +105,17 @@ DEVICE void record_first_rows(const Rank& me, u8* plan, const Manifests& manifes
   }
 }
 
-// The first argument of a batch that a peer gave another value, or NO_FIELD. Without a bound, the
-// number of tokens in a note is its rank's own.
-DEVICE Field differing_field(const TotalsHeader& theirs, const TotalsHeader& own) {
-  using namespace batch_note;
-  const u32 step = signature::STEP.in(own.call.signature), notes = theirs.call.note ^ own.call.note;
-  if (signature::STEP.in(theirs.call.signature) != step) return METHOD;
-  if (step == TOTALS_STEP && theirs.origin != own.origin) return ORIGIN;
-  if (BOUNDED.in(notes) || (BOUNDED.in(own.call.note) && TOKENS.in(notes))) return BOUND;
-  return NO_FIELD;
-}
-
-// Returns whether a rank has refused the batch or disagrees on it, and tells the host. A rank that
-// refuses has an error of its own to raise. Done by one wave.
-DEVICE bool report_objections(const Rank& me, const Manifests& manifests) {
-  const TotalsHeader& own = *totals_of(manifests.of(me, me.index));
+// Returns whether a rank has refused the batch, and tells the host. A rank that refuses has an
+// error of its own to raise. Done by one wave.
+DEVICE bool report_refusals(const Rank& me, const Manifests& manifests) {
+  const ManifestHeader& own = *header_of(manifests.of(me, me.index));
   bool spoilt = false;
   for (int peer = lane(); peer < WORLD; peer += WAVE) {
     if (manifests.recv.tags[peer] == ABSENT) continue;
-    const TotalsHeader& theirs = *totals_of(manifests.of(me, peer));
-    const Field field = differing_field(theirs, own);
-    const u32 refusal = field == NO_FIELD ? batch_note::REFUSAL.in(theirs.call.note) : 0;
-    if (field != NO_FIELD) report(me, status::MISMATCHED, peer, field);
-    if (refusal && !batch_note::REFUSAL.in(own.call.note)) {
-      report(me, status::REFUSED, peer, refusal);
-    }
-    spoilt |= field != NO_FIELD || refusal;
+    const ManifestHeader& theirs = *header_of(manifests.of(me, peer));
+    const u32 refusal = are_unlike(theirs, own) ? 0 : batch_note::REFUSAL.in(theirs.note);
+    if (refusal && !batch_note::REFUSAL.in(own.note)) report(me, status::REFUSED, peer, refusal);
+    spoilt |= refusal;
   }
   return wave_or(spoilt);
 }

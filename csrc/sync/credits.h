@@ -39,7 +39,8 @@ RARE bool rule_out_credit(const Rank& me, Kind kind, int peer, bool expired) {
 }
 
 // Waits until each peer has received the call that last used this one's slot, and then calls
-// opened(peer, path, epoch). A barrier and stays_after_wait() must follow.
+// opened(peer, path, epoch, outstanding), where the last counts this rank's earlier calls that it
+// has yet to receive. A barrier and stays_after_wait() must follow.
 template <class Opened>
 DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened opened) {
   const bool is_first_block = block() == 0;
@@ -57,7 +58,7 @@ DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened o
     with_path(me, index, peer, [&](auto path) {
       if (is_first_block) path.attach_credit(DISPATCH, dispatches);
       if (is_first_block) path.attach_credit(COMBINE, combines);
-      opened(index, path, epoch);
+      opened(index, path, epoch, int(epoch - (kind == DISPATCH ? dispatches : combines)));
     });
     if (index == 0) send.epoch = epoch;
     copy_peer(send.peers[index], peer);

@@ -19,6 +19,15 @@ DEVICE void report(const Rank& me, Region codes, int peer, int code) {
   alert_host(me);
 }
 
+// Stops this rank until a reset, for a reason that concerns a peer or the rank itself. The peers
+// may have stopped too, so no wait lasts from then on.
+RARE void halt(const Rank& me, int peer, int reason) {
+  store_flag(at<u64>(me.heap, heap::HALTED), 1);
+  report(me, status::HALTED, peer, reason);
+}
+
+DEVICE bool has_halted(const Rank& me) { return load_flag(at<u64>(me.heap, heap::HALTED)) != 0; }
+
 // A lost peer has timed out or was masked. It is never awaited or sent a call again.
 DEVICE bool is_lost(const Rank& me, int peer) {
   return load_flag(at<u64>(me.heap, heap::LOST, peer)) != 0;

@@ -8,6 +8,7 @@
 #include "sync/counters.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
+#include "sync/held_slots.h"
 #include "sync/wait.h"
 
 namespace ll_ep {
@@ -49,9 +50,10 @@ RARE void wait_for_readers(const Rank& me) {
   wait_for_peers(me, has_finished, evicts);
 }
 
-DEVICE void only_wait_for_readers(const Rank& me, const NoArguments&) {
+DEVICE void only_wait_for_readers(const Rank& me, const AwaitReaders& args) {
   begin_kernel();
   wait_for_earlier_kernels();
+  if (thread() == 0) mark_input(me, args.slot);
   wait_for_readers(me);
   sync_block();
   let_next_kernel_start();

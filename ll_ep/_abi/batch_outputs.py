@@ -4,12 +4,17 @@ from typing import NamedTuple
 
 import torch
 
+from .._devices import E4M3, E4M3_FNUZ
 from .bits import SIGNATURE
 from .constants import Step
 from .formats import Format
 from .layout import HeapLayout
 from .outputs import OutputSpec, TensorSpec, dense
 from .shape import round_up
+
+# What rows with scales of the caller's own may consist of.
+DATA_DTYPES = (E4M3, E4M3_FNUZ, torch.float8_e5m2, torch.int8, torch.uint8)
+SCALE_DTYPES = (torch.float32, torch.int32)
 
 
 class GivenScales(NamedTuple):
@@ -20,6 +25,12 @@ class GivenScales(NamedTuple):
     words: int  # in a row
     in_columns: bool  # in the result
     per_token: bool = False  # one factor for the whole row. Otherwise they mean nothing here
+
+    def code(self) -> int:
+        """A positive number for all that sender and receiver have to agree on."""
+        code = self.words * len(DATA_DTYPES) + DATA_DTYPES.index(self.data_dtype)
+        code = code * len(SCALE_DTYPES) + SCALE_DTYPES.index(self.dtype)
+        return code * 2 + self.per_token
 
 
 class BatchForm(NamedTuple):
@@ -54,6 +65,8 @@ class BatchSpec(OutputSpec):
         self.signature |= Step.ROUND_STEP << SIGNATURE["STEP"].shift
 
         given = form.scales
+        if given:
+            self.signature |= given.code() << SIGNATURE["SCALES"].shift
         self.x = dense(self.x.size, given.data_dtype if given else self.x.dtype)
         self.scale_words = given.words if given else self.row.scale_words
         self.tiles_scales = form.format.tiled and not self.by_rank

@@ -34,7 +34,8 @@ WORDS = {
     # Arrives with a combine. The serial names its dispatch, and may wrap around. CONFLICT is an
     # argument in which the ranks behind a relay differ.
     "combine_tag": _word(
-        SERIAL=(21, "0"),
+        SERIAL=(19, "0"),
+        PAYLOAD=(2, "WEIGHT_GRADIENTS"),
         LISTING=(1, "BY_TOKEN"),
         BY_NODE=(1, "1"),
         QUANTIZED=(1, "1"),
@@ -46,13 +47,17 @@ WORDS = {
     # lowest bits of how many calls the sender has received: of the put's kind, and of the other.
     "put_signal": _word(LAP=(2, "3"), SAME_KIND=(4, "4 * SLOTS"), OTHER_KIND=(25, "0")),
     # The options of a dispatch that all ranks must share. SLOT is 0, or 1 + the slot of rows in
-    # place. OVERLAP is 0, or the number of a layer's micro-batch.
+    # place. OVERLAP is 0, or the number of a layer's micro-batch. REPEATS marks one that has the
+    # routing of an earlier one. SCALES is 0, or the form of scales that no format defines.
     "signature": _word(
-        FORMAT=(8, "FORMAT_COUNT - 1"),
+        FORMAT=(4, "FORMAT_COUNT - 1"),
+        SCALES=(14, "0"),
         BY_RANK=(1, "1"),
         SLOT=(2, "SLOTS"),
         OVERLAP=(2, "SLOTS"),
         STEP=(2, "ROUND_STEP"),
+        REPEATS=(1, "1"),
+        PURPOSE=(3, "TURN"),
     ),
     # The note of a batch. TOKENS is the bound that all ranks share, or else the sender's own count.
     "batch_note": _word(

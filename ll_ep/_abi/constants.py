@@ -52,20 +52,55 @@ class Recipients(IntEnum):
 
 
 class Field(IntEnum):
-    """An argument in which two ranks can differ."""
+    """What two ranks' calls can differ in. A combine's come first, as its tag has few bits."""
 
     NO_FIELD = 0
-    DISPATCH_QUANT = 1
-    LAYOUT = 2
-    RECV = 3
-    REDUCE = 4
-    COMBINE_QUANT = 5
-    SHAPE = 6
-    GLOBAL_SCALE = 7
-    OVERLAP = 8
-    METHOD = 9
-    BOUND = 10
-    ORIGIN = 11
+    RECV = 1
+    COMBINE_METHOD = 2
+    REDUCE = 3
+    COMBINE_QUANT = 4
+    PURPOSE = 5
+    METHOD = 6
+    ORIGIN = 7
+    TAG = 8
+    BOUND = 9
+    SHAPE = 10
+    DISPATCH_QUANT = 11
+    OVERLAP = 12
+    LAYOUT = 13
+    GLOBAL_SCALE = 14
+    POSITION = 15
+
+
+class Purpose(IntEnum):
+    """Who makes a dispatch, and for what. Each has tags of its own."""
+
+    PLAIN_CALL = 0
+    PLAIN_BACKWARD = 1
+    LAYER_FORWARD = 2
+    LAYER_INPUTS = 3  # which its backward pass sends again
+    LAYER_GRADIENTS = 4
+    LAYER_AGREEMENT = 5  # on what follows a chunk
+    TURN = 6  # settles which layer of the sharded models runs next
+
+
+class Payload(IntEnum):
+    """What a combine brings home."""
+
+    OUTPUTS = 0
+    CHOICE_VALUES = 1  # for combine_weights
+    ROW_GRADIENTS = 2
+    WEIGHT_GRADIENTS = 3
+
+
+class Halt(IntEnum):
+    """Why a rank cannot go on before a reset. The codes above these are for a `Field`."""
+
+    NOT_HALTED = 0
+    MASKED_BY_PEER = 1
+    OUT_OF_TURN = 2  # a graph was replayed between the halves of a call
+    SLOT_OVERWRITTEN = 3  # or while a result was held in place
+    OUT_OF_STEP = 4  # plus the field that shows it
 
 
 class Step(IntEnum):
@@ -83,6 +118,7 @@ class Refusal(IntEnum):
     TOO_MANY_TOKENS = 1
     NO_MEMORY = 2
     ROUTING_CHANGED = 3
+    PEERS_CHANGED = 4  # found by the receiver, and so never sent
 
 
 class Withheld(IntEnum):
@@ -93,7 +129,10 @@ class Withheld(IntEnum):
     EXPERTS_FAILED = 2
 
 
-ENUMS = (Kind, Half, Layout, Listing, Path, Posting, Recipients, Field, Step, Refusal, Withheld)
+ENUMS = (
+    *(Kind, Half, Layout, Listing, Path, Posting, Recipients),
+    *(Field, Purpose, Payload, Halt, Step, Refusal, Withheld),
+)
 DISPATCH, COMBINE = Kind
 KINDS = ("dispatch", "combine")
 LAYOUTS = ("expert", "packed", "rank")  # the public names, in the order of Layout
@@ -105,6 +144,7 @@ BLOCK_SIZES = (256, 512, 1024)  # on a GPU
 LINE_BYTES = 128
 MAX_ALIGNMENT = 256  # of a packed expert, in rows
 MAX_BATCH_TOKENS = 2**18  # so that any result has fewer than 2**31 rows
+MAX_TAG = 2**32 - 1
 MAX_HEAP_BYTES = LINE_BYTES * 2**32  # kernels count lines in 32 bits
 STAGED_SHARES = 3  # staging holds a combine of so many times a rank's even share of the outputs
 NARROW_SUM_WIDTH = 8  # the bytes of a row that a thread sums when there are few tokens

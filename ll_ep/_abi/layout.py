@@ -66,6 +66,9 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("evicted_by", 8, world)  # peers whose combine input must not be trusted
     table.add("handovers", 8, len(KINDS), MAX_BLOCKS)
     table.add("generation", 8)  # resets so far
+    table.add("skips", 8)  # a digest of the epochs at which a call raised in place of its send
+    table.add("halted", 8)  # see Halt
+    table.add("held_slots", 8)  # see csrc/sync/held_slots.h
     table.add("waited_ns", 8, world)
     table.add("traffic", 8, 3)  # puts, their bytes, and messages of one word
     table.add("expert_tokens", 8, ceil_div(LIMITS["num_experts"], world))
@@ -116,7 +119,7 @@ def status_layout(world: int) -> RegionTable:
     table = RegionTable(alignment=8)
     for word in ("alert", "timeout_ns", "timeout_phase", "bad_token", "bad_id"):
         table.add(word, 8)
-    for by_peer in ("timed_out", "mismatched", "withheld", "refused"):
+    for by_peer in ("timed_out", "halted", "masked", "mismatched", "withheld", "refused"):
         table.add(by_peer, 8, world)
     table.fix()
     return table

@@ -107,6 +107,9 @@ class ManifestHeader:
     note: U32  # any word of the caller's
     global_scale: U32  # its bits
     shape_digest: U32
+    tag: U32  # the caller's, or the serial of the dispatch whose routing this one repeats
+    position: U32  # equal on ranks that are at the same place in their sequences of calls
+    plan: U32  # stands for its address, by which the sender's own receive knows the call
 
 
 @struct
@@ -115,7 +118,6 @@ class TotalsHeader:
 
     call: ManifestHeader
     tokens: U32  # that go to this peer in all rounds
-    origin: U32  # the serial of the batch whose routing this one repeats
 
 
 @struct
@@ -263,6 +265,9 @@ class DispatchSend:
     row: RowLayout
     first_copy_block: Int  # blocks before it only route
     note: U32 = 0
+    tag: U32 = 0
+    steps_left: U32 = 0  # of a batch, which its rank takes whatever happens
+    origin: Bytes = 0  # the plan of the dispatch whose routing this one repeats
     first_token: U32 = 0  # of x in the caller's batch, for messages
     keeps_own_rows: Flag = False  # the receive reads them from x
     scales: ConstBytes = 0  # if x is quantized already
@@ -295,7 +300,6 @@ class TotalsSend:
 
     empty: DispatchSend  # the call, as a dispatch of no tokens
     routes: Routes  # of the whole batch
-    origin: Bytes  # the summary of the batch that this one repeats, or null
 
 
 @struct
@@ -340,6 +344,17 @@ class RoundReceive:
 
 
 @struct
+class RepeatCheck:
+    """Follows a dispatch that has repeated the routing of another."""
+
+    origin: Bytes  # the plans of that one, of this one's first step, and of its last
+    first: Bytes
+    last: Bytes
+    x: Bytes
+    bytes: U64
+
+
+@struct
 class CombineMode:
     """How a combine's outputs travel."""
 
@@ -348,6 +363,18 @@ class CombineMode:
     fp8: Flag
     input: Byte  # 0, or 1 + the slot of the combine input that peers read in place
     by_node: Flag  # relays sum each token's rows
+    payload: Byte = 0
+
+
+@struct
+class KeptChoices:
+    """Copies that a send makes for its receive, so that the caller may overwrite the originals."""
+
+    weights: ConstFloats = 0
+    ids: Annotated[Pointer, "const i64*"] = 0  # if the layout revises ids
+    kept_weights: Annotated[Pointer, "float*"] = 0
+    kept_ids: Annotated[Pointer, "i64*"] = 0
+    count: U32 = 0
 
 
 @struct
@@ -361,6 +388,24 @@ class CombineSend:
     failed: Flag  # there is no y, and peers are told so
     recipients: Byte
     keeps_own_rows: Flag = False  # the receive reads them from y
+    outstanding: Byte = 0  # earlier combines, as far as the host knows
+    held_slots: Byte = 0  # in place, a bit for each that this combine gives back
+    marked_slots: Byte = 0  # those of them that were marked when they were taken
+
+
+@struct
+class LoneCombineSend:
+    """The same, as a kernel of its own."""
+
+    send: CombineSend
+    choices: KeptChoices
+
+
+@struct
+class AwaitReaders:
+    """Frees a combine input for the experts."""
+
+    slot: Byte
 
 
 @struct
@@ -454,13 +499,6 @@ class ReadClock:
     nanoseconds: Annotated[Pointer, "u64*"]
 
 
-@struct
-class NoArguments:
-    """C++ has no empty struct."""
-
-    unused: Byte = 0
-
-
 # Each kernel of csrc/kernels.cpp, and its second argument.
 KERNELS = {
     "dispatch_send": DispatchSend,
@@ -468,13 +506,14 @@ KERNELS = {
     "dispatch_totals_send": TotalsSend,
     "dispatch_totals_receive": TotalsReceive,
     "dispatch_round_receive": RoundReceive,
-    "combine_send": CombineSend,
-    "combine_send_sums": CombineSend,
+    "dispatch_check_repeat": RepeatCheck,
+    "combine_send": LoneCombineSend,
+    "combine_send_sums": LoneCombineSend,
     "combine_receive": CombineReceive,
     "combine_receive_few": CombineReceive,
     "combine_round_receive": CombineReceive,
     "combine_round_receive_sums": CombineReceive,
-    "combine_await_readers": NoArguments,
+    "combine_await_readers": AwaitReaders,
     "delay": Delay,
     "read_clock": ReadClock,
 }
@@ -485,8 +524,8 @@ WHOLE_KERNELS = {
     "combine_whole_few": WholeCombine,
 }
 FP8_KERNELS = {
-    "combine_send_fp8": CombineSend,
-    "combine_send_sums_fp8": CombineSend,
+    "combine_send_fp8": LoneCombineSend,
+    "combine_send_sums_fp8": LoneCombineSend,
     "combine_receive_fp8": CombineReceive,
 }
 PUT_KERNELS = {

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from .._abi.formats import format_named
 from .._abi.outputs import OutputSpec
-from .._arguments import combine_request, dispatch_request
+from .._arguments import combine_request, dispatch_request, identity_for
 from .._core.exchange import Exchange
 from .._core.handle import Handle
 from .._core.order import Call
-from .._core.requests import DEFERRED
+from .._core.requests import BORROWING, DEFERRED
 from .._devices import outside_pools
 from .._results import Pending
 
@@ -69,11 +69,13 @@ def dispatch_send(
     quant: str | None,
     layout: str,
     alignment: int,
+    tag: int,
 ) -> Tensor:
     port, rows = _PORTS[key], x if scales is None else (x, scales)
     request = dispatch_request(
         port.exchange, rows, topk_idx, topk_weights, quant, global_scale, layout, alignment
     )
+    request.identity = identity_for(tag)
     request.may_stay_in_place = False  # the compiler owns an operator's results
     return port.ticket_for(port.exchange.dispatch(request, DEFERRED))
 
@@ -108,10 +110,8 @@ def combine_send(
     port = _PORTS[key]
     exchange, spec = port.exchange, port.spec(dispatch_quant, layout, alignment)
     handle = Handle(key, spec, tokens, plan, exchange.runtime.stream())
-    if deferred and topk_weights is not None:  # the compiler may reuse theirs before the receive
-        topk_weights = topk_weights.clone()
     request = combine_request(exchange, handle, y, topk_weights, reduce, quant)
-    return port.ticket_for(exchange.combine(request, DEFERRED))
+    return port.ticket_for(exchange.combine(request, DEFERRED if deferred else BORROWING))
 
 
 @torch.library.custom_op("ll_ep::combine_receive", mutates_args=["order"])

@@ -22,6 +22,7 @@ def dispatch(
     layout: str,
     alignment: int,
     out: Any,
+    tag: int,
 ) -> Pending[Received]:
     _arguments.check_layout(layout, alignment)
     format_ = _arguments.format_of(x, quant)
@@ -30,7 +31,7 @@ def dispatch(
     experts = len(exchange.experts)
     spec = OutputSpec(exchange.layout, exchange.device, experts, format_, layout, alignment)
     place, placement = (port.order, port.key), (format_.name, layout, alignment)
-    ticket = operators.dispatch_send(*place, data, scales, *choices, global_scale, *placement)
+    ticket = operators.dispatch_send(*place, data, scales, *choices, global_scale, *placement, tag)
 
     def receive() -> Received:
         plan, *parts = operators.dispatch_receive(*place, ticket, *placement)

@@ -54,6 +54,15 @@ class Access:
             raise Error(f"this buffer was closed during a {KINDS[kind]}; make a new one")
         return result
 
+    def run_if_free(self, kind: int, step: Callable[..., None], *arguments: Any) -> None:
+        """For a thread that may hold the other kind's lock, and so must not wait for this one."""
+        if self._locks[kind].acquire(blocking=False):
+            try:
+                if not self._busy[kind]:
+                    self.run(kind, step, *arguments)
+            finally:
+                self._locks[kind].release()
+
     def close(self, release: Callable[[], None]) -> None:
         """Refuses further steps, and calls `release` now or when the last running one ends."""
         self.open = False

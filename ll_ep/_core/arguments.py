@@ -19,7 +19,9 @@ from .handle import Handle
 from .requests import CombineRequest, DispatchRequest
 
 Outputs = Sequence[torch.Tensor | None]
-_SLOT, _OVERLAP = SIGNATURE["SLOT"].shift, SIGNATURE["OVERLAP"].shift
+_SLOT, _OVERLAP, _REPEATS, _PURPOSE = (
+    SIGNATURE[name].shift for name in ("SLOT", "OVERLAP", "REPEATS", "PURPOSE")
+)
 _ALL_PEERS = int(Recipients.ALL_PEERS)
 
 
@@ -27,20 +29,21 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def signature_of(request: DispatchRequest, handle: Handle) -> int:
-    slot = 0 if handle.rows_slot is None else 1 + handle.rows_slot
-    return request.spec.signature | slot << _SLOT | request.micro_batch << _OVERLAP
+def signature_of(request: DispatchRequest, rows_slot: int | None = None) -> int:
+    slot = 0 if rows_slot is None else 1 + rows_slot
+    options = request.spec.signature | slot << _SLOT | request.micro_batch << _OVERLAP
+    return options | (request.origin is not None) << _REPEATS | request.identity.purpose << _PURPOSE
 
 
-def totals_signature(spec: OutputSpec) -> int:
-    return spec.signature ^ (Step.ROUND_STEP ^ Step.TOTALS_STEP) << SIGNATURE["STEP"].shift
+def totals_signature(whole: DispatchRequest) -> int:
+    return signature_of(whole) ^ (Step.ROUND_STEP ^ Step.TOTALS_STEP) << SIGNATURE["STEP"].shift
 
 
 class DispatchArguments:
-    """`expert_tables` are the addresses of the expert map, and of one that changes no id."""
+    """`expert_table` is the address of the buffer's own."""
 
-    def __init__(self, layout: HeapLayout, rank: int, expert_tables: tuple[int, int]) -> None:
-        self._layout, self._rank, self._expert_tables = layout, rank, expert_tables
+    def __init__(self, layout: HeapLayout, rank: int, expert_table: int) -> None:
+        self._layout, self._rank, self._expert_table = layout, rank, expert_table
         self.whole = structs.blank(structs.WholeDispatch)
         self._send, self._receive = self.whole.send, self.whole.receive
         self._routes = self._send.routes
@@ -58,16 +61,18 @@ class DispatchArguments:
         routes.ids, routes.id_bytes = request.ids.data_ptr(), request.ids.itemsize
         routes.weights, routes.tokens = address(request.weights), tokens
         if self._layout.replicas:
-            routes.expert_map = self._expert_tables[request.names_experts]
+            routes.expert_map = address(request.expert_table) or self._expert_table
             routes.first_turn = self._rank + request.first_turn
 
-    def prepare(self, spec: OutputSpec, tokens: int, id_bytes: int, records_ranges: bool) -> None:
+    def prepare(
+        self, spec: OutputSpec, tokens: int, id_bytes: int, records_ranges: bool, purpose: int
+    ) -> None:
         """All but the addresses, for a call without further options."""
         self._describe_result(spec)
         routes, self._receive.records_ranges = self._routes, records_ranges
-        self._send.signature = self._receive.signature = spec.signature
+        self._send.signature = self._receive.signature = spec.signature | purpose << _PURPOSE
         routes.tokens, routes.id_bytes = tokens, id_bytes
-        routes.expert_map, routes.first_turn = self._expert_tables[0], self._rank
+        routes.expert_map, routes.first_turn = self._expert_table, self._rank
 
     def send(
         self, request: DispatchRequest, handle: Handle, first_copy_block: int
@@ -78,7 +83,9 @@ class DispatchArguments:
         self._describe_routes(self._routes, request, handle.tokens)
         args.plan, args.x = handle.plan.data_ptr(), request.x.data_ptr()
         args.scales, args.global_scale = address(request.scales), address(request.global_scale)
-        args.signature, args.note = signature_of(request, handle), request.note
+        args.signature, args.note = signature_of(request, handle.rows_slot), request.note
+        args.tag, args.steps_left = request.identity.tag, request.steps_left
+        args.origin = address(request.origin)
         args.first_copy_block, args.first_token = first_copy_block, request.first_token
         args.keeps_own_rows, args.data_in_place = request.keeps_own_rows, 0
         if handle.rows_slot is not None:
@@ -104,14 +111,14 @@ class DispatchArguments:
         args.records_ranges = records_ranges
         return args
 
-    def totals(
-        self, whole: DispatchRequest, plan: torch.Tensor, origin: torch.Tensor | None
-    ) -> structs.TotalsSend:
+    def totals(self, whole: DispatchRequest, plan: torch.Tensor) -> structs.TotalsSend:
         args = structs.blank(structs.TotalsSend)
         self._describe_routes(args.routes, whole, len(whole.ids))
-        empty, args.origin = args.empty, address(origin)
+        empty = args.empty
         empty.plan, empty.global_scale = plan.data_ptr(), address(whole.global_scale)
-        empty.signature, empty.note = totals_signature(whole.spec), whole.note
+        empty.signature, empty.note = totals_signature(whole), whole.note
+        empty.tag, empty.steps_left = whole.identity.tag, whole.steps_left
+        empty.origin = address(whole.origin)
         return args
 
 
@@ -146,6 +153,7 @@ class CombineArguments:
     def __init__(self, layout: HeapLayout) -> None:
         self.whole, self._row_bytes = structs.blank(structs.WholeCombine), layout.shape.row_bytes
         self._send, self._receive = self.whole.send, self.whole.receive
+        self._lone = structs.blank(structs.LoneCombineSend)
         self._mode: CombineMode | None = None
 
     def _describe_mode(self, mode: CombineMode) -> None:
@@ -157,13 +165,30 @@ class CombineArguments:
         self._send.pitch = self._receive.pitch = self._row_bytes
         self._send.keeps_own_rows, self._receive.tokens = True, tokens
 
-    def send(self, request: CombineRequest, mode: CombineMode) -> structs.CombineSend:
+    def send(
+        self, request: CombineRequest, mode: CombineMode, outstanding: int
+    ) -> structs.CombineSend:
         args = self._send
         if mode is not self._mode:
             self._describe_mode(mode)
         args.plan, args.y = request.handle.plan.data_ptr(), address(request.y)
         args.pitch, args.failed = request.pitch or self._row_bytes, request.y is None
         args.recipients, args.keeps_own_rows = _ALL_PEERS, request.keeps_own_rows
+        args.outstanding = outstanding
+        args.held_slots, args.marked_slots = request.handle.held_slots, request.handle.marked_slots
+        return args
+
+    def lone_send(
+        self, request: CombineRequest, mode: CombineMode, outstanding: int, later: CombineRequest
+    ) -> structs.LoneCombineSend:
+        """`later` is what the receive will be given. The send fills its copies of the choices."""
+        args = self._lone
+        args.send, choices = self.send(request, mode, outstanding), args.choices
+        choices.count = 0
+        if later.weights is not request.weights and later.weights is not None:
+            choices.weights, choices.kept_weights = address(request.weights), address(later.weights)
+            choices.ids, choices.kept_ids = address(request.ids), address(later.ids)
+            choices.count = later.weights.numel()
         return args
 
     def receive(

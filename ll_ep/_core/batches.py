@@ -1,34 +1,57 @@
 """Dispatch and combine for any number of tokens, which pass through the heap in rounds."""
 
+import math
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
-from .._abi.constants import COMBINE, DISPATCH
+from .._abi.constants import COMBINE, DISPATCH, Listing, Payload
 from .._abi.formats import FP8
 from .._errors import Error
 from .._results import BatchReceived, Pending
 from .._tensors import overlap
-from .batch_dispatch import BatchDispatch, in_rounds, part_of
+from .batch_dispatch import BatchDispatch, copy_of, in_rounds, part_of
 from .exchange import Exchange
-from .handle import BatchHandle
-from .requests import AT_ONCE, ROUND, BatchRequest, CombineRequest, Schedule
+from .handle import BatchHandle, Handle
+from .requests import AT_ONCE, DEFERRED, ROUND, BatchRequest, CombineRequest, Schedule
 from .runs import Run, Steps
 
 T = TypeVar("T")
 
 
-def choices_of(exchange: Exchange, handle: BatchHandle) -> tuple[torch.Tensor, torch.Tensor]:
-    """The experts and the weights that a batch was dispatched with, as its plans have them."""
+def choices_of(exchange: Exchange, handle: Handle) -> tuple[torch.Tensor, torch.Tensor]:
+    """The experts and the weights that a dispatch was given, as its plans have them."""
     region, top_k = exchange.layout.plan["choices"], exchange.shape.top_k
-    routes = handle.plans[:, region.offset : region.end].view(torch.int32)
+    plans = handle.plans if isinstance(handle, BatchHandle) else handle.plan[None]
+    routes = plans[:, region.offset : region.end].view(torch.int32)
     ids, weights = (
         routes[:, field::2].reshape(-1, top_k)[: handle.tokens].contiguous() for field in (0, 1)
     )
     return ids, weights.view(torch.float32)
+
+
+def first_choices(ids: torch.Tensor) -> torch.Tensor:
+    """Weights by which the row of an expert that a token names several times counts once."""
+    return (~(ids[:, :, None] == ids[:, None]).tril(-1).any(2)).float()
+
+
+def _choices_of_rows(exchange: Exchange, handle: Handle) -> torch.Tensor:
+    """Bool `[*rows, K]`: which of its token's choices each row of a result stands for."""
+    top_k, plan, spec = exchange.shape.top_k, exchange.layout.plan, handle.spec
+    slots = torch.arange(top_k, dtype=torch.int32, device=exchange.device)
+    if isinstance(handle, BatchHandle):
+        return (handle.sources[2, :, None] >> slots & 1).bool()
+    terms = plan["terms"].view(handle.plan, torch.int32)  # the row for each choice of each token
+    tokens, rows = plan["starts"].view(handle.plan, torch.int32)[Listing.BY_TOKEN, -1], spec.rows
+    is_used = (torch.arange(len(terms), device=terms.device) < tokens)[:, None] & (terms >= 0)
+    marks = slots.new_zeros((math.prod(rows) + 1, top_k), dtype=torch.bool)
+    return marks.scatter_(0, terms.where(is_used, len(marks) - 1).long(), True)[:-1].view(
+        *rows, top_k
+    )
 
 
 class Batches:
@@ -37,6 +60,7 @@ class Batches:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange, self._comm = exchange, exchange.comm
         self._for_weights: Exchange | None = None
+        self.deferred = DEFERRED  # the schedule of `async_op`
 
     def dispatch(
         self, request: BatchRequest, schedule: Schedule = AT_ONCE
@@ -47,16 +71,18 @@ class Batches:
                 "a result of exact size needs a wait on the host, which a graph cannot hold; "
                 "give every rank the same bound on the tokens"
             )
-        return self._run(DISPATCH, BatchDispatch(self.exchange, request).steps(), schedule)
+        steps = BatchDispatch(self.exchange, request, schedule.copies_inputs).steps()
+        return self._run(DISPATCH, steps, schedule)
 
     def combine(
         self, request: CombineRequest, schedule: Schedule = AT_ONCE
     ) -> Pending[torch.Tensor]:
+        """Takes the result of an ordinary dispatch too, and so does `combine_weights`."""
         if request.fp8:
             self.exchange.require_compiled(FP8)
-        rounds = cast(BatchHandle, request.handle).rounds
+        rounds = _rounds_of(request.handle)
         if len(rounds) > 1 or not self.exchange.whole.takes_combine(request, schedule):
-            return self._run(COMBINE, _combine(self.exchange, request), schedule)
+            return self._run(COMBINE, _combine(self.exchange, request, schedule), schedule)
 
         def in_one_round() -> torch.Tensor:  # which is an ordinary call, and may be one kernel
             self.exchange.halves.admit_run(COMBINE, schedule)
@@ -68,23 +94,22 @@ class Batches:
 
     def combine_weights(
         self,
-        handle: BatchHandle,
+        handle: Handle,
         values: torch.Tensor | None,
         schedule: Schedule = AT_ONCE,
         sums_ranks: bool = False,  # a dense row's values for other ranks' choices count too
+        payload: int = Payload.CHOICE_VALUES,
     ) -> Pending[torch.Tensor]:
         """Brings a float32 home for each choice. That is a combine whose rows have K channels, in
         which each is zero but for the choices that the row stands for."""
         exchange, by_rank = self._weights_exchange(), handle.spec.by_rank
         if values is not None and not sums_ranks:
-            slots = torch.arange(exchange.shape.top_k, dtype=torch.int32, device=values.device)
-            is_own = (handle.sources[2, :, None] >> slots & 1).bool()
-            values = torch.where(is_own, values if by_rank else values[:, None], 0)
-        request = CombineRequest(handle, values, by_token=by_rank)
-        if not by_rank:  # the row of an expert that a token names twice must count once
-            ids, _ = choices_of(self.exchange, handle)
-            request.weights = (~(ids[:, :, None] == ids[:, None]).tril(-1).any(2)).float()
-        return self._run(COMBINE, _combine(exchange, request), schedule)
+            is_own = _choices_of_rows(self.exchange, handle)
+            values = torch.where(is_own, values if by_rank else values[..., None], 0)
+        request = CombineRequest(handle, values, by_token=by_rank, payload=payload)
+        if not by_rank:
+            request.weights = first_choices(choices_of(self.exchange, handle)[0])
+        return self._run(COMBINE, _combine(exchange, request, schedule), schedule)
 
     def _weights_exchange(self) -> Exchange:
         if self._for_weights is None:
@@ -92,14 +117,21 @@ class Batches:
         return self._for_weights
 
     def _run(self, kind: int, steps: Steps[T], schedule: Schedule) -> Pending[T]:
-        def begin() -> Run[T]:
-            self.exchange.halves.admit_run(kind, schedule)
-            run = Run(self._comm, self.exchange.runtime, kind, steps)
-            if not schedule.deferred:
-                run.finish()
-            return run
+        run = Run(self._comm, self.exchange.runtime, kind, steps)
+        pending = Pending(partial(self._wait, kind, run))
+        run.claim = weakref.ref(pending)
 
-        pending = Pending(partial(self._wait, kind, self._comm.access.run(kind, begin)))
+        def begin() -> None:
+            self.exchange.halves.admit_run(kind, schedule)
+            try:
+                run.begin()
+                if not schedule.deferred:
+                    run.finish()
+            except BaseException as error:
+                run.abandon(error)
+                raise
+
+        self._comm.access.run(kind, begin)
         if not schedule.deferred:
             pending.wait()
         return pending
@@ -121,16 +153,25 @@ def _tensors_in(result: Any) -> list[torch.Tensor | None]:
     return [*result._tensors, *result._handle.tensors]
 
 
-def _combine(exchange: Exchange, request: CombineRequest) -> Steps[torch.Tensor]:
+def _rounds_of(handle: Handle) -> list[Handle]:
+    return handle.rounds if isinstance(handle, BatchHandle) else [handle]
+
+
+def _combine(
+    exchange: Exchange, request: CombineRequest, schedule: Schedule
+) -> Steps[torch.Tensor]:
     """Each round is an ordinary combine, whose plan names rows of the whole y."""
-    handle, size = cast(BatchHandle, request.handle), exchange.shape.max_tokens
+    handle, rounds, size = request.handle, _rounds_of(request.handle), exchange.shape.max_tokens
+    if schedule.copies_inputs:  # the send of a lone round takes all of y
+        y = copy_of(request.y) if len(rounds) > 1 else request.y
+        request = replace(request, y=y, weights=copy_of(request.weights))
     out = request.out
     if out is None or overlap(out, request.y):  # y is read until the last round has been summed
         out = exchange.new_rows((handle.tokens, exchange.shape.hidden))
-    is_large = len(handle.rounds) > 1 or handle.tokens > exchange.kernels.few_tokens
-    keeps_own_rows = is_large and request.y is not None and not request.fp8
+    is_large = handle.tokens > exchange.kernels.few_tokens and not schedule.copies_inputs
+    keeps_own_rows = (len(rounds) > 1 or is_large) and request.y is not None and not request.fp8
     sends: list[Callable[[], Any]] = []
-    for number, part in enumerate(handle.rounds):
+    for number, part in enumerate(rounds):
         weights, sums = (part_of(t, number * size, size) for t in (request.weights, out))
         own = replace(
             request, handle=part, weights=weights, out=sums, keeps_own_rows=keeps_own_rows

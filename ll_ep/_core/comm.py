@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,12 +23,14 @@ from .._transports import Heap
 from . import forks
 from .access import CLOSED, Access
 from .graphs import Graphs
-from .order import CallOrder
+from .order import CallOrder, Sent
 from .programs import Programs
-from .status import Status
+from .runs import Run
+from .status import Reports, Status
 from .streams import StreamChain
 
 HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
+_SCATTER = 0x9E3779B1  # keeps a digest of skips far from any other plus a batch's steps
 _NEVER_FREED: list["Comm"] = []  # a kernel of theirs waits inside the transport
 _log = logging.getLogger("ll_ep")
 
@@ -63,6 +66,9 @@ class Comm:
         self.finish_puts: Callable[[], None] | None = None  # enqueues a wait for them
         self.order, self.graphs = CallOrder(rank), Graphs()
         self.status = Status(self.world_size, rank, self.device, settings.timeout)
+        if not settings.has_check:
+            self.status.for_calls = Reports.ALL
+        self._skipped_at: int | None = None  # the dispatch's epoch
         self.access = Access(self._fork_policy())
         self.chains = [StreamChain() for _ in KINDS]
         if settings.orders_all_launches:
@@ -119,7 +125,53 @@ class Comm:
     def set_masked(self, rank: int, masked: bool) -> None:
         """In stream order. A rank that has missed calls is masked again by the next one."""
         self.region("lost")[rank].fill_(masked)
+        if masked and rank not in self.order.masked:
+            _log.warning("rank %d has masked rank %d as it was told to", self.rank, rank)
         (self.order.masked.add if masked else self.order.masked.discard)(rank)
+
+    def note_skipped_call(self) -> None:
+        """For a call that has raised an earlier one's error in place of its send.
+
+        Its caller may try again or skip ahead, and a GPU's host hears of errors at any time. So the
+        ranks are still in step only if all have raised at the same place, which their next
+        dispatches compare. That is kept on the device, where graphs see it too.
+        """
+        if self.world_size == 1 or self.capturing():
+            return
+        self.synchronize()
+        epoch = int(self.region("progress")[DISPATCH, Half.SEND]) // EPOCH_TICKS
+        skips = self.region("skips")
+        if epoch != self._skipped_at or not skips:
+            skips.fill_((int(skips) + epoch + 1) * _SCATTER % 2**32)
+            self._skipped_at = epoch
+            self.synchronize()
+
+    def serve_peers(self, before: float = math.inf) -> None:
+        """Takes the steps of earlier calls that peers wait for: a batch's rounds, and relaying.
+
+        A rank does this before it waits itself. So all take those steps in the order of sending,
+        in whichever order they wait. What another thread has sent and not dropped is left to it.
+        """
+        for sent in self.order.unserved():
+            is_ours = sent.thread == threading.get_ident() or sent.is_dropped
+            if sent.number < before and is_ours and bool(sent.capture) == self.capturing():
+                self.access.run_if_free(sent.kind, self._serve, sent)
+
+    def serve_dropped(self) -> None:
+        """No wait() will come for them."""
+        if dropped := [sent.number for sent in self.order.unserved() if sent.is_dropped]:
+            self.serve_peers(before=max(dropped) + 1)
+
+    def _serve(self, sent: Sent) -> None:
+        if isinstance(sent, Run):
+            return sent.finish()
+        try:
+            for call in self.order.outstanding[sent.kind]:
+                if call.number <= sent.number:
+                    call.relay_once(call.stream)
+        except BaseException:
+            self.status.interrupt(KINDS[sent.kind])
+            raise
 
     def unmask_all(self) -> None:
         self.region("lost").zero_()
@@ -153,17 +205,32 @@ class Comm:
 
     def reset(self, group: Group) -> None:
         """Collective: returns to the initial state. This rank's puts must have been drained."""
+        self.status.log_uncollected()
+        self.status.interrupt("reset")  # until it has ended
         self.status.limit_waits(0)
         group.attempt(self.synchronize)
         generation = max(group.all_gather(self.order.resets)) + 1
-        group.attempt(lambda: self._wipe(generation))
         self.order.restart()
+        group.attempt(lambda: self._wipe(generation))
         _log.info("rank %d is reset", self.rank)
 
-    def close(self, patience: float) -> None:
-        """Lets enqueued kernels end, each wait getting at most `patience` seconds, and frees."""
-        self.status.limit_waits(min(patience, HURRIED_SECONDS) if self.access.busy else patience)
-        self.access.close(lambda: self._release(min(patience, self.status.timeout)))
+    def close(self, patience: float, raises: bool = False) -> None:
+        """Lets enqueued kernels end, each wait getting at most `patience` seconds, and frees.
+
+        The errors that nobody has collected are logged, or with `raises` the first is raised.
+        """
+        is_busy = self.access.busy
+        self.status.limit_waits(min(patience, HURRIED_SECONDS) if is_busy else patience)
+        try:
+            is_orderly = patience == math.inf and not (is_busy or self.status.has_failed)
+            if is_orderly and os.getpid() == self._process:
+                self.serve_peers()
+        finally:
+            self.access.close(lambda: self._release(min(patience, self.status.timeout)))
+        if raises and not is_busy:
+            self.status.raise_uncollected()
+        else:
+            self.status.log_uncollected()
 
     def abandon(self) -> None:
         """Closes a buffer that was dropped, or is still open at exit."""

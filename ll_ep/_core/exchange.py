@@ -20,6 +20,7 @@ from .._abi.outputs import OutputSpec, plan_allocator
 from .._abi.structs import CombineMode
 from .._devices import lasting_copy
 from .._errors import Error
+from .._expert_map import identity_like
 from .._groups import Group
 from .._results import Pending, Received
 from .._tensors import is_aligned
@@ -55,10 +56,11 @@ class Exchange:
         self.experts = self.shape.experts_of(comm.rank)
         # The sizes of results follow from the key, as torch.compile's cache on disk assumes.
         self.key = f"{next(_NUMBERS)} {__version__} {self.shape} {len(self.experts)}"
-        self.expert_table = expert_table
+        self.expert_table = self.identity_table = None  # the second is for ids that are mapped
         if expert_table is not None:
             self.expert_table = lasting_copy(expert_table, self.device)
-            comm.kept.append(self.expert_table)
+            self.identity_table = lasting_copy(identity_like(expert_table), self.device)
+            comm.kept += [self.expert_table, self.identity_table]
             comm.status.valid_ids = "that expert_map has"
         self.kernels = Kernels(comm, layout, max_sms, max_send_sms, self.expert_table)
         self.runtime = self.kernels.runtime
@@ -84,6 +86,18 @@ class Exchange:
     def dispatch(self, request: DispatchRequest, schedule: Schedule = AT_ONCE) -> Call[Received]:
         return self.comm.access.run(DISPATCH, self._dispatch, request, schedule)
 
+    def repeat(self, request: DispatchRequest, origin: Handle) -> Received:
+        """A synchronous dispatch whose result is row for row like that of `origin`, or NaN."""
+        request.origin, request.expert_table = origin.plan, self.identity_table
+        request.may_stay_in_place = False
+
+        def checked() -> Received:
+            recv = self._dispatch(request, AT_ONCE).result
+            self.check_repeat((origin.plan, recv._handle.plan, recv._handle.plan), recv.x)
+            return recv
+
+        return self.comm.access.run(DISPATCH, checked)
+
     def combine(self, request: CombineRequest, schedule: Schedule = AT_ONCE) -> Call[torch.Tensor]:
         return self.comm.access.run(COMBINE, self.start_combine, request, schedule)
 
@@ -104,6 +118,7 @@ class Exchange:
 
     def drain(self) -> None:
         """Enqueues the receives that nobody has claimed, and a wait for this rank's puts."""
+        self.comm.notice_zeroing()
         for kind in (DISPATCH, COMBINE):
             self.comm.access.run(kind, self.halves.finish_run, kind)
             self.comm.access.run(kind, self.halves.receive_unclaimed, kind, 0)
@@ -124,8 +139,13 @@ class Exchange:
         spec, home, scaled = request.spec, self.runtime.stream(), request.global_scale is not None
         handle = Handle(self.key, spec, request.x.shape[0], self._new_plan(), home, scaled)
         outputs = self._outputs(request, handle)
-        if not self.whole.takes(schedule):
-            return self._dispatch_in_halves(request, handle, outputs, schedule)
+        launch = self._dispatch_whole if self.whole.takes(schedule) else self._dispatch_in_halves
+        return launch(request, handle, outputs, schedule)
+
+    def _dispatch_whole(
+        self, request: DispatchRequest, handle: Handle, outputs: Outputs, schedule: Schedule
+    ) -> Call[Received]:
+        home = handle.stream
         stream = home if schedule.stream is None else schedule.stream
         if stream != home:
             self.runtime.keep([handle.plan, *request.tensors, *outputs], stream)
@@ -138,7 +158,7 @@ class Exchange:
         self, request: DispatchRequest, handle: Handle, outputs: Outputs, schedule: Schedule
     ) -> Call[Received]:
         spec, home, is_callers = request.spec, handle.stream, request.out is not None
-        signature, records_ranges = signature_of(request, handle), request.records_ranges
+        signature, records_ranges = signature_of(request, handle.rows_slot), request.records_ranges
 
         def receive(stream: int, wanted: bool) -> None:
             # A caller that has dropped the call may be using its `out` for something else.
@@ -192,7 +212,8 @@ class Exchange:
         home, size = self.runtime.stream(), (handle.tokens, self.shape.hidden)
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
         read = self._in_place.input_to_read(request)
-        mode = _mode(request.by_token, handle.spec.by_rank, request.fp8, read, request.by_node)
+        by_rank, payload = handle.spec.by_rank, request.payload
+        mode = _mode(request.by_token, by_rank, request.fp8, read, request.by_node, payload)
         if not (
             self.whole.takes_combine(request, schedule) and self.whole.can_write(request, sums)
         ):
@@ -204,6 +225,7 @@ class Exchange:
         both = partial(self.whole.combine, request, mode, sums)
         self.halves.run_whole(COMBINE, both, home, stream)
         if handle.spent:
+            self._in_place.take_back(handle)
             self._in_place.release(handle)
         return Call(COMBINE, handle, sums, None)
 
@@ -218,6 +240,9 @@ class Exchange:
         handle, out, releases = request.handle, request.out, request.handle.in_place
         lets_go = schedule.deferred and not request.keeps_own_rows
         later = replace(request, y=None) if lets_go else request
+        if schedule.copies_inputs and request.weights is not None:  # which the send fills
+            later.weights = torch.empty_like(request.weights)
+            later.ids = None if request.ids is None else torch.empty_like(request.ids)
 
         def receive(stream: int, wanted: bool) -> None:
             target = sums if wanted or sums is not out else torch.empty_like(sums)
@@ -231,16 +256,24 @@ class Exchange:
 
         def send(stream: int) -> None:
             if stream != handle.stream or stream != home:
-                self.runtime.keep([handle.plan, request.y], stream)
+                choices = (request.weights, request.ids, later.weights, later.ids)
+                self.runtime.keep([handle.plan, request.y, *choices], stream)
             handle.spent = releases
-            self.kernels.send_combine(stream, request, mode)
+            self.kernels.send_combine(stream, request, mode, later)
 
         call = Call(COMBINE, handle, sums if out is None else out, receive)
         if self.layout.topology.relays:
             relay = partial(self.kernels.relay_combine, handle=handle, mode=mode)
             call.relay = partial(self.halves.launch, COMBINE, relay)
         self.halves.start(call, send, home, schedule)
+        if releases:
+            self._in_place.take_back(handle)
         return call
+
+    def check_repeat(self, plans: tuple[torch.Tensor, ...], x: torch.Tensor) -> None:
+        """After a dispatch with an origin, in its turn. `plans` are `Kernels.check_repeat`'s."""
+        check = partial(self.kernels.check_repeat, plans, x)
+        self.halves.launch(DISPATCH, check, self.runtime.stream())
 
     def require_compiled(self, format_: Format) -> None:
         if format_ not in self.kernels.formats:

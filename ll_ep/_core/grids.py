@@ -35,6 +35,11 @@ def one_block(layout: HeapLayout, tokens: int) -> Work:
     return Work(1, 0)
 
 
+def few_blocks(layout: HeapLayout, tokens: int) -> Work:
+    """For a kernel that has work only after a failure."""
+    return Work(16, 0)
+
+
 def _messages(layout: HeapLayout) -> int:
     topology, world = layout.topology, layout.shape.world_size
     return max(topology.nodes(world), topology.relayed_sources(world))

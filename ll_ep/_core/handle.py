@@ -26,6 +26,11 @@ class Handle:
     input: torch.Tensor | None = None
     # The capture in which its receive waited for the readers of how many combines.
     readers_awaited: tuple[int, int] = (0, 0)
+    # A bit for each slot of rows and then of inputs: those that it holds, and of those the ones
+    # that a kernel has marked. See csrc/sync/held_slots.h.
+    held_slots: int = 0
+    marked_slots: int = 0
+    views: tuple[torch.Tensor, ...] = ()  # of those slots, as the caller has them
     resets: int = 0  # when it took a slot
     spent: bool = False  # it has been combined, which gave its slots back
 

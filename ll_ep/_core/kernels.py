@@ -18,12 +18,9 @@ from .._abi.constants import (
     Recipients,
 )
 from .._abi.layout import HeapLayout
-from .._abi.outputs import OutputSpec
 from .._abi.regions import Region
-from .._abi.structs import CombineMode, NoArguments, Rank
+from .._abi.structs import CombineMode, Rank
 from .._abi.topology import DIRECT
-from .._devices import outside_pools
-from .._expert_map import identity_like
 from .._jit import Kernel, Runtime
 from . import grids
 from .arguments import (
@@ -85,12 +82,8 @@ class Kernels:
         self.runtime = runtime = comm.programs.load(program)
         self.formats, self.processors = program.formats, min(runtime.processors, max_sms)
         self._comm, self._layout, self.send_sms = comm, layout, max_send_sms
-        identity = None
-        if expert_table is not None:
-            identity = outside_pools(comm.device, lambda: identity_like(expert_table))
-        comm.kept.append(identity)
-        self.expert_tables = (address(expert_table), address(identity))
-        self.dispatch_arguments = DispatchArguments(layout, comm.rank, self.expert_tables)
+        self.expert_table = address(expert_table)
+        self.dispatch_arguments = DispatchArguments(layout, comm.rank, self.expert_table)
         self.combine_arguments = CombineArguments(layout)
         self._grid = functools.cache(
             lambda work, tokens, share: work(layout, tokens).grid(share, runtime.wave)
@@ -129,14 +122,10 @@ class Kernels:
         args = self.dispatch_arguments.send(request, handle, self.first_copy_block(tokens, blocks))
         self._send("dispatch_send", grids.dispatch_send, tokens, share, stream, args)
 
-    def send_totals(
-        self, stream: int, whole: DispatchRequest, plan: torch.Tensor, origin: torch.Tensor | None
-    ) -> None:
+    def send_totals(self, stream: int, whole: DispatchRequest, plan: torch.Tensor) -> None:
         share = min(self.share(stream), self.send_sms, whole.send_sms)
-        args, at_once = (
-            self.dispatch_arguments.totals(whole, plan, origin),
-            min(len(whole.ids), BLOCK_SIZES[-1]),
-        )
+        args = self.dispatch_arguments.totals(whole, plan)
+        at_once = min(len(whole.ids), BLOCK_SIZES[-1])
         self._send("dispatch_totals_send", grids.totals_send, at_once, share, stream, args)
 
     def _send(
@@ -164,14 +153,21 @@ class Kernels:
         )
         self._receive("dispatch_receive", grids.dispatch_receive, handle.tokens, stream, args)
 
-    def receive_totals(self, stream: int, spec: OutputSpec, plan: torch.Tensor) -> None:
-        args = structs.TotalsReceive(plan.data_ptr(), spec.alignment, totals_signature(spec))
+    def receive_totals(self, stream: int, whole: DispatchRequest, plan: torch.Tensor) -> None:
+        args = structs.TotalsReceive(plan.data_ptr(), whole.spec.alignment, totals_signature(whole))
         args.overlaps = self._follows_next_send(DISPATCH)
         self._receive("dispatch_totals_receive", grids.totals_receive, 0, stream, args)
 
     def receive_round(self, stream: int, args: structs.RoundReceive, tokens: int) -> None:
         args.overlaps = self._follows_next_send(DISPATCH)
         self._receive("dispatch_round_receive", grids.dispatch_receive, tokens, stream, args)
+
+    def check_repeat(self, plans: tuple[torch.Tensor, ...], x: torch.Tensor, stream: int) -> None:
+        """`plans` are those of the origin, of this dispatch's first step, and of its last."""
+        nbytes = x.untyped_storage().nbytes()
+        args = structs.RepeatCheck(*map(address, plans), x.data_ptr(), nbytes)  # type: ignore[call-arg]
+        name, share = "dispatch_check_repeat", self.share(stream, sending=False)
+        self._launch(DISPATCH, name, grids.few_blocks, 0, share, stream, args)
 
     def _follows_next_send(self, kind: int) -> bool:
         """Whether a batch's receive may overlap the kernel before it; see csrc/sync/overlap.h."""
@@ -184,31 +180,35 @@ class Kernels:
             self._flush_arrivals(DISPATCH, share, stream)
         self._launch(DISPATCH, name, work, tokens, share, stream, args)
 
-    def await_readers(self, stream: int) -> None:
+    def await_readers(self, slot: int, stream: int) -> None:
         name, share = "combine_await_readers", self.share(stream)
-        self._launch(COMBINE, name, grids.one_block, 0, share, stream, NoArguments())
+        self._launch(COMBINE, name, grids.one_block, 0, share, stream, structs.AwaitReaders(slot))
 
     def combine_work(self, request: CombineRequest, mode: CombineMode) -> Sizing:
         if mode.input and not self._layout.topology.has_put_peers:
             return grids.one_block if request.by_token else grids.row_numbers
         return grids.encoded_rows if request.sums_rows or request.fp8 else grids.combine_send
 
-    def send_combine(self, stream: int, request: CombineRequest, mode: CombineMode) -> None:
+    def send_combine(
+        self, stream: int, request: CombineRequest, mode: CombineMode, later: CombineRequest
+    ) -> None:
+        """`later` is what the receive will be given."""
         handle, layout, work = request.handle, self._layout, self.combine_work(request, mode)
         share = min(self.share(stream), self.send_sms, request.send_sms)
         posts, posting = layout.topology == DIRECT, self._comm.posting
         # Puts that are really copies take the GPU's time, so the order gains them nothing.
         puts_first = posts and posting != Posting.BY_BLOCK and not mode.input
         puts_first = puts_first and handle.tokens >= self.many_tokens
-        args = self.combine_arguments.send(request, mode)
+        earlier = len(self._comm.order.outstanding[COMBINE]) - 1
+        args = self.combine_arguments.lone_send(request, mode, earlier, later)
         if puts_first:
-            args.recipients = Recipients.PUT_PEERS
+            args.send.recipients = Recipients.PUT_PEERS
         name = _COMBINE_SENDS[request.sums_rows][request.fp8]
         self._launch(COMBINE, name, work, handle.tokens, share, stream, args)
         if posts:
-            self._post(COMBINE, share, stream, structs.CombinePost(args, posting))
+            self._post(COMBINE, share, stream, structs.CombinePost(args.send, posting))
         if puts_first:
-            args.recipients = Recipients.MAPPED_PEERS
+            args.send.recipients = Recipients.MAPPED_PEERS
             self._launch(COMBINE, name, work, handle.tokens, share, stream, args)
 
     def relay_combine(self, stream: int, handle: Handle, mode: CombineMode) -> None:

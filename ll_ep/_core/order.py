@@ -1,5 +1,7 @@
 """The host's record of a rank's calls. It refuses those that could only end in a timeout."""
 
+import itertools
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,23 +16,40 @@ T = TypeVar("T")
 Receive = Callable[[int, bool], None]  # given a stream, and whether anybody wants the result
 
 
-@dataclass(slots=True, eq=False)
-class Call(Generic[T]):
+class Sent:
+    """A call or a batch whose first send has been launched."""
+
+    kind: int
+    number = 0  # among all of its rank's, of either kind
+    thread = 0  # that sent it
+    stream = 0  # of the send
+    capture = 0  # that the send is part of
+    claim: Callable[[], object] | None = None  # a weak reference to its Pending
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.claim is not None and self.claim() is not None
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.claim is not None and self.claim() is None
+
+
+@dataclass(eq=False)
+class Call(Sent, Generic[T]):
     """A call that has been sent. Its result exists, and is valid once it has been received."""
 
     kind: int
     handle: Handle
     result: T
     receive: Receive | None  # None once it has been launched
-    stream: int = 0  # of the send
-    capture: int = 0  # that the send is part of
     observer: Callable[[Handle, int], AbstractContextManager[None]] | None = None
-    claim: Callable[[], object] | None = None  # a weak reference to its Pending
     relay: Callable[[int], None] | None = None  # launches the step before the receive, on a stream
 
-    @property
-    def is_claimed(self) -> bool:
-        return self.claim is not None and self.claim() is not None
+    def relay_once(self, stream: int) -> None:
+        relay, self.relay = self.relay, None
+        if relay is not None:
+            relay(stream)
 
 
 class Slots:
@@ -67,7 +86,7 @@ class CallOrder:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.siblings: list[CallOrder] = []  # the other ranks of this process
-        self.resets = -1
+        self.resets, self._numbers = -1, itertools.count()
         self.restart()
 
     def restart(self) -> None:
@@ -111,8 +130,21 @@ class CallOrder:
         self.admit_send(kind, async_op)
 
     def note_sent(self, call: Call[Any]) -> None:
+        call.number, call.thread = next(self._numbers), threading.get_ident()
         self.sent[call.kind] += 1
         self.outstanding[call.kind].append(call)
+
+    def note_run(self, run: Sent) -> None:
+        run.number, run.thread = next(self._numbers), threading.get_ident()
+        self.runs[run.kind] = run
+
+    def unserved(self) -> list[Sent]:
+        """What peers need more of than the send, in the order sent. In-process ranks take such
+        steps for each other."""
+        waiting: list[Sent] = []
+        for run, calls in zip(self.runs, self.outstanding, strict=True):
+            waiting += [run] if run else [call for call in tuple(calls) if call.relay]
+        return [] if self.siblings else sorted(waiting, key=lambda sent: sent.number)
 
     def note_whole(self, kind: int) -> None:
         self.sent[kind] += 1

@@ -27,9 +27,10 @@ class CommOwner:
     def _own(self, comm: Comm) -> None:
         self._comm, self._finalizer = comm, weakref.finalize(self, comm.abandon)
 
-    def _close(self, patience: float) -> None:
+    def _close(self, patience: float, failing: BaseException | None) -> None:
+        """An error of the buffer's must not hide the exception that is `failing` the caller."""
         if self._finalizer.detach():
-            self._comm.close(patience)
+            self._comm.close(patience, raises=failing is None)
 
     def __copy__(self) -> Self:
         return self

@@ -44,7 +44,15 @@ class Shortcuts:
         self._are_open = whole.is_possible and not nvtx.is_wanted()
 
     def dispatch(
-        self, spec: OutputSpec, x: Any, ids: Any, weights: Any, ranges: bool = False, note: int = 0
+        self,
+        spec: OutputSpec,
+        x: Any,
+        ids: Any,
+        weights: Any,
+        tag: int,
+        purpose: int = 0,
+        ranges: bool = False,
+        note: int = 0,
     ) -> Received | None:
         x_at = self._are_open and ordinary_address(x, *self._x_form)
         if not x_at or x_at % ALIGNMENT or (tokens := x.shape[0]) > self._shape.max_tokens:
@@ -54,8 +62,8 @@ class Shortcuts:
         weights_at = _if_given(weights, choices, _FLOAT32, device)
         if not ids_at or weights_at is None:
             return None
-        prepared = self._prepared_dispatch(spec, tokens, ids.itemsize, ranges)
-        inputs = (x_at, ids_at, weights_at, note)
+        prepared = self._prepared_dispatch(spec, tokens, ids.itemsize, ranges, purpose)
+        inputs = (x_at, ids_at, weights_at, tag, note)
         return self._comm.access.run(DISPATCH, self._dispatch, spec, tokens, prepared, inputs)
 
     def _dispatch(
@@ -66,7 +74,7 @@ class Shortcuts:
         launch, send, routes, receive = prepared
         new_x, new_scales, new_ids, _ = spec.allocators
         plan, x, scales, ids = self._new_plan(), new_x(), new_scales(), new_ids()
-        send.x, routes.ids, routes.weights, send.note = inputs
+        send.x, routes.ids, routes.weights, send.tag, send.note = inputs
         send.plan = receive.plan = plan.data_ptr()
         receive.x = x.data_ptr()
         if scales is not None:
@@ -115,7 +123,7 @@ class Shortcuts:
         """The current one, if there is nothing to finish, to raise or to order before a call."""
         comm, stream = self._comm, self._runtime.stream()
         order = comm.order
-        if order.outstanding[kind] or order.runs[kind] or order.siblings or comm.status.alert.value:
+        if order.outstanding[kind] or any(order.runs) or order.siblings or comm.status.alert.value:
             return None
         if comm.chains[kind].settled_on != stream or self._runtime.capture(stream):
             return None

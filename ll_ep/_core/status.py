@@ -1,153 +1,173 @@
-"""The words in host memory through which kernels report, and the errors that they stand for."""
+"""The words in host memory through which kernels report, and when their errors are raised."""
 
 import ctypes
+import logging
+from collections import deque
+from collections.abc import Callable
 from enum import IntEnum
 
 import torch
 
-from .._abi.constants import KINDS, Field, Refusal, Withheld
+from .._abi.constants import KINDS
 from .._abi.layout import status_layout
-from .._errors import ConfigMismatch, Error, PeerTimeout, RoutingError, name_ranks
-from . import pauses
+from .._errors import Error, name_ranks
+from . import pauses, reports
 
-# The call, its argument, and what to pass instead.
-_FIELDS = {
-    Field.DISPATCH_QUANT: ("dispatch", "quant", "the same format"),
-    Field.LAYOUT: ("dispatch", "layout", '"rank", with or without out, either on none or'),
-    Field.RECV: ("combine", "recv", "the result of the same dispatch"),
-    Field.REDUCE: ("combine", "reduce", "the same value"),
-    Field.COMBINE_QUANT: ("combine", "quant", "the same value"),
-    Field.SHAPE: (
-        "dispatch",
-        "shape",
-        "the same most tokens, hidden size, experts, top-k and dtype",
-    ),
-    Field.GLOBAL_SCALE: ("dispatch", "global_scale", "the same value"),
-    Field.OVERLAP: ("the layer", "overlap", "the same value"),
-    Field.METHOD: ("dispatch", "method", "the tokens to the same method, with or without a bound,"),
-    Field.BOUND: ("dispatch", "bound", "the same limit on the tokens, after a reset(),"),
-    Field.ORIGIN: ("dispatch_again", "recv", "the result of the same dispatch, after a reset(),"),
-}
-_REFUSALS = {
-    Refusal.TOO_MANY_TOKENS: "had too many tokens; see the error there",
-    Refusal.NO_MEMORY: "had no room for the result; see the error there",
-    Refusal.ROUTING_CHANGED: "changed topk_idx or the expert map during the call; leave both "
-    "alone until wait() has returned",
-}
-_WITHHELD = {
-    Withheld.DISPATCH_MISSED: "it had missed this rank's tokens, through a timeout or a mask; "
-    "dispatch them again",
-    Withheld.EXPERTS_FAILED: "its experts raised an exception; see the error on that rank, or "
-    "with relays on its node",
-}
+_log = logging.getLogger("ll_ep")
+_MOST_UNCLAIMED = 8
 
 
 class Reports(IntEnum):
     """Which errors to raise. Each level includes those before it."""
 
-    TIMEOUTS = 1
-    SHARED = 3  # those that every rank gets
-    ALL = 5  # also those that spoil some tokens of this rank alone
+    FATAL = 1  # raised again and again, until a reset
+    SHARED = 2  # those that every rank gets
+    ALL = 3  # also those that spoil some tokens of this rank alone
 
 
 class Status:
     def __init__(self, world: int, rank: int, device: torch.device, timeout: float) -> None:
         self._rank, self.timeout = rank, timeout
         self.valid_ids = "below num_experts"
+        # The most that a call may raise in place of its send. With peers that leaves out this
+        # rank's own errors, since its caller would skip calls that the others go on to make.
+        self.for_calls = Reports.ALL if world == 1 else Reports.SHARED
+        self.unclaimed: deque[Exception] = deque(maxlen=_MOST_UNCLAIMED)  # of batches, for wait()
         block, pinned = status_layout(world), device.type == "cuda"
         self._pauses = pauses.watch() if pinned else None
         memory = torch.zeros(block.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self.address = memory.data_ptr()
         self._words = {name: part.view(memory, torch.int64).numpy() for name, part in block.items()}
         self.alert = ctypes.c_int64.from_address(self.address + block["alert"].offset)
-        self.clear()
+        self._shared: dict[str, Error] = {}  # the first of each kind that has not been raised
+        self._own: dict[str, Error] = {}
+        self._interrupted: str | None = None
+        self._fatal_was_raised = False
+        self._logged: set[str] = set()  # kinds of own errors
+        self.limit_waits(timeout)
 
     def clear(self) -> None:
+        self.log_uncollected()
         for words in self._words.values():
             words.fill(0)
+        self._interrupted, self._fatal_was_raised = None, False
         self.limit_waits(self.timeout)
 
     def limit_waits(self, seconds: float) -> None:
         """Takes effect on running kernels too."""
         self._words["timeout_ns"].fill(int(min(seconds, self.timeout) * 1e9))
 
+    def interrupt(self, call: str) -> None:
+        """For an exception after which the host no longer knows which kernels it has launched."""
+        self._interrupted, self.alert.value = call, 1
+        self._fatal_was_raised = True  # the caller is getting that exception
+
+    def require_uninterrupted(self) -> None:
+        if self._interrupted:
+            self.raise_reported(Reports.FATAL)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._fatal() is not None
+
     @property
     def has_reports(self) -> bool:
-        names = ("mismatched", "refused", "bad_token", "withheld")
-        return bool(self.alert.value) and any(self._words[name].any() for name in names)
+        if self.alert.value:
+            self._collect()
+        return bool(self._shared or self._own)
 
     def raise_reported(self, which: Reports = Reports.ALL) -> None:
-        """Raises a timeout until `clear`, and any other error once."""
-        if not self.alert.value:
+        """Raises a fatal error until `clear`, and any other once."""
+        if not self.alert.value and not (self._own and which == Reports.ALL):
             return
-        if which == Reports.ALL:
-            self.alert.value = 0  # before reading, so that no later report is missed
-        readers = (self._timed_out, self._mismatch, self._refusal, self._bad_route, self._withheld)
-        for read in readers[:which]:
-            if error := read():
-                self.alert.value = 1  # there may be more
-                raise error
+        self._collect()
+        if fatal := self._fatal():
+            self._fatal_was_raised = True
+            raise fatal
+        if self._shared and which >= Reports.SHARED:
+            # They have one cause. Raising each would skip more calls on some ranks than on others.
+            error, *_ = self._shared.values()
+            self._shared.clear()
+            raise error
+        if self._own and which == Reports.ALL:
+            self._logged.discard(kind := next(iter(self._own)))
+            raise self._own.pop(kind)
+        if not self._shared and not (self._own and self.for_calls == Reports.ALL):
+            self._lower_alert()
 
-    def _take_lowest(self, name: str) -> tuple[int, list[int]]:
+    def _lower_alert(self) -> None:
+        """Lets calls take their shortcuts again."""
+        for kind in self._own.keys() - self._logged:
+            _log.error("%s. check() or close() will raise this", self._own[kind])
+            self._logged.add(kind)
+        self.alert.value = 0
+        if self._collect() or self.has_failed:  # a kernel has reported meanwhile
+            self.alert.value = 1
+
+    def raise_uncollected(self) -> None:
+        if errors := self._take_uncollected():
+            for other in errors[1:]:
+                errors[0].add_note(f"Also: {other}")
+            raise errors[0]
+
+    def log_uncollected(self) -> None:
+        for error in self._take_uncollected():
+            _log.error("%s: %s", type(error).__name__, error)
+
+    def _take_uncollected(self) -> list[Exception]:
+        """All errors that no caller has seen. What follows from a fatal one does not count."""
+        self._collect()
+        errors: list[Exception] = [*self.unclaimed, *self._shared.values(), *self._own.values()]
+        if fatal := self._fatal():
+            errors = [] if self._fatal_was_raised else [fatal, *errors]
+            self._fatal_was_raised = True
+        for held in (self.unclaimed, self._shared, self._own, self._logged):
+            held.clear()
+        return errors
+
+    def log_masks(self) -> None:
+        if masked := self._take("masked")[1]:
+            _log.warning("rank %d has masked %s after a timeout", self._rank, name_ranks(masked))
+
+    def _collect(self) -> bool:
+        """Takes the kernels' reports over, which frees their words. Returns whether any was new."""
+        self.log_masks()
+        known = len(self._shared) + len(self._own)
+        self._collect_codes(self._shared, "mismatched", reports.mismatch)
+        self._collect_codes(self._shared, "refused", reports.refusal)
+        if (token := int(self._words["bad_token"]) - 1) >= 0:
+            error = reports.bad_route(self._rank, token, int(self._words["bad_id"]), self.valid_ids)
+            self._own.setdefault("bad_token", error)
+            self._words["bad_token"].fill(0)
+        self._collect_codes(self._own, "withheld", reports.withheld)
+        return len(self._shared) + len(self._own) > known
+
+    def _collect_codes(
+        self, errors: dict[str, Error], name: str, error_for: Callable[[int, list[int], int], Error]
+    ) -> None:
+        while (taken := self._take(name))[1]:
+            errors.setdefault(name, error_for(self._rank, taken[1], taken[0]))
+
+    def _lowest(self, name: str) -> tuple[int, list[int]]:
         """The lowest code that is reported for any peer, and those peers."""
-        codes = self._words[name]
-        code = int(codes[codes > 0].min()) if codes.any() else 0
-        ranks = (codes == code).nonzero()[0].tolist() if code else []
-        codes[ranks] = 0
-        return code, ranks
+        codes = self._words[name].copy()  # a kernel may be writing
+        if not codes.any():
+            return 0, []
+        code = int(codes[codes > 0].min())
+        return code, (codes == code).nonzero()[0].tolist()
 
-    def _timed_out(self) -> PeerTimeout | None:
-        ranks = self._words["timed_out"].nonzero()[0].tolist()
-        if not ranks:
-            return None
-        phase = KINDS[int(self._words["timeout_phase"]) - 1]
-        pause = self._pauses.explanation(self.timeout) if self._pauses else ""
-        return PeerTimeout(
-            f"rank {self._rank} gave up waiting for {name_ranks(ranks)} in {phase} "
-            f"(timeout={self.timeout:g} s).{pause} If all ranks are alive, call reset() on "
-            'each of them; to go on without a dead rank, make the buffer with on_timeout="mask"',
-            ranks,
-            phase,
-        )
+    def _take(self, name: str) -> tuple[int, list[int]]:
+        code, peers = self._lowest(name)
+        self._words[name][peers] = 0
+        return code, peers
 
-    def _mismatch(self) -> ConfigMismatch | None:
-        code, ranks = self._take_lowest("mismatched")
-        if not ranks:
-            return None
-        call, field, same = _FIELDS[Field(code)]
-        return ConfigMismatch(
-            f"rank {self._rank} and {name_ranks(ranks)} called {call} with different {field}, "
-            f"so the combined tokens are NaN; pass {same} on every rank",
-            field,
-        )
-
-    def _refusal(self) -> Error | None:
-        code, ranks = self._take_lowest("refused")
-        if not ranks:
-            return None
-        return Error(
-            f"a dispatch on rank {self._rank} is void, because {name_ranks(ranks)} "
-            f"{_REFUSALS[Refusal(code)]}"
-        )
-
-    def _bad_route(self) -> RoutingError | None:
-        token = int(self._words["bad_token"]) - 1
-        if token < 0:
-            return None
-        expert = int(self._words["bad_id"])
-        self._words["bad_token"].fill(0)
-        return RoutingError(
-            f"topk_idx on rank {self._rank} routes token {token} to expert {expert}, so that token "
-            f"combines to NaN; use ids {self.valid_ids}, or a negative id for no expert",
-            token,
-            expert,
-        )
-
-    def _withheld(self) -> Error | None:
-        code, ranks = self._take_lowest("withheld")
-        if not ranks:
-            return None
-        return Error(
-            f"the tokens of rank {self._rank} that chose experts on {name_ranks(ranks)} combined "
-            f"to NaN, because {_WITHHELD[Withheld(code)]}"
-        )
+    def _fatal(self) -> Error | None:
+        """A halt cuts waits short, so it comes before the timeouts that it causes."""
+        code, peers = self._lowest("halted")
+        if peers:
+            return reports.halt(self._rank, peers, code)
+        if peers := self._lowest("timed_out")[1]:
+            phase = KINDS[int(self._words["timeout_phase"]) - 1]
+            pause = self._pauses.explanation(self.timeout) if self._pauses else ""
+            return reports.timeout(self._rank, peers, phase, self.timeout, pause)
+        return reports.interruption(self._rank, self._interrupted) if self._interrupted else None

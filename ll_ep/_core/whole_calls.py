@@ -59,18 +59,18 @@ class WholeCalls:
         self, request: CombineRequest, mode: CombineMode, out: torch.Tensor, stream: int
     ) -> None:
         args, request.keeps_own_rows = self._kernels.combine_arguments, True
-        args.send(request, mode)
+        args.send(request, mode, outstanding=0)
         args.receive(request, mode, out, overlaps=False)
         work = self._kernels.combine_work(request, mode)
         tokens = request.handle.tokens
         self._combine_launch(args.whole, work, tokens, stream, request.send_sms)(stream)
 
     def prepare_dispatch(
-        self, spec: OutputSpec, tokens: int, id_bytes: int, records_ranges: bool
+        self, spec: OutputSpec, tokens: int, id_bytes: int, records_ranges: bool, purpose: int
     ) -> tuple[Launch, Any, Any, Any]:
         """For a shortcut: the launch, and those parts of its arguments that lack addresses."""
-        args = DispatchArguments(self._layout, self._rank, self._kernels.expert_tables)
-        args.prepare(spec, tokens, id_bytes, records_ranges)
+        args = DispatchArguments(self._layout, self._rank, self._kernels.expert_table)
+        args.prepare(spec, tokens, id_bytes, records_ranges, purpose)
         launch = self._dispatch_launch("dispatch_whole", args.whole, tokens, None)
         return launch, args.whole.send, args.whole.send.routes, args.whole.receive
 

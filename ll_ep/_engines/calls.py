@@ -1,4 +1,4 @@
-"""What a plug-in knows about a low-latency call, and DeepEP's arguments cannot say."""
+"""What a plug-in knows about a call, and DeepEP's arguments cannot say."""
 
 import contextlib
 from collections import deque
@@ -20,6 +20,7 @@ from ..compat.deep_ep._translation import Translation
 ROUTER_WEIGHTS: ContextVar[torch.Tensor | None] = ContextVar("router weights", default=None)
 # The engine does nothing between the call and its hook, so the call can be one kernel.
 AT_ONCE = ContextVar("at once", default=False)
+TAG = ContextVar("tag", default=0)  # of the layer that is running
 
 
 @contextlib.contextmanager
@@ -40,7 +41,7 @@ class SummingTranslation(Translation):
         self._sent_weights: deque[torch.Tensor] = deque(maxlen=SLOTS)
         self.combine_shortcut = lambda *arguments: None
 
-    def dispatch_shortcut(self, spec: OutputSpec, x: Any, topk_idx: Any) -> None:
+    def dispatch_shortcut(self, spec: OutputSpec, x: Any, topk_idx: Any, tag: int) -> None:
         return None
 
     def dispatch_request(

@@ -18,7 +18,7 @@ from ..compat.deep_ep._heap import SharedHeap
 from ..compat.deep_ep._sizes import size_hint
 from ..compat.deep_ep._translation import Translation
 from . import advice
-from .calls import AT_ONCE, SummingTranslation
+from .calls import AT_ONCE, TAG, SummingTranslation
 from .engine import Engine
 from .variables import Variables
 
@@ -73,6 +73,9 @@ class _EngineHeap(SharedHeap):
     engine: ClassVar[Engine]
     variables: ClassVar[Variables]
     alive: ClassVar[weakref.WeakSet["_EngineHeap"]] = weakref.WeakSet()
+
+    def _tag(self) -> int:
+        return TAG.get()
 
     def _route(self, usual: str) -> str:
         return self.variables.route or usual

@@ -1,5 +1,6 @@
 """Patches SGLang, whose DeepEP dispatchers then drive ll_ep."""
 
+import itertools
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolved_view
@@ -8,7 +9,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.server_args import ServerArgs
 
 from . import deep_ep
-from .calls import AT_ONCE, ROUTER_WEIGHTS, telling
+from .calls import AT_ONCE, ROUTER_WEIGHTS, TAG, telling
 from .engine import SGLANG
 from .patching import around, replace
 
@@ -16,6 +17,7 @@ from .patching import around, replace
 def patch() -> None:
     _declare_installed()
     _require_deep_ep_flags()
+    _tag_layers()
     _describe_calls()
     _raise_before_each_step()
 
@@ -40,6 +42,27 @@ def _require_deep_ep_flags() -> None:
         original(server_args)
         if not (backend := resolved_view(server_args).moe_a2a_backend).startswith("deepep"):
             raise SGLANG.bypasses_ll_ep(f"its all-to-all backend is {backend}")
+
+
+def _tag_layers() -> None:
+    """Each layer has dispatchers of its own, which all ranks make in the same order."""
+    numbers = itertools.count(1)
+
+    def make(original: Any, dispatcher: Any, *args: Any, **kwargs: Any) -> None:
+        original(dispatcher, *args, **kwargs)
+        dispatcher._ll_ep_tag = next(numbers)
+
+    def send(original: Any, dispatcher: Any, *args: Any, **kwargs: Any) -> Any:
+        with telling(TAG, dispatcher._ll_ep_tag):
+            return original(dispatcher, *args, **kwargs)
+
+    for kind, method in (
+        (deepep._DeepEPDispatcherImplNormal, "_dispatch_core"),
+        (deepep._DeepEPDispatcherImplLowLatency, "_dispatch_core"),
+        (deepep_v2._DeepEPv2Impl, "dispatch"),
+    ):
+        around(kind, "__init__")(make)
+        around(kind, method)(send)
 
 
 def _describe_calls() -> None:

@@ -1,5 +1,6 @@
 """Patches vLLM, whose DeepEP classes then drive ll_ep."""
 
+import zlib
 from typing import Any
 
 from vllm import envs
@@ -8,6 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import all2all_utils, modular_kernel
 from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import BatchedTritonExperts
 from vllm.model_executor.layers.fused_moe.prepare_finalize import deepep_ht, deepep_ll, deepep_v2
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.ray import ray_env
 from vllm.utils import import_utils
 from vllm.v1.worker import worker_base
@@ -16,7 +18,7 @@ from vllm.v1.worker.ubatching import dbo_enabled
 from .._abi.shape import LIMITS
 from .._errors import Error
 from . import deep_ep
-from .calls import AT_ONCE, ROUTER_WEIGHTS, telling
+from .calls import AT_ONCE, ROUTER_WEIGHTS, TAG, telling
 from .engine import VLLM
 from .patching import around, replace
 
@@ -69,6 +71,11 @@ def _lift_hidden_sizes() -> None:
 
 
 def _describe_calls() -> None:
+    @around(MoERunner, "_forward_impl")  # which lies inside an operator, and so is never traced
+    def run_layer(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with telling(TAG, zlib.crc32(layer.layer_name.encode())):
+            return original(layer, *args, **kwargs)
+
     @around(_LOW_LATENCY, "prepare_async")
     def dispatch(original: Any, steps: Any, x: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
         with telling(ROUTER_WEIGHTS, weights), telling(AT_ONCE, not dbo_enabled()):

@@ -51,4 +51,4 @@ class Seat:
         layer._checked(*batch)  # once it has its turn, a rank must take it
         wish = Wish(not buffer._comm.capturing(), *self._place, min(chunks, MANY))
         with self._turns.waiting(wish, self._home) as turn:
-            return layer(*batch, chunks=(turn or wish).fixed_chunks).to(x.dtype)
+            return layer(*batch, chunks=turn.fixed_chunks).to(x.dtype)

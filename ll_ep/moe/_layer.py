@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._abi.constants import MAX_BATCH_TOKENS
+from .._abi.constants import MAX_BATCH_TOKENS, MAX_TAG
 from .._abi.shape import ceil_div, whole_number
 from .._buffer import Buffer
 from .._core.order import Call
@@ -18,6 +18,7 @@ from . import _compiled, _notes
 from ._backward import Routed
 from ._experts import Experts
 from ._shares import declare_share
+from ._tags import next_tag
 from ._trips import Trips
 from ._weights import FLOATS
 
@@ -43,6 +44,7 @@ class MoE(nn.Module):
         shared: A module for all of this rank's tokens, which runs while they travel.
         quant: Of the dispatch: None, "fp8" or "fp8_pow2".
         overlap: Go in two micro-batches, so that one travels while the other computes.
+        tag: The same on all ranks, and another for each layer. None counts the buffer's layers.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class MoE(nn.Module):
         shared: nn.Module | None = None,
         quant: str | None = None,
         overlap: bool = False,
+        tag: int | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(buffer, Buffer):
@@ -63,6 +66,7 @@ class MoE(nn.Module):
             raise ValueError(f"quant={quant!r} is not for a layer; pass one of {list(_QUANTS)}")
         self.buffer, self.experts, self.shared = buffer, experts, shared
         self.quant, self.overlap = quant, overlap
+        self.tag = next_tag(buffer) if tag is None else whole_number("tag", tag, 0, MAX_TAG)
         rooms = buffer._exchange.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place, self._key = self._layout in rooms, _compiled.key_for(self, buffer)
@@ -72,6 +76,7 @@ class MoE(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._key = _compiled.key_for(self, self.buffer)  # a copy is another layer
+        self.tag = next_tag(self.buffer, self.tag)
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, chunks: int | None = None
@@ -146,7 +151,7 @@ class MoE(nn.Module):
         # Other experts may rely on the size of a chunk's result, or give bits that depend on it.
         takes_batches = type(self.experts) is Experts and self._layout == "packed"
         takes_batches = takes_batches and not (is_fixed or self.overlap)
-        with Trips(self.buffer) as trips:
+        with Trips(self.buffer, self.tag) as trips:
             for done in itertools.count(1):
                 first = (done - 1) * size
                 chunk = [*batch, out]
@@ -154,11 +159,11 @@ class MoE(nn.Module):
                     chunk = [tensor[first : first + size] for tensor in chunk]
                 note = _notes.Note(done < needed, is_fixed, takes_batches)
                 recv = self._round_trip(trips, chunk, first, note, beside if done == 1 else None)
-                notes = {} if is_fixed else _notes.read(recv)
-                trips.raise_timeout()
-                if not (note.more if is_fixed else _notes.more_follow(notes)):
+                sequel = note if is_fixed else _notes.agree(trips, recv)
+                trips.raise_fatal()
+                if not sequel.more:
                     break
-                if _notes.batches_follow(notes):
+                if sequel.takes_batches:
                     done += self._in_batches(trips, (*batch, out), done * size)
                     break
         return out, done
@@ -175,7 +180,7 @@ class MoE(nn.Module):
             *choices, out = (tensor[start : start + most] for tensor in tensors)
             recv = trips.dispatch_batch(*choices, quant=self.quant, first=start)
             trips.combine_batch(recv, functools.partial(self._expert_outputs, recv), out=out)
-            trips.raise_timeout()
+            trips.raise_fatal()
             chunks += ceil_div(recv._handle.bound, size)
             if recv._handle.bound < most:  # on every rank
                 break
@@ -201,6 +206,7 @@ class MoE(nn.Module):
         parts, sent = list(zip(*halves, strict=True)), []
         for number, part in enumerate(parts, start=1 if self.overlap else 0):
             fields = {"note": note.word(), "micro_batch": number, "first_token": first_token}
+            fields["first_turn"] = first_token
             sent.append(self._dispatch(trips, *part[:3], deferred=True, **fields))
             first_token += len(part[0])
         if beside:

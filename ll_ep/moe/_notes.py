@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from .._abi.constants import Purpose
 from .._errors import Error, name_ranks
 from .._results import Received
+from ._trips import Trips
 
 
 class Note(NamedTuple):
@@ -15,24 +17,26 @@ class Note(NamedTuple):
         return 1 << 3 | self.takes_batches << 2 | self.more << 1 | self.unread
 
 
-def read(recv: Received) -> dict[int, Note]:
-    """Waits for a dispatch, and returns the notes of the ranks that sent one."""
-    words = enumerate(recv._notes())
-    return {rank: Note(bool(w & 2), bool(w & 1), bool(w & 4)) for rank, w in words if w}
-
-
-def more_follow(notes: dict[int, Note]) -> bool:
-    """Whether any rank has another chunk."""
+def agree(trips: Trips, recv: Received) -> Note:
+    """Waits for a chunk's dispatch, and returns what all ranks do next."""
+    notes = _read(recv)
+    trips.raise_fatal()
     more = any(note.more for note in notes.values())
     if more and (gone := [rank for rank, note in notes.items() if note.unread and not note.more]):
         raise Error(
             f"a batch needs more chunks than the graph or `chunks` of {name_ranks(gone)} has; "
             "reset() the buffer, and give all ranks the same `chunks` or none"
         )
-    return more
+    sequel = Note(more, False, all(note.takes_batches for note in notes.values()))
+    if not trips.exchange.layout.masking or any(note.unread for note in notes.values()):
+        return sequel
+    # The note of a rank that dies may reach only some. Each survivor has heard all the others, so
+    # they go on only if all think that they should.
+    votes = _read(trips.announce(sequel.word(), Purpose.LAYER_AGREEMENT)).values()
+    return Note(all(vote.more for vote in votes), False, all(vote.takes_batches for vote in votes))
 
 
-def batches_follow(notes: dict[int, Note]) -> bool:
-    """Whether there are more chunks, and all ranks can take them several at a time."""
-    told = notes.values()
-    return any(note.more for note in told) and all(note.takes_batches for note in told)
+def _read(recv: Received) -> dict[int, Note]:
+    """Those of the ranks that sent one."""
+    words = enumerate(recv._notes())
+    return {rank: Note(bool(w & 2), bool(w & 1), bool(w & 4)) for rank, w in words if w}

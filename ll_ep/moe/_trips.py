@@ -4,31 +4,34 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor
 
+from .._abi.constants import Purpose
 from .._abi.formats import FORMATS
 from .._arguments import combine_request, dispatch_request
 from .._batch_arguments import batch_request
 from .._buffer import Buffer
 from .._core.order import Call
-from .._core.requests import CombineRequest, Schedule
+from .._core.requests import CombineRequest, Identity, Schedule
 from .._core.status import Reports
 from .._results import BatchReceived, Received
 
 T = TypeVar("T")
 _AT_ONCE, _DEFERRED = Schedule(raises=False), Schedule(deferred=True, raises=False)
+_FORWARD = int(Purpose.LAYER_FORWARD)
 
 
 class Trips:
     """The calls of one `with` block. It holds errors back, and raises the first as it ends."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Buffer, tag: int = 0) -> None:
         self.exchange, self._batches = buffer._open(), buffer._batches
-        self._status = self.exchange.comm.status
+        self._status, self._tag = self.exchange.comm.status, tag
         self._error: Exception | None = None
 
     def __enter__(self) -> Self:
-        self.raise_timeout()
+        self.raise_fatal()
         # What kernels report from here on waits for the next block, so that this one's result
         # gets to its caller, as it would on a GPU that runs behind the host.
         self._had_reports = self._status.has_reports
@@ -47,9 +50,9 @@ class Trips:
             raise error
         self._status.raise_reported(Reports.ALL if self._had_reports else Reports.SHARED)
 
-    def raise_timeout(self) -> None:
-        """After a timeout only a reset helps, so there is no use in going on."""
-        self._status.raise_reported(Reports.TIMEOUTS)
+    def raise_fatal(self) -> None:
+        """After such an error only a reset helps, so there is no use in going on."""
+        self._status.raise_reported(Reports.FATAL)
 
     def attempt(self, step: Callable[[], T]) -> T | None:
         """Runs code that may fail on this rank alone. Returns None if it does."""
@@ -68,13 +71,22 @@ class Trips:
         quant: str | None = None,
         layout: str,
         deferred: bool = False,
+        purpose: int = _FORWARD,
         **fields: int,
     ) -> Call[Received]:
         """`choices` are x, the ids and the weights. `fields` are those of a `DispatchRequest`."""
         request = dispatch_request(self.exchange, *choices, quant=quant, layout=layout)  # type: ignore[misc]
+        request.identity = Identity(self._tag, purpose)
         for name, value in fields.items():
             setattr(request, name, value)
         return self.exchange.dispatch(request, _DEFERRED if deferred else _AT_ONCE)
+
+    def announce(self, note: int, purpose: int) -> Received:
+        """A dispatch of no tokens, which only brings every rank a note."""
+        shape = self.exchange.shape
+        x = self.exchange.new_rows((0, shape.hidden))
+        ids = x.new_empty((0, shape.top_k), dtype=torch.int64)
+        return self.dispatch(x, ids, layout="packed", purpose=purpose, note=note).result
 
     def dispatch_at_once(
         self, *choices: Tensor, quant: str | None, layout: str, note: int
@@ -84,7 +96,7 @@ class Trips:
         recv = None
         if format_ in exchange.kernels.formats:
             recv = exchange.shortcuts.dispatch(
-                exchange.spec(format_, layout, 1), x, ids, weights, note=note
+                exchange.spec(format_, layout, 1), x, ids, weights, self._tag, _FORWARD, note=note
             )
         return recv or self.dispatch(*choices, quant=quant, layout=layout, note=note).result
 
@@ -94,11 +106,18 @@ class Trips:
             self.combine(recv, lambda: y, out)
 
     def dispatch_batch(
-        self, *choices: Tensor, quant: str | None = None, bound: int | None = None, first: int = 0
+        self,
+        *choices: Tensor,
+        quant: str | None = None,
+        bound: int | None = None,
+        first: int = 0,  # the place of x's first token among all of the caller's
+        purpose: int = _FORWARD,
+        expert_table: Tensor | None = None,  # in place of the buffer's own
     ) -> BatchReceived:
-        """Packed. `first` is the place of x's first token among all of the caller's."""
+        """Packed."""
         request = batch_request(self.exchange, *choices, quant=quant, bound=bound)  # type: ignore[misc]
         request.first_token, request.holds_back = first, self._hold_back
+        request.identity, request.expert_table = Identity(self._tag, purpose), expert_table
         return self._batches.dispatch(request, _AT_ONCE).wait()
 
     def combine(

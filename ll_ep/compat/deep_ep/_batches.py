@@ -70,6 +70,8 @@ def begin_combine(
     request = combine_request(exchange, batch, x, reduce=reduce, name="x")
     request.send_sms, biases = send_sms, _biases(exchange, batch, bias)
     values = None if weights is None else values_in(exchange, "topk_weights", weights, batch)
+    if schedule.copies_inputs:
+        biases = [each.clone() for each in biases]
     pending = batches.combine(request, schedule)
 
     def finish() -> Combined:

@@ -1,6 +1,7 @@
 """DeepEP's `Buffer`."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -15,7 +16,7 @@ from ..._core.connect import connect
 from ..._core.exchange import Exchange
 from ..._core.handle import Handle
 from ..._core.order import Call
-from ..._core.requests import Schedule
+from ..._core.requests import Identity, Schedule
 from ..._errors import Error
 from ..._tensors import for_kernel
 from . import _sizes
@@ -27,6 +28,7 @@ from ._statistics import observer_for
 from ._translation import Translation, format_for, handle_in
 
 Hook = Callable[[], None]
+_KEPT_SHAPES = 64  # of about 100 KB each. Every token cap is one
 
 
 class Buffer(NormalMode):
@@ -85,8 +87,9 @@ class Buffer(NormalMode):
 
     def _adopt(self, comm: Comm, settings: _sizes.HeapSettings, ranks: _groups.Group) -> None:
         super()._adopt(comm, settings, ranks)
+        # A handle keeps its own translation, so only the latest few need to stay here.
         self._by_shape: dict[tuple[Any, ...], Translation] = {}
-        self._by_key: dict[str, Translation] = {}
+        self._by_key: weakref.WeakValueDictionary[str, Translation] = weakref.WeakValueDictionary()
         self._usual: tuple[Any, ...] = (None,)  # the last options, their translation and their spec
         self.rank, self.group_size = comm.rank, settings.world_size
         self.num_rdma_bytes, self.enable_shrink = settings.nbytes, settings.masking
@@ -117,6 +120,8 @@ class Buffer(NormalMode):
                 Exchange.on_shared(self._comm, layout)
             )
             self._by_key[translation.exchange.key] = translation
+            for oldest in list(self._by_shape)[:-_KEPT_SHAPES]:
+                self._by_shape.pop(oldest, None)
         return translation
 
     def _translate(self, exchange: Exchange) -> Translation:
@@ -171,11 +176,12 @@ class Buffer(NormalMode):
         is_usual = not (async_finish or return_recv_hook) and costs is None and totals is None
         if is_usual and options == self._usual[0]:
             _, shape, spec = self._usual
-            if recv := shape.dispatch_shortcut(spec, x, topk_idx):
+            if recv := shape.dispatch_shortcut(spec, x, topk_idx, self._tag()):
                 return *shape.dispatch_results(recv), EventOverlap(), None
         format_, shape = format_for(*options[1:]), self._for_shape(x, topk_idx, *sizes)
         exchange = shape.exchange
         request = shape.dispatch_request(x, topk_idx, format_, x_global_scale)
+        request.identity = Identity(self._tag())
         observer = observer_for(exchange, "dispatch", costs, totals)
         call = exchange.dispatch(request, self._schedule(async_finish, return_recv_hook, observer))
         if not use_nvfp4:

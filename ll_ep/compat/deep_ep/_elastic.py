@@ -13,7 +13,7 @@ from ..._core.batches import Batches
 from ..._core.comm import Comm
 from ..._core.connect import connect
 from ..._core.handle import BatchHandle
-from ..._core.requests import AT_ONCE, DEFERRED, BatchRequest, Schedule
+from ..._core.requests import AT_ONCE, DEFERRED, BatchRequest, Identity, Schedule
 from ..._tensors import for_kernel
 from . import _batches, _sizes
 from ._events import EventHandle
@@ -182,7 +182,7 @@ class ElasticBuffer(SharedHeap):
             layout, alignment = "packed" if do_expand else "dense", expert_alignment or 1
             new = _batches.request_for(exchange, rows, (topk_idx, topk_weights), layout, alignment)
             new.bound, new.waits = None if waits and cap == 0 else cap, waits
-            new.bound_name = "num_max_tokens_per_rank"
+            new.bound_name, new.identity = "num_max_tokens_per_rank", Identity(self._tag())
             return new
 
         def begin(schedule: Schedule) -> Callable[[], tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -44,7 +45,11 @@ class SharedHeap(CommOwner):
         self._batches_by_shape: dict[tuple[Any, ...], Batches] = {}
         self._batches_by_key: dict[str, Batches] = {}
 
-    # The engines' plug-ins override these two, given what DeepEP's arguments stand for.
+    # The engines' plug-ins override these three, given what DeepEP's arguments stand for.
+    def _tag(self) -> int:
+        """For the dispatch that is being made."""
+        return 0
+
     def _route(self, usual: str) -> str:
         return usual
 
@@ -62,7 +67,8 @@ class SharedHeap(CommOwner):
         return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def destroy(self) -> None:
-        self._close(math.inf)
+        """Also raises what the kernels have reported and no call has raised."""
+        self._close(math.inf, sys.exception())
 
     def _batches_for(self, x: Any, topk_idx: Any, num_experts: Any) -> Batches:
         """A new shape compiles its kernels. Quantized rows come back as bfloat16."""

@@ -81,6 +81,7 @@ def size_hint(
 
 class HeapSettings(CommSettings):
     orders_all_launches = True  # as DeepEP's own stream does
+    has_check = False
 
     size_name, hint_name = "num_rdma_bytes", "Buffer.get_low_latency_rdma_size_hint"
 

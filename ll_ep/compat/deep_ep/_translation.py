@@ -50,10 +50,12 @@ class Translation:
         self._src_info = ((experts, capacity), (capacity, 1), plan["src_token"].offset // 4)
         self._ranges = ((experts, world), (world, 1), plan["ranges"].offset // 8)
 
-    def dispatch_shortcut(self, spec: OutputSpec, x: Any, topk_idx: Any) -> Received | None:
+    def dispatch_shortcut(
+        self, spec: OutputSpec, x: Any, topk_idx: Any, tag: int
+    ) -> Received | None:
         if getattr(topk_idx, "dtype", None) not in _IDS:
             return None
-        return self.exchange.shortcuts.dispatch(spec, x, topk_idx, None, ranges=True)
+        return self.exchange.shortcuts.dispatch(spec, x, topk_idx, None, tag, ranges=True)
 
     def dispatch_request(
         self, x: Any, topk_idx: Any, format_: Format, global_scale: Any
@@ -95,7 +97,7 @@ class Translation:
         words = ours.plan.view(torch.int32)
         counts, src_info = words.as_strided(*self._counts), words.as_strided(*self._src_info)
         ranges = words.view(torch.int64).as_strided(*self._ranges)
-        src_info._ll_ep_handle = ours  # type: ignore[attr-defined]
+        src_info._ll_ep_handle, src_info._ll_ep_translation = ours, self  # type: ignore[attr-defined]
         if scales is not None and ours.spec.format.name == "nvfp4":
             data, scales = data.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
         handle = (src_info, ranges, shape.max_tokens, shape.hidden, shape.num_experts)
