@@ -48,6 +48,18 @@ def _marked(index: torch.Tensor, size: int) -> torch.Tensor:
     return marks.scatter_(1, index.where(index >= 0, size).clamp(max=size), True)[:, :size]
 
 
+def _rows_naming(index: torch.Tensor, size: int) -> torch.Tensor:
+    """int32 `[size]`: how many rows name each value, once or more. Negative ones name none.
+
+    Summing `_marked` would take memory for each row and value, and `bincount` waits for the GPU.
+    """
+    ordered = index.sort(1).values
+    is_first = ordered >= 0
+    is_first[:, 1:] &= ordered[:, 1:] != ordered[:, :-1]
+    counts = index.new_zeros(size, dtype=torch.int32)
+    return counts.index_add_(0, ordered.clamp(min=0).flatten(), is_first.flatten().int())
+
+
 class NormalMode(SharedHeap):
     num_sms = 20
 
@@ -84,13 +96,14 @@ class NormalMode(SharedHeap):
 
         def count() -> tuple[Any, ...]:
             ids, by_node = given.long(), None
-            ranks = reference.ranks_of(ids.where(ids < experts, -1), experts, comm.world_size)
+            ids = ids.where(ids < experts, -1)
+            ranks = reference.ranks_of(ids, experts, comm.world_size)
             in_rank = _marked(ranks, comm.world_size).contiguous()
             if comm.topology.has_put_peers:
                 size = comm.topology.node_ranks if comm.topology.relays else sum(comm.mapped)
-                by_node = _marked(ranks // size, ceil_div(comm.world_size, size)).sum(0).int()
-            by_expert = _marked(ids, experts).sum(0).int()
-            return in_rank.sum(0).int(), by_node, by_expert, in_rank
+                by_node = _rows_naming(ranks // size, ceil_div(comm.world_size, size))
+            by_rank = _rows_naming(ranks, comm.world_size)
+            return by_rank, by_node, _rows_naming(ids, experts), in_rank
 
         layout, event = self._enqueue(count, topk_idx, previous_event, async_finish)
         return *layout, event
