@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import os
+import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._errors import Error
@@ -13,6 +15,7 @@ class Engine:
     package: str
     series: str  # of the versions whose insides the plug-in knows
     allowed_plugins: str  # the variable that limits which plug-ins it loads
+    admits_ll_ep: Callable[[str], bool]  # given a value of that variable
     flags: str  # that choose DeepEP
     token_limit: str  # what sets the most tokens of a low-latency call
     fewer_tokens: str  # how to stay within that
@@ -30,8 +33,14 @@ class Engine:
                 "that, or unset LL_EP and try PYTHONPATH=$(ll-ep shim), which patches nothing"
             )
         allowed = os.environ.get(self.allowed_plugins)
-        if allowed and "ll_ep" not in map(str.strip, allowed.split(",")):
-            raise Error(f"{self.allowed_plugins}={allowed} keeps the plug-in out; add ll_ep to it")
+        if allowed is not None and not self.admits_ll_ep(allowed):
+            names = [name for name in map(str.strip, allowed.split(",")) if name]
+            effect = "keeps the plug-in out" if names else "lets no plug-in load"
+            fixed = ",".join(dict.fromkeys([*names, "ll_ep"]))
+            raise Error(
+                f"{self.allowed_plugins}={shlex.quote(allowed)} {effect}; "
+                f"unset it, or set {self.allowed_plugins}={shlex.quote(fixed)}"
+            )
         return version
 
     def bypasses_ll_ep(self, reason: str) -> Error:
@@ -46,6 +55,8 @@ VLLM = Engine(
     package="vllm",
     series="0.35",
     allowed_plugins="VLLM_PLUGINS",
+    # To vLLM an empty value is an empty list, and a space is part of a name.
+    admits_ll_ep=lambda value: "ll_ep" in value.split(","),
     flags="--data-parallel-size 2 or more, --enable-expert-parallel and --all2all-backend "
     "deepep_low_latency, deepep_high_throughput or deepep_v2",
     token_limit="--max-num-batched-tokens",
@@ -57,6 +68,7 @@ SGLANG = Engine(
     package="sglang",
     series="1.0",
     allowed_plugins="SGLANG_PLUGINS",
+    admits_ll_ep=lambda value: not value or "ll_ep" in map(str.strip, value.split(",")),
     flags="--tp-size 2 or more and --moe-a2a-backend deepep or deepep_v2",
     token_limit="SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK",
     fewer_tokens="raise that, or lower --max-running-requests. For prefill, pass --deepep-mode "
