@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._abi.shape import ceil_div
-from .._devices import fp8_of
+from .._devices import fp8_of, multiplies_fp8
 from .._errors import Error
 from .._results import Received
 from . import _plain
@@ -121,7 +121,7 @@ def run_gemm(
     gated: bool = False,
     row_weights: torch.Tensor | None = None,
     first: bool = True,
-    quantizes: bool = False,  # the result, which is then a pair, unless it needs a gradient
+    quantizes: bool = False,  # the result, into a pair, except for a gradient or without FP8
     dtype: torch.dtype | None = None,  # of the result, where the arguments do not tell
     launches: list[Any] | None = None,  # gets that of the kernel, if there is one
 ) -> Any:
@@ -142,7 +142,7 @@ def run_gemm(
     inputs = (x, weights.values, weights.bias, row_weights)
     traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     out_scales = None
-    if quantizes and not traced:
+    if quantizes and not traced and multiplies_fp8(x.device):
         out = x.new_empty(size, dtype=fp8_of(x.device))
         # A step of the next GEMM reads one scale of each row, so those lie side by side.
         across = (*size[:-2], ceil_div(size[-1], BLOCK), size[-2])

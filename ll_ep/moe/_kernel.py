@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ._epilogue import activate, gated, quantize
-from ._unpacking import at, first_step, load_step
+from ._unpacking import at, e4m3_from_bytes, first_step, load_step
 
 # Triton 3.6's interpreter takes a `tl.condition` for true, and would loop for ever.
 _condition = (lambda holds, **_: holds) if triton.knobs.runtime.interpret else tl.condition
@@ -15,6 +15,8 @@ _condition = (lambda holds, **_: holds) if triton.knobs.runtime.interpret else t
 
 @triton.jit
 def _widened(operand: tl.tensor, C: tl.tuple) -> tl.tensor:
+    if operand.dtype.is_int8():
+        operand = e4m3_from_bytes(operand).to(C.dtype)
     return operand.to(tl.float32).to(C.dtype) if operand.dtype.is_fp8() else operand
 
 

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from .._abi.shape import ceil_div
-from .._devices import platform_of
+from .._devices import multiplies_fp8, platform_of
 from .._tensors import unwrapped, with_memory
 from . import _fp4
 from ._kernel import gemm_on_runs, gemm_on_sorted
@@ -18,6 +18,7 @@ from ._weights import BLOCK, Fp4Weights, IntegerWeights, SteppedWeights, Weights
 
 _ROWS = 64  # of a tile
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_AMD_FP8 = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 
 class Strided(NamedTuple):
@@ -93,6 +94,7 @@ class Capacities(NamedTuple):
     is_roomy: bool  # each has shared memory for the deepest pipelines
     nvidia: bool
     starts_early: bool  # a kernel may, before the one ahead of it has ended
+    has_fp8: bool
 
 
 class Launch(NamedTuple):
@@ -130,15 +132,30 @@ def _by_row(tensor: torch.Tensor | None) -> Any:
 @functools.cache
 def _capacities(device: torch.device) -> Capacities:
     if device.type != "cuda":
-        return Capacities(1, False, False, False)
+        return Capacities(1, False, False, False, True)
     properties, nvidia = torch.cuda.get_device_properties(device), platform_of(device) == "cuda"
     is_roomy = getattr(properties, "shared_memory_per_block_optin", 0) >= 200_000
     starts_early = nvidia and properties.major >= 9
-    return Capacities(properties.multi_processor_count, is_roomy, nvidia, starts_early)
+    has_fp8 = multiplies_fp8(device)
+    return Capacities(properties.multi_processor_count, is_roomy, nvidia, starts_early, has_fp8)
+
+
+def _readable(name: str, items: Strided, gpu: Capacities) -> Strided:
+    """Triton has no type for E4M3 on a GPU without FP8, so there the kernel decodes its bytes."""
+    dtype = items.data.dtype
+    if gpu.nvidia and dtype in _AMD_FP8:
+        raise TypeError(
+            f"{name} has dtype {dtype}, which only AMD's GPUs have; quantize to torch.float8_e4m3fn"
+        )
+    if dtype == torch.float8_e4m3fn and not gpu.has_fp8:
+        return items._replace(data=items.data.view(torch.int8))
+    return items
 
 
 def _in_fp8(p: Product, gpu: Capacities) -> bool:
     """Whether the tensor cores can take both sides as FP8."""
+    if not gpu.has_fp8:
+        return False
     if isinstance(p.weights, Fp4Weights):
         return p.scales is not None and p.weights.group == 32 and gpu.nvidia
     return p.scales is not None and p.weights.values.dtype == p.x.dtype
@@ -193,7 +210,8 @@ def multiply(p: Product) -> Launch:
     gpu = _capacities(p.x.device)
     tiling = _tiling(p, gpu)
     matrices, bits, group = _matrices(p.weights, tiling.step)
-    x = Operand(_strided(p.x), _strided(p.scales))
+    matrices = matrices._replace(items=_readable("weights", matrices.items, gpu))
+    x = Operand(_readable("x", _strided(p.x), gpu), _strided(p.scales))
     result = Result(_strided(p.out), _strided(p.out_scales), _by_row(p.row_weights))
     operands = (x, matrices, result)
 

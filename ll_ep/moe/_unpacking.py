@@ -11,6 +11,13 @@ def at(t: tl.tuple, expert: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> t
     return t.data + expert.to(tl.int64) * t.expert + rows.to(tl.int64) * t.row + columns * t.column
 
 
+@triton.jit
+def e4m3_from_bytes(codes: tl.tensor) -> tl.tensor:
+    """As float16, exactly. In these bits of one, a byte stands for 256 times less."""
+    small = (codes.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
+    return tl.where((codes & 0x7F) == 0x7F, float("nan"), small * 256).to(tl.float16)
+
+
 @triton.constexpr_function
 def _ptx_for_pairs(shift: int, bits: int, fp16: bool) -> str:
     """`(raised field + offset) * scale`, for two weights in each instruction."""
