@@ -48,7 +48,7 @@ class FlashInfer:
     ) -> None:
         """`most`: the largest number of tokens that this process will time."""
         if streams:
-            self._leave_room(shape.world_size * most)
+            self._leave_room(shape.world_size, len(batches[0].x), most)
         from flashinfer.comm import trtllm_moe_alltoall as api  # type: ignore[import-not-found]
 
         self.api, self.shape, self.streams, self.tokens = api, shape, (), len(batches[0].x)
@@ -73,12 +73,21 @@ class FlashInfer:
         self.streams = streams  # type: ignore[assignment]
 
     @staticmethod
-    def _leave_room(blocks: int) -> None:
+    def _leave_room(ranks: int, tokens: int, most: int) -> None:
         """Its combine waits with a block for each token, so all of them must fit at once."""
-        if blocks > 2048:
+
+        def block_size(count: int) -> str | None:
+            return None if ranks * count <= 256 else "64" if ranks * count <= 1024 else "32"
+
+        if ranks * most > 2048:
             raise Unsuitable("its concurrent ranks would not fit on one GPU")
-        if blocks > 256:
-            os.environ["TLLM_MOE_A2A_COMBINE_BLOCK_SIZE"] = "64" if blocks <= 1024 else "32"
+        if block_size(tokens) != block_size(most):
+            raise Unsuitable(
+                f"it keeps one block size for a process, and that for --tokens {most} would slow "
+                f"it here; time --tokens {tokens} in a run of its own"
+            )
+        if size := block_size(most):
+            os.environ["TLLM_MOE_A2A_COMBINE_BLOCK_SIZE"] = size
 
     def _check(self, inputs: Sequence[Tokens], quant: str | None) -> None:
         shape, results = self.shape, self.dispatch()
