@@ -1,6 +1,5 @@
 """Compile the kernels for a shape ahead of time. It needs no GPU."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from .._errors import Error
 from .._jit import Program, amdgpu, cache, cpu
 from .._settings import Settings
 from . import options
+from .output import announce, for_shell, say
 from .workload import Workload
 
 
@@ -54,7 +54,7 @@ def _programs(args: Namespace, arch: str) -> Iterator[tuple[str, Program]]:
         try:
             amdgpu.rocshmem_bitcode(arch)
         except Error as error:
-            print(f"ll-ep: rocSHMEM puts are left out: {error}", file=sys.stderr)
+            announce(f"rocSHMEM puts are left out: {error}")
             return
     yield f"{library} puts", Program(with_puts, library.lower())
 
@@ -72,12 +72,12 @@ def _build(program: Program, arch: str, directory: Path | None) -> Path:
 def run(args: Namespace) -> int:
     for arch in args.arch:
         for purpose, program in _programs(args, arch):
-            print(f"{_build(program, arch, args.out)}  {purpose}", flush=True)
+            say(f"{_build(program, arch, args.out)}  {purpose}")
             if args.gradients:
                 narrow = Program(program.layout.for_weights(), program.puts)
-                print(f"{_build(narrow, arch, args.out)}  {purpose}, gradients", flush=True)
+                say(f"{_build(narrow, arch, args.out)}  {purpose}, gradients")
     if args.out:
-        print(f"to use them, set LL_EP_CACHE={args.out.absolute()}")
+        say(f"to use them, set LL_EP_CACHE={for_shell(args.out.absolute())}")
     else:
-        print(f"they are in the cache, {cache.default_directory()}")
+        say(f"they are in the cache, {cache.default_directory()}")
     return 0

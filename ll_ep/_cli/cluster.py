@@ -12,6 +12,7 @@ from .._errors import Error
 from .._testing import checks
 from .._transports import Site, networks, nvshmem
 from .._transports.networks import Network
+from . import output
 from .job import Job
 from .workload import Workload
 
@@ -27,7 +28,7 @@ class Member:
 def report(job: Job) -> int:
     def say(lines: Iterator[str] | list[str]) -> None:
         if job.leads:
-            print(*lines, sep="\n", flush=True)
+            output.say(*lines)
 
     members = job.group.share(lambda: Member(Site.here(job.device), networks.find()))
     say(nodes(members))  # first, as it explains why connecting fails

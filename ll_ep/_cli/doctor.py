@@ -20,9 +20,10 @@ from .._testing import checks
 from .._transports import Site, gpus, networks, nvshmem, nvshmem_settings, openshmem, rocshmem
 from .._version import __version__
 from . import cluster, job, options, shim
+from .output import say
 from .workload import Workload
 
-_AMD = """
+_AMD = """\
 The AMD back end is compiled, but has never run on hardware. With an MI300 or MI350, verify it:
   ll-ep verify --ranks 8 --quant none fp8 mxfp8 --soak 10000"""
 
@@ -159,14 +160,14 @@ _SURROUNDINGS: Probes = {
 def run(args: Namespace) -> int:
     if ranks := job.launched_ranks():
         return job.run(cluster.report, args, ranks, in_process=False)
-    print(f"ll_ep {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}")
+    say(f"ll_ep {__version__}, Python {platform.python_version()}, PyTorch {torch.__version__}")
     working = set()
     for name, probe in (_CPU | (_HIP if torch.version.hip else _CUDA) | _SURROUNDINGS).items():
         try:
-            print(f"yes  {name:<15} {probe()}", flush=True)
+            say(f"yes  {name:<15} {probe()}")
             working.add(name)
         except (RuntimeError, ValueError, OSError) as error:
-            print(f"no   {name:<15} {error}", flush=True)
+            say(f"no   {name:<15} {error}")
     if torch.version.hip:
-        print(_AMD)
+        say("", *_AMD.splitlines())
     return 0 if working & {"cpu, local", "cuda, local", "hip, local"} else 1

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from .._abi.constants import LAYOUTS
 from .._abi.formats import FORMATS
@@ -16,16 +17,20 @@ from .._settings import ROUTES
 from .._testing.checks import Dispatch, Recipe
 from .._transports import TRANSPORTS
 from .._version import __version__
+from .output import as_text
 from .workload import MODELS
 
 QUANTS = ["none", *filter(None, FORMATS)]
 _TRANSPORTS = dict.fromkeys(name for names in TRANSPORTS.values() for name in names)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(as_text(message))  # argparse repeats unknown arguments as they are
+
+
 def parser(commands: Mapping[str, ModuleType]) -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
-        prog="ll-ep", description="Low-latency expert-parallel dispatch and combine."
-    )
+    root = _Parser(prog="ll-ep", description="Low-latency expert-parallel dispatch and combine.")
     root.add_argument("--version", action="version", version=f"ll-ep {__version__}")
     subparsers = root.add_subparsers(dest="command", required=True)
     for name, module in commands.items():

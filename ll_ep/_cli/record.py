@@ -11,7 +11,7 @@ from .._abi.shape import DTYPES
 from .._devices import check_device
 from .._errors import Error
 from . import options
-from .output import progress_bar
+from .output import progress_bar, say
 from .workload import Tokens, save_trace
 
 
@@ -86,5 +86,5 @@ def run(args: Namespace) -> int:
     ids = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids
     tokens = _record(model.to(device), modules[layer], ids[:, : args.tokens])
     save_trace(args.out, tokens, modules[layer].num_experts)
-    print(f"{args.out}: {len(tokens.x)} tokens of layer {layer}")
+    say(f"{args.out}: {len(tokens.x)} tokens of layer {layer}")
     return 0

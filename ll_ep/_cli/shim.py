@@ -11,5 +11,5 @@ def add_options(command: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    print(FOLDER)
+    print(FOLDER)  # as it is, since a shell reads it
     return 0

@@ -1,7 +1,6 @@
 """The exchange suite: every figure of a round trip, for one number of tokens."""
 
 import importlib
-import sys
 from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
@@ -18,6 +17,7 @@ from ..._testing.clock import delay
 from ...compat import deep_ep
 from .. import options
 from ..job import Job
+from ..output import announce
 from ..setting import setting_of
 from ..workload import Tokens
 from . import baseline, elastic, network, pcie, peers, report
@@ -249,5 +249,5 @@ class Measurement:
                 try:
                     times[module] = time()
                 except Exception as error:  # its own limits must not cost the other figures
-                    print(f"ll-ep: {module} is left out: {error}", file=sys.stderr)
+                    announce(f"{module} is left out: {error}")
         return times

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..._testing.checks import Recipe
+from ..output import say
 from ..setting import describe
 
 FORMAT = 1  # of the JSON report
@@ -69,8 +70,9 @@ def _add_times(table: Table, results: Sequence[dict[str, Any]], labels: dict[str
 
 
 def _print(summary: dict[str, Any], table: Table, *lines: str) -> None:
-    print(f"{describe(summary)}, {conditions(summary)}", *lines, "", sep="\n")
-    Console(width=1000).print(table)  # a narrow terminal must not cut figures short
+    say(*f"{describe(summary)}, {conditions(summary)}".splitlines(), *lines, "")
+    # A narrow terminal must not cut figures short.
+    Console(width=1000, markup=False, emoji=False).print(table)
 
 
 def _print_trips(summary: dict[str, Any], table: Table) -> None:
