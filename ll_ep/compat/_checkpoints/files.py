@@ -1,19 +1,46 @@
 """The files of a checkpoint."""
 
+import itertools
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import safetensors
+import torch
 from torch import Tensor
 
 from ..._errors import Error
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
+
+
+class Header(NamedTuple):
+    """What is known of a tensor before it is read."""
+
+    dtype: torch.dtype | str  # the file's own name for one that no format has
+    shape: tuple[int, ...]
+
+    @property
+    def is_plain_float(self) -> bool:
+        return self.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class Files:
@@ -26,24 +53,55 @@ class Files:
             wanted = ["*.json", "model*.safetensors"]
             found = huggingface_hub.snapshot_download(str(checkpoint), allow_patterns=wanted)
             self.folder = Path(found)
+        self._refuse_other_weights()
         listed = self.json(_INDEX).get("weight_map", {})
+        names = set(listed.values())
+        # Saving into a folder again can leave an old index, which transformers passes over too.
+        if not names or (_SINGLE not in names and (self.folder / _SINGLE).exists()):
+            listed, names = {}, {_SINGLE}
+        self.headers: dict[str, Header] = {}
         self._file_of: dict[str, Path] = {}
-        for name in sorted(set(listed.values())) or [_SINGLE]:
-            with self._open(self.folder / name) as file:
-                self._file_of |= dict.fromkeys(file.keys(), self.folder / name)
+        for name in sorted(names):
+            self._add(self.folder / name)
         if lacking := next((key for key in listed if key not in self._file_of), None):
             raise _damaged(self.folder / listed[lacking], f"it lacks {lacking}")
 
-    def keys(self) -> list[str]:
-        return list(self._file_of)
+    def _refuse_other_weights(self) -> None:
+        """transformers would load them."""
+        if (adapter := self.folder / "adapter_config.json").exists():
+            raise ValueError(
+                f"{adapter} describes an adapter, which ll_ep does not load; merge it into the "
+                "weights, or move it away and add it to the loaded model"
+            )
+        name = self.json("config.json").get("transformers_weights")
+        if name not in (None, _INDEX, _SINGLE):
+            raise ValueError(
+                f"{self.folder / 'config.json'} has transformers_weights={name!r}; "
+                f"delete that, and name the file {_SINGLE} or {_INDEX}"
+            )
+
+    def _add(self, path: Path) -> None:
+        with self._open(path) as file:
+            for key in file.keys():  # noqa: SIM118
+                if key in self._file_of and not _same(self.read(key), file.get_tensor(key)):
+                    raise _damaged(
+                        path, f"its {key} differs from that in {self._file_of[key].name}"
+                    )
+                stored = file.get_slice(key)
+                dtype = _DTYPES.get(stored.get_dtype(), stored.get_dtype())
+                self.headers[key] = Header(dtype, tuple(stored.get_shape()))
+                self._file_of[key] = path
 
     def json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.folder / name
         try:
-            return json.loads(path.read_bytes()) if path.exists() else {}
+            content = json.loads(path.read_bytes()) if path.exists() else {}
         except ValueError as error:
             raise _damaged(path, error) from error
+        if not isinstance(content, dict):
+            raise _damaged(path, "it holds no dictionary")
+        return content
 
     def read(self, key: str, index: int | None = None) -> Tensor:
         """A copy, since the pages of a file that stays mapped count as this process's memory.
@@ -55,6 +113,13 @@ class Files:
             is_whole = index is None or not stored.get_shape()
             return (file.get_tensor(key) if is_whole else stored[index]).clone()
 
+    def scan(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """For many small tensors, as opening a file takes longer than reading one of them."""
+        place = self._file_of.__getitem__
+        for path, own in itertools.groupby(sorted(keys, key=place), place):
+            with self._open(path) as file:
+                yield from ((key, file.get_tensor(key)) for key in own)
+
     @staticmethod
     def _open(path: Path) -> Any:
         try:
@@ -63,6 +128,11 @@ class Files:
             raise Error(f"{path} is missing; download the model's safetensors files") from error
         except safetensors.SafetensorError as error:
             raise _damaged(path, error) from error
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return is_alike and torch.equal(*(t.flatten().view(torch.uint8) for t in (first, second)))
 
 
 def _damaged(path: Path, cause: object) -> Error:
