@@ -1,5 +1,6 @@
 """What a checkpoint says about its quantization, in config.json and in files beside it."""
 
+import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -93,8 +94,8 @@ def _check(settings: dict[str, Any], rules: Rules, path: str) -> None:
                 )
         elif not (callable(rule) and rule(_lower(value))):
             raise ValueError(
-                f"{path}{name}={value!r}, which ll_ep does not apply; load a checkpoint without "
-                "it, or delete it there if it has no bearing on the weights"
+                f"{path}{name}={reprlib.repr(value)}, which ll_ep does not apply; load a "
+                "checkpoint without it, or delete it there if it has no bearing on the weights"
             )
 
 
