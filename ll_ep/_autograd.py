@@ -119,7 +119,7 @@ def _finishing(sent: Any, attach: Callable[[Any], Any]) -> Any:
 
 def _without_slots(handle: Handle) -> Handle:
     """The backward pass has nothing in place."""
-    if not handle.in_place:
+    if isinstance(handle, BatchHandle):
         return handle
     return Handle(handle.owner, handle.spec, handle.tokens, handle.plan, handle.stream)
 

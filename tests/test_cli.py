@@ -37,14 +37,15 @@ def cli(capsys):
     return call
 
 
-def test_the_soak_passes_and_notices_one_wrong_bit(cli, monkeypatch, device):
+@pytest.mark.parametrize("dimensions", [3, 2], ids=["calls", "batches"])
+def test_the_soak_passes_and_notices_one_wrong_bit(cli, monkeypatch, device, dimensions):
     flags = [*VERIFY, "--transport=local", "--ranks=4", f"--device={device}", "--mode=known"]
     assert re.search("soak +bit-exact +256 round trips", cli(*flags, "--soak=200").out)
     run_experts = soak.Burst._run_experts
 
     def flawed(burst, buffer, recv):
         y = run_experts(burst, buffer, recv)
-        y.view(torch.int16)[:1, 0, 7] ^= buffer.rank == 3
+        y.view(torch.int16).flatten(0, -2)[:1, 7] ^= buffer.rank == 3 and y.ndim == dimensions
         return y
 
     monkeypatch.setattr(soak.Burst, "_run_experts", flawed)

@@ -5,6 +5,7 @@ during one the ranks do little but exchange.
 """
 
 import contextlib
+import itertools
 import random
 import resource
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import torch
 from .. import reference
 from .._abi.shape import Shape
 from .._buffer import Buffer
-from .._results import Received
+from .._results import Pending, Received
 from .._testing import checks
 from .._testing.clock import delay
 from .job import Job
@@ -26,9 +27,10 @@ _BURST_ELEMENTS = 2**27
 _GROWTH_BYTES = 2**26  # more than this after the warm-up is a leak
 # D and C send a dispatch and a combine, d and c receive them: one round alone, then three with two
 # calls outstanding, in which senders have to ask for credit. One round is quantized, and one sums
-# as --reduce says.
-_CYCLE = "D0 d0 C0 c0 D1 D2 d1 D3 d2 C1 d3 C2 c1 C3 c2 c3"
-_ROUNDS_PER_CYCLE, _QUANTIZED, _REDUCED = 4, 3, 2
+# as --reduce says. Then come two batches, the second beside the first one's combine.
+_CYCLE = "D0 d0 C0 c0 D1 D2 d1 D3 d2 C1 d3 C2 c1 C3 c2 c3 D4 d4 C4 D7 c4 d7 C7 c7"
+_ROUNDS_PER_CYCLE, _QUANTIZED, _REDUCED = 8, 3, 2
+_BATCH_ROUNDS = {4: 3, 7: 1}  # by the first of them
 
 
 class Burst:
@@ -46,13 +48,24 @@ class Burst:
         ids = x.new_empty((*size, shape.top_k), dtype=torch.int64)
         self.tokens, self.out = Tokens(x, ids, ids.float()), torch.empty_like(x)
         self.delays = ids.new_empty((len(buffers), rounds, 2), dtype=torch.int32)
-        # Half of the calls are full, and the others have any number of tokens.
-        draws = torch.randint(2 * size[2] + 1, size[:2], generator=self.generator, device=x.device)
-        self.counts = draws.clamp(max=size[2]).tolist()
-        self.sent = torch.arange(size[2], device=x.device) < draws[..., None]
+        self.counts: dict[tuple[int, int], int] = {}  # of a rank's call, by its first round
+        self.sent = torch.zeros(size, dtype=torch.bool, device=self.device)
+        self._draw_counts()
         experts = torch.arange(shape.num_experts, device=x.device)[:, None]
         self.gains = checks.distinct(experts, x.new_ones((shape.num_experts, shape.hidden)))
         self.graph = self._capture() if self.device.type == "cuda" else None
+
+    def _draw_counts(self) -> None:
+        """Half of the calls are full, and the others have any number of tokens."""
+        firsts = [int(step[1]) for step in _CYCLE.split() if step[0] == "D"]
+        cycles = range(0, self.rounds, _ROUNDS_PER_CYCLE)
+        for rank, cycle, first in itertools.product(range(len(self.buffers)), cycles, firsts):
+            most = _BATCH_ROUNDS.get(first, 1) * self.shape.max_tokens
+            self.counts[rank, cycle + first] = min(self.random.randint(0, 2 * most), most)
+            self._of_call(self.sent, rank, cycle + first).fill_(True)
+
+    def _of_call(self, tensor: torch.Tensor, rank: int, number: int) -> torch.Tensor:
+        return tensor[rank, number:].flatten(0, 1)[: self.counts[rank, number]]
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream() for _ in self.buffers]
@@ -65,6 +78,10 @@ class Burst:
         return graph
 
     def _run_experts(self, buffer: Buffer, recv: Received) -> torch.Tensor:
+        if recv.expert_ids is not None and recv.offsets is not None:
+            rows = slice(None if self.device.type == "cuda" else max([0, *recv.offsets.tolist()]))
+            recv.x[rows] *= self.gains[buffer.local_experts.start + recv.expert_ids[rows]]
+            return recv.x
         gains = self.gains[buffer.local_experts.start : buffer.local_experts.stop, None]
         if self.device.type == "cuda":
             return recv.dequantize() * gains
@@ -72,18 +89,26 @@ class Burst:
         y[:, :used] *= gains
         return y
 
+    def _dispatch(self, rank: int, number: int) -> Pending[Received]:
+        buffer, (cycle, place) = self.buffers[rank], divmod(number, _ROUNDS_PER_CYCLE)
+        inputs = [self._of_call(tensor, rank, number) for tensor in self.tokens]
+        if place not in _BATCH_ROUNDS:
+            quant = "fp8" if place == _QUANTIZED else None
+            return buffer.dispatch(*inputs, quant=quant, tag=number, async_op=True)
+        is_exact = self.device.type == "cpu" and cycle % 2  # which a graph cannot hold
+        bound = None if is_exact else _BATCH_ROUNDS[place] * self.shape.max_tokens
+        return buffer.dispatch_any(*inputs, bound=bound, tag=number, async_op=True)
+
     def _step(self, step: str, rank: int, number: int, state: dict) -> None:
-        buffer, count = self.buffers[rank], self.counts[rank][number]
+        buffer, place = self.buffers[rank], number % _ROUNDS_PER_CYCLE
         if self.random.random() < 0.5:
             delay(buffer, self.delays[rank, number, int(step in "Cc")])
         if step == "D":
-            inputs = [tensor[rank, number, :count] for tensor in self.tokens]
-            quant = "fp8" if number % _ROUNDS_PER_CYCLE == _QUANTIZED else None
-            state[rank, number] = buffer.dispatch(*inputs, quant=quant, async_op=True)
+            state[rank, number] = self._dispatch(rank, number)
         elif step == "C":
-            recv, out = state[rank, number], self.out[rank, number, :count]
+            recv, out = state[rank, number], self._of_call(self.out, rank, number)
             y = self._run_experts(buffer, recv)
-            reduce = self.recipe.reduce if number % _ROUNDS_PER_CYCLE == _REDUCED else "exact"
+            reduce = self.recipe.reduce if place == _REDUCED else "exact"
             state[rank, number] = buffer.combine(y, recv, reduce=reduce, out=out, async_op=True)
         else:
             state[rank, number] = state[rank, number].wait()
@@ -101,8 +126,8 @@ class Burst:
         self.tokens.x.normal_(generator=generator)
         self.tokens.topk_weights.uniform_(generator=generator)
         self.tokens.topk_idx.random_(-1, self.shape.num_experts, generator=generator)
-        # One round in eight crowds two experts. Most delays are tiny, and a few last 100 us.
-        self.tokens.topk_idx[:, self.random.randrange(8) :: 8] %= min(2, self.shape.num_experts)
+        # One round in seven crowds two experts. Most delays are tiny, and a few last 100 us.
+        self.tokens.topk_idx[:, self.random.randrange(7) :: 7] %= min(2, self.shape.num_experts)
         luck = torch.rand(self.delays.shape, generator=generator, device=self.device)
         self.delays.copy_(luck * 2e3 + luck**128 * 1e5)
         self.out.fill_(torch.nan)
@@ -153,7 +178,10 @@ def _peak_memory(device: torch.device) -> tuple[int, int]:
 def soak(job: Job, buffers: Sequence[Buffer], shape: Shape) -> tuple[str, list[str]]:
     """A summary, and the faults of all ranks."""
     per_round = len(buffers) * shape.max_tokens * shape.top_k * shape.hidden
-    cycles = min(_BURST_ELEMENTS // per_round, 128, job.args.soak + 3) // _ROUNDS_PER_CYCLE
+    cycles = (
+        min(_BURST_ELEMENTS // per_round, 128, job.args.soak + _ROUNDS_PER_CYCLE - 1)
+        // _ROUNDS_PER_CYCLE
+    )
     rounds = max(cycles, 1) * _ROUNDS_PER_CYCLE
     seed = job.args.seed * shape.world_size + job.group.rank
     burst = Burst(buffers, shape, rounds, seed, job.args.reduce)

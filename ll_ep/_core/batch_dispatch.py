@@ -71,7 +71,7 @@ class BatchDispatch:
         self._has_totals = bool(request.waits or request.origin or most > self._size)
         # Without totals the first send is the only one, and can take all that is needed.
         self._keeps_inputs = self._has_totals or not copies_inputs
-        if copies_inputs and self._has_totals and self._tokens:
+        if copies_inputs and self._has_totals and not self._error:
             self._request = _with_copies(exchange, request)
 
     def steps(self) -> Steps[BatchReceived]:

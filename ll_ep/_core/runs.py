@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .comm import Comm
 
 T = TypeVar("T")
-# Yields after each half. It returns the result, or an error after which the ranks are still in step.
+# Yields after each half. It returns the result, or an error that leaves the ranks in step.
 Steps = Generator[None, None, T | Exception]
 _LOCKSTEP = threading.RLock()  # one thread at a time takes the steps of in-process ranks
 
@@ -60,7 +60,7 @@ class Run(Sent, Generic[T]):
         self.finish()
         if not self._outcome:
             raise Error(f"this {KINDS[self.kind]} was sent before reset(); send it again")
-        if isinstance(outcome := self._outcome[0], BaseException):
+        if isinstance(outcome := self._outcome[0], Exception):
             with contextlib.suppress(ValueError):
                 self._comm.status.unclaimed.remove(outcome)
             raise outcome

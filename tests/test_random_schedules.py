@@ -1,0 +1,20 @@
+"""Whatever goes wrong, a token is exact, or NaN with an error, or there is only an error."""
+
+import os
+
+import pytest
+from helpers import RELAY, SMALL
+from processes import DIED, run_ranks
+from schedules import play
+
+PROGRAMS = int(os.environ.get("LL_EP_TEST_PROGRAMS", 16))
+OPTIONS = [{}, {"on_timeout": "mask"}, RELAY, {"unmapped": True, "on_timeout": "mask"}]
+
+
+@pytest.mark.timeout(300 + PROGRAMS)
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_random_programs_with_faults(device, seed, options):
+    arguments = (SMALL, device, options, seed, PROGRAMS)
+    outcomes = run_ranks(SMALL.world_size, play, *arguments, timeout=200 + PROGRAMS)
+    assert outcomes.count(DIED) == 1
+    assert all(totals.outputs > 30 for totals in outcomes if totals != DIED)
