@@ -1,7 +1,8 @@
 // A transport that takes every liberty of NVSHMEM's memory model, between ranks that are threads.
 //
 // - Nothing moves until somebody polls or calls quiet, and then in random order.
-// - A signal follows the put that it came with, and overtakes everything else.
+// - An add follows the put that it came with, and overtakes everything else.
+// - A plain write of a word overtakes even that put, as it may with relaxed ordering.
 // - A put reads its source when it moves, in parts.
 // - A get reads at one time, and delivers at another.
 // - With HOSTILE_HIDES_PUTS set, a put that has arrived stays invisible until its target flushes.
@@ -15,10 +16,11 @@
 #include <vector>
 
 #include "platform/device.h"
+#include "transport/signal.h"
 
 namespace ll_ep::transport {
 
-enum Step { SET_WORD, READ_WORD, COPY_BYTES };
+enum Step { SET_WORD, ADD_TO_WORD, READ_WORD, COPY_BYTES };
 
 struct Operation {
   Step step;
@@ -46,14 +48,14 @@ struct Network {
     const auto comes_first = [&](const Operation& other) {
       return other.call == op.call && other.step == COPY_BYTES;
     };
-    return op.step == COPY_BYTES || std::none_of(flying.begin(), flying.end(), comes_first);
+    return op.step != ADD_TO_WORD || std::none_of(flying.begin(), flying.end(), comes_first);
   }
 
   // Moves one operation, of `sender` if there is one.
   bool move_one(const u8* sender) {
     std::shuffle(flying.begin(), flying.end(), random);
     std::stable_partition(flying.begin(), flying.end(), [&](const Operation& op) {
-      return op.step == SET_WORD && op.target != op.sender;
+      return (op.step == SET_WORD || op.step == ADD_TO_WORD) && op.target != op.sender;
     });
     const auto op = std::find_if(flying.begin(), flying.end(), [&](const Operation& op) {
       return (!sender || op.sender == sender) && may_move(op);
@@ -65,6 +67,8 @@ struct Network {
     }
     if (op->step == SET_WORD) {
       store_flag((u64*)op->to, op->bytes_or_value);
+    } else if (op->step == ADD_TO_WORD) {
+      add_to_flag((u64*)op->to, op->bytes_or_value);
     } else if (hides_puts) {
       invisible[op->target].push_back({op->to, {op->from, op->from + op->bytes_or_value}});
     } else {
@@ -84,16 +88,22 @@ static Network network;
 using Guard = std::lock_guard<std::mutex>;
 
 inline void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
-                            u64* word, u64 value) {
+                            Signal signal) {
   Guard guard(network.lock);
   const u64 cut = network.random() % bytes;
   ++network.calls;
   network.issue(COPY_BYTES, me, peer, to, from, cut);
   network.issue(COPY_BYTES, me, peer, to + cut, from + cut, bytes - cut);
-  network.issue(SET_WORD, me, peer, word, nullptr, value);
+  network.issue(ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);  // after the put
 }
 
-inline void signal(const Rank& me, const Peer& peer, u64* word, u64 value) {
+inline void send_signal(const Rank& me, const Peer& peer, Signal signal) {
+  Guard guard(network.lock);
+  ++network.calls;
+  network.issue(ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);
+}
+
+inline void set(const Rank& me, const Peer& peer, u64* word, u64 value) {
   Guard guard(network.lock);
   ++network.calls;
   network.issue(SET_WORD, me, peer, word, nullptr, value);

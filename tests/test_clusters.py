@@ -90,6 +90,7 @@ def test_a_missing_libibverbs_is_named(host):
 
 
 LEAN = {f"DISABLE_{part}": "1" for part in ("LOCAL_ONLY_PROXY", "NCCL", "NVLS", "MNNVL")}
+LEAN["IB_ENABLE_RELAXED_ORDERING"] = "0"
 LIBFABRIC = LEAN | {"REMOTE_TRANSPORT": "libfabric"}
 
 

@@ -7,13 +7,20 @@ from helpers import RELAY
 from stress import SUCCESS, stress
 
 DIRECT, HIDDEN = {"unmapped": True}, {"HOSTILE_HIDES_PUTS": "1"}
-PUT = "transport::put_with_signal(me, peer, target, source, bytes, word, signal);"
+PUT = "transport::put_with_signal(me, peer, target, source, bytes, signal);"
+APART = PUT.replace("signal);", "{signal.word}); transport::send_signal(me, peer, signal);")
+ADD = "ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);  // after the put"
 # The buffers' options, the transport's, and the edit.
 SABOTAGE = {
     "a signal apart from its put": (
         DIRECT,
         {},
-        ("kernels/post.h", PUT, f"{PUT} transport::signal(me, peer, word, signal);"),
+        ("kernels/post.h", PUT, APART),
+    ),
+    "a signal that is a plain write": (
+        DIRECT,
+        {},
+        ("transport/copy.h", ADD, "SET_WORD, me, peer, signal.word, nullptr, signal.sum);"),
     ),
     "one slot of staging": (DIRECT, {}, ("heap.h", "(region, slot_of(epoch))", "(region, 0)")),
     "no quiet between rounds": (DIRECT, {}, ("kernels/post.h", "transport::quiet(me);", ";")),

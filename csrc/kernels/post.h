@@ -40,13 +40,16 @@ struct Delivery {
   int recipient;
   bool is_due;
   u8 *target, *source;
-  u64 bytes, *word, signal;
+  u64 bytes;
+  transport::Signal signal;
+  u64* sent_signal;
 
   // A send that has ended has advanced the epoch already.
   static DEVICE Delivery of(const Rank& me, int index, bool has_ended) {
     const int named = BY_RELAY ? served_source(me.index, index) : relay_for(me.index, index);
     const int peer = named == NOBODY ? me.index : named;
     const Message& message = outbox(me, KIND, index);
+    const SlotPair sent_before(sent_signal_word(me, KIND, peer, 0));
     const u32 epoch = epoch_of(me, KIND, BY_RELAY ? RELAY : SEND) - has_ended;
     const Credits credits = {credit_to_give(me, KIND, KIND),
                              credit_to_give(me, KIND, other_than(KIND))};
@@ -55,25 +58,26 @@ struct Delivery {
     const bool is_cut_off = RELAYS ? has_lost_any(me) : is_lost(me, peer);
     u64* word = RELAYS && KIND == DISPATCH ? relay_signal_word(me.heap, me.index, epoch)
                                            : signal_word(me.heap, KIND, me.index, epoch);
+    const u64 sum = signal_for(epoch, message.tag, credits);
     return {me,
             peer,
             bool((me.peers[peer].path == PUT_PATH) & !is_cut_off),
             me.heap + message.target,
             me.heap + message.source,
             message.bytes,
-            word,
-            signal_for(epoch, message.tag, credits)};
+            {word, sum, sum - sent_before.of(epoch)},
+            sent_signal_word(me, KIND, peer, epoch)};
   }
 
   DEVICE void post_by_wave(bool with_bytes) const {
     if (wave_or(!is_due)) return;
     const Peer& peer = me.peers[recipient];
     if (with_bytes && bytes > 0) {
-      transport::put_with_signal(me, peer, target, source, bytes, word, signal);
+      transport::put_with_signal(me, peer, target, source, bytes, signal);
     } else if (lane() == 0) {
-      transport::signal(me, peer, word, signal);
+      transport::send_signal(me, peer, signal);
     }
-    if (lane() == 0) count();
+    if (lane() == 0) record();
   }
 
   // A put to a peer that has an address here is really a copy, which needs more than one wave.
@@ -84,8 +88,8 @@ struct Delivery {
     sync_block();
     if (thread() != 0) return;
     release_fence();  // covers the stores of the whole block, by way of the barrier
-    MappedPath{me, recipient, heap}.notify(word, signal);
-    count();
+    MappedPath{me, recipient, heap}.notify(signal.word, signal.sum);
+    record();
   }
 
   DEVICE void post_by_block(int posting) const {
@@ -93,7 +97,8 @@ struct Delivery {
     if (wave() == 0) post_by_wave(posting != SIGNAL_ONLY);
   }
 
-  DEVICE void count() const {
+  DEVICE void record() const {
+    store_flag(sent_signal, signal.sum);
     if (bytes > 0) count_put(me, bytes);
     count_word(me);
   }

@@ -99,7 +99,7 @@ struct PutPath {
 
   DEVICE void notify(u64* word, u64 value) const {
     count_word(me);
-    transport::signal(me, me.peers[peer], word, value);
+    transport::set(me, me.peers[peer], word, value);
   }
 
  private:

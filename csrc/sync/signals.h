@@ -13,8 +13,8 @@ struct Credits {
 
 DEVICE Kind other_than(Kind kind) { return Kind(1 - kind); }
 
-// A signal sets a word for its slot. Two signals to one word are always separated by the peer's
-// credit, so they cannot overtake each other.
+// Each slot has a word, which a signal takes to a new value by adding the difference. Two signals
+// to one word are always separated by the peer's credit, so they cannot overtake each other.
 DEVICE u64* signal_word(u8* heap, Kind kind, int source, u32 epoch) {
   return at<u64>(heap, heap::SIGNALS, kind, source, slot_of(epoch));
 }
@@ -22,6 +22,11 @@ DEVICE u64* signal_word(u8* heap, Kind kind, int source, u32 epoch) {
 // Where a dispatch is announced to a relay.
 DEVICE u64* relay_signal_word(u8* heap, int source, u32 epoch) {
   return at<u64>(heap, heap::RELAY_SIGNALS, source, slot_of(epoch));
+}
+
+// The sender's record of what that word holds, once its last signal has arrived.
+DEVICE u64* sent_signal_word(const Rank& me, Kind kind, int recipient, u32 epoch) {
+  return at<u64>(me.heap, heap::SENT_SIGNALS, kind, recipient, slot_of(epoch));
 }
 
 DEVICE u32 wrapped(BitField field, u32 value) { return field.pack(value) & field.mask(); }

@@ -6,23 +6,29 @@
 
 #include "platform/wave.h"
 #include "rows/bytes.h"
+#include "transport/signal.h"
 
 namespace ll_ep::transport {
 
 // Sets a word of the peer's heap, in no order with anything else. Called by one thread.
-DEVICE void signal(const Rank& me, const Peer& peer, u64* word, u64 value) {
+DEVICE void set(const Rank& me, const Peer& peer, u64* word, u64 value) {
   store_flag((u64*)(peer.heap + ((u8*)word - me.heap)), value);
 }
 
-// Copies `bytes`, a positive multiple of 16, and then sets a word. It may return before either, and
-// read the source until the word is set. Called by one wave.
+// Sends a signal that follows no put. Called by one thread.
+DEVICE void send_signal(const Rank& me, const Peer& peer, Signal signal) {
+  set(me, peer, signal.word, signal.sum);
+}
+
+// Copies `bytes`, a positive multiple of 16, and then signals. It may return before either, and
+// read the source until the signal has arrived. Called by one wave.
 DEVICE void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
-                            u64* word, u64 value) {
+                            Signal signal) {
   copy_bytes(peer.heap + (to - me.heap), from, bytes, lane(), WAVE);
   sync_wave();
   if (lane() != 0) return;
   release_fence();
-  signal(me, peer, word, value);
+  send_signal(me, peer, signal);
 }
 
 // Copies a word of the peer's heap to this rank's, sooner or later. Called by one thread.

@@ -16,18 +16,31 @@ namespace cuda::std { using NvshmemWord = uint64_t; }  // for the headers of CCC
 // clang-format on
 
 #include "platform/device.h"
+#include "transport/signal.h"
 
 namespace ll_ep::transport {
 
-// Signals only set. An add would take the network even to a peer that NVSHMEM has mapped.
-DEVICE void signal(const Rank&, const Peer& peer, u64* word, u64 value) {
+DEVICE void set(const Rank&, const Peer& peer, u64* word, u64 value) {
   nvshmemx_signal_op((NvshmemWord*)word, value, NVSHMEM_SIGNAL_SET, peer.pe);
 }
 
+// An add would take the network even to a peer that NVSHMEM has mapped.
+DEVICE bool adds(const Peer& peer) { return !peer.heap; }
+DEVICE int operation(const Peer& peer) {
+  return adds(peer) ? NVSHMEM_SIGNAL_ADD : NVSHMEM_SIGNAL_SET;
+}
+DEVICE u64 operand(const Peer& peer, Signal signal) {
+  return adds(peer) ? signal.amount : signal.sum;
+}
+
+DEVICE void send_signal(const Rank&, const Peer& peer, Signal signal) {
+  nvshmemx_signal_op((NvshmemWord*)signal.word, operand(peer, signal), operation(peer), peer.pe);
+}
+
 DEVICE void put_with_signal(const Rank&, const Peer& peer, u8* to, const u8* from, u64 bytes,
-                            u64* word, u64 value) {
-  nvshmemx_putmem_signal_nbi_warp(to, from, bytes, (NvshmemWord*)word, value, NVSHMEM_SIGNAL_SET,
-                                  peer.pe);
+                            Signal signal) {
+  nvshmemx_putmem_signal_nbi_warp(to, from, bytes, (NvshmemWord*)signal.word, operand(peer, signal),
+                                  operation(peer), peer.pe);
 }
 
 DEVICE void get(const Rank&, const Peer& peer, u64* to, const u64* word) {

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "platform/device.h"
+#include "transport/signal.h"
 
 // Declared here so that compiling needs no header. The library is loaded before the kernels.
 extern "C" {
 void shmem_putmem_nbi(void* to, const void* from, size_t bytes, int pe);
 void shmem_getmem_nbi(void* to, const void* from, size_t bytes, int pe);
 void shmem_ulonglong_atomic_set(unsigned long long* word, unsigned long long value, int pe);
+void shmem_ulonglong_atomic_add(unsigned long long* word, unsigned long long amount, int pe);
 void shmem_fence();
 void shmem_quiet();
 void opal_progress();
@@ -15,16 +17,20 @@ void opal_progress();
 
 namespace ll_ep::transport {
 
-DEVICE void signal(const Rank&, const Peer& peer, u64* word, u64 value) {
+DEVICE void set(const Rank&, const Peer& peer, u64* word, u64 value) {
   shmem_ulonglong_atomic_set(word, value, peer.pe);
+}
+
+DEVICE void send_signal(const Rank&, const Peer& peer, Signal signal) {
+  shmem_ulonglong_atomic_add(signal.word, signal.amount, peer.pe);
 }
 
 // This version has no call for both, and only a fence orders them.
 DEVICE void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
-                            u64* word, u64 value) {
+                            Signal signal) {
   shmem_putmem_nbi(to, from, bytes, peer.pe);
   shmem_fence();
-  signal(me, peer, word, value);
+  send_signal(me, peer, signal);
 }
 
 DEVICE void get(const Rank&, const Peer& peer, u64* to, const u64* word) {

@@ -37,6 +37,9 @@ def defaults(network: Network, one_host: bool, prefers_nics: bool) -> dict[str, 
         "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
         "NVSHMEM_DISABLE_NCCL": "1",
         "NVSHMEM_DISABLE_NVLS": "1",
+        # With it, a NIC's writes may land in any order. A put's signal is an atomic, which waits
+        # for them even then, but this way no result rests on that alone.
+        "NVSHMEM_IB_ENABLE_RELAXED_ORDERING": "0",
     }
     # On a machine that has such NVLink but no IMEX channel for it, trying can fail the start.
     if not network.nvlink or (prefers_nics and has_nic(network)):

@@ -12,6 +12,10 @@ __attribute__((device)) void rocshmem_int64_p(long* word, long value, int pe) {
   __atomic_store_n((long*)((char*)word + ROCSHMEM_CTX_DEFAULT[pe]), value, __ATOMIC_RELAXED);
 }
 
+__attribute__((device)) void rocshmem_uint64_atomic_add(Word* word, Word amount, int pe) {
+  __atomic_fetch_add((Word*)((char*)word + ROCSHMEM_CTX_DEFAULT[pe]), amount, __ATOMIC_RELAXED);
+}
+
 __attribute__((device)) void rocshmem_putmem_signal_nbi_wave(void* to, const void* from, Word bytes,
                                                              Word* word, Word value, int how,
                                                              int pe) {
@@ -22,6 +26,7 @@ __attribute__((device)) void rocshmem_putmem_signal_nbi_wave(void* to, const voi
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
   __builtin_amdgcn_wave_barrier();
   if (lane == 0 && how == 0) rocshmem_int64_p((long*)word, value, pe);
+  if (lane == 0 && how == 1) rocshmem_uint64_atomic_add(word, value, pe);
 }
 
 __attribute__((device)) void rocshmem_getmem_nbi(void* to, const void* from, Word bytes, int pe) {
