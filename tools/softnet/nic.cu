@@ -20,7 +20,7 @@ constexpr uint64_t BATCH = 64, ORPHANED_NS = 10'000'000'000;
 struct Model {
   int lanes;
   float bytes_per_ns;
-  uint64_t latency_ns, jitter_ns;
+  uint64_t latency_ns, jitter_ns, reorder_ns;
 };
 
 __device__ uint64_t now() {
@@ -91,13 +91,29 @@ __device__ void jitter(const Model& model, uint64_t& luck) {
   __syncthreads();
 }
 
+// Gives more works the time to join those that wait, since only those of one batch change places.
+__device__ int gather_work(const Nic* nic, const Model& model, const Lane& lane, uint64_t done) {
+  const int waiting = await_work(nic, lane, done);
+  if (!waiting || !model.reorder_ns) return waiting;
+  wait_until(now() + model.reorder_ns);
+  return min(lane.posted - done, BATCH);
+}
+
+// Lets a write land well before the one ahead of it. Done by the whole block.
+__device__ void overtake(const Model& model, const Work& work) {
+  perform(work);
+  __threadfence();
+  __syncthreads();
+  wait_until(now() + model.reorder_ns);
+}
+
 __global__ void __launch_bounds__(1024) serve(Nic* nic, Model model) {
   __shared__ Work batch[BATCH];
   __shared__ int count;
   Lane& lane = nic->lane[blockIdx.x / model.lanes][blockIdx.x % model.lanes];
   const int t = threadIdx.x;
   for (uint64_t done = lane.done, luck = blockIdx.x * 977 + 1, until = 0;;) {
-    if (t == 0) count = await_work(nic, lane, done), until = now() + model.latency_ns;
+    if (t == 0) count = gather_work(nic, model, lane, done), until = now() + model.latency_ns;
     __syncthreads();
     const int works = count;
     if (!works) return;
@@ -108,6 +124,9 @@ __global__ void __launch_bounds__(1024) serve(Nic* nic, Model model) {
     __syncthreads();
     for (int i = 0; i < works; ++i) {
       const Work work = batch[i];
+      if (model.reorder_ns && work.is_relaxed && i + 1 < works && batch[i + 1].is_relaxed) {
+        overtake(model, batch[++i]);
+      }
       if (model.jitter_ns) jitter(model, luck);
       if (t == 0) until = now() + uint64_t(work.bytes / model.bytes_per_ns);
       perform(work);
@@ -193,7 +212,8 @@ int main(int argc, char** argv) {
   const int ranks = argc == 2 ? atoi(argv[1]) : 0, parent = getppid();
   const Model model{int(setting("SOFTNIC_LANES", 1)), float(setting("SOFTNIC_GBPS", 45)),
                     uint64_t(1e3 * setting("SOFTNIC_LATENCY_US", 0)),
-                    uint64_t(1e3 * setting("SOFTNIC_JITTER_US", 0))};
+                    uint64_t(1e3 * setting("SOFTNIC_JITTER_US", 0)),
+                    uint64_t(1e3 * setting("SOFTNIC_REORDER_US", 0))};
   if (!getenv("SOFTNIC") || ranks < 1 || ranks > PORTS || model.lanes < 1 || model.lanes > LANES ||
       !(model.bytes_per_ns > 0)) {
     return fprintf(stderr, "nic: a setting is out of range; see with-softnet\n"), 2;
