@@ -11,6 +11,7 @@ import torch
 
 from .._groups import Group
 from .._jit import Runtime
+from .ticks import Ticks
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,10 @@ class Transport(ABC):
     def needs_flush(self) -> bool:
         """Whether a kernel can see a signal from the network before the put that it follows."""
         return False
+
+    def ticks(self) -> Ticks | None:
+        """For a library that gives up on a peer by itself: those by which kernels forestall it."""
+        return None
 
     def attach(self, runtime: Runtime) -> None:  # noqa: B027
         """Prepares loaded kernels that put through this transport."""

@@ -6,6 +6,7 @@ The library is never finalised, since that waits for every rank.
 import collections
 import contextlib
 import functools
+import mmap
 import os
 import platform
 import re
@@ -15,9 +16,10 @@ from typing import Any
 from .._abi.shape import round_up
 from .._errors import Error, heap_does_not_fit
 from .._jit import Runtime, cache
-from . import gpus, libraries, networks, nvshmem_settings
+from . import gpus, libraries, networks, nvshmem_settings, ticks
 from .base import Heap, Transport
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
+from .ticks import Ticks
 
 _POOL = SymmetricPool("NVSHMEM")
 _PLUG_IN = r"nvshmem_transport_(\w+)"
@@ -49,6 +51,19 @@ def _hold_reference() -> None:
     """NVSHMEM counts initialisations, so now no other library's finalize frees our heaps."""
     attributes = bindings().InitAttr()
     bindings().hostlib_init_attr(0, attributes.ptr)
+
+
+@functools.cache
+def _ticks() -> Ticks:
+    """One counter serves the process, as NVSHMEM's settings and its GPU are the process's too."""
+    from .._jit import nvidia_files
+    from .._jit.cuda import checked, driver
+
+    counter = ticks.start(nvshmem_settings.retry_seconds(nvidia_files.nvshmem().version))
+    flags = driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    checked(driver.cuMemHostRegister(counter.address, mmap.PAGESIZE, flags))
+    on_gpu = checked(driver.cuMemHostGetDevicePointer(counter.address, 0))
+    return Ticks(int(on_gpu), counter.period_ns)
 
 
 def _unlink_if_mapped(path: Path) -> None:
@@ -182,6 +197,10 @@ class Nvshmem(Transport):
         if the rows and the signal take different ways to it, as they may on these hosts."""
         has_two_ways = platform.machine() != "x86_64" or networks.has_data_direct()
         return has_two_ways or not gpus.orders_rdma_writes(self.device)
+
+    def ticks(self) -> Ticks:
+        with self._in_context():
+            return _ticks()
 
     def attach(self, runtime: Runtime) -> None:
         with self._in_context():

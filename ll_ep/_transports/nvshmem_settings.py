@@ -59,6 +59,24 @@ def _libfabric(provider: str) -> dict[str, str]:
     return {"NVSHMEM_REMOTE_TRANSPORT": "libfabric", "NVSHMEM_LIBFABRIC_PROVIDER": provider}
 
 
+def retry_seconds(version: str) -> float:
+    """For how long a message to a dead peer is retried, before the proxy ends the process.
+
+    Shorter settings count as the default: a live peer on a busy network needs time to answer.
+    """
+
+    def seconds(timeout: int, retries: int) -> float:
+        return 4.096e-6 * 2 ** min(timeout, 31) * min(retries, 7)  # as InfiniBand encodes them
+
+    def setting(name: str, default: int) -> int:
+        is_read = tuple(map(int, version.split("."))) >= (3, 7, 2)
+        text = os.environ.get(name, "")
+        return int(text) if is_read and text.isdecimal() else default
+
+    timeout = setting("NVSHMEM_IB_TIMEOUT", 20) or 31  # 0 means for ever
+    return max(seconds(timeout, setting("NVSHMEM_IB_RETRY_CNT", 7)), seconds(20, 7))
+
+
 def growth_step() -> int:
     """The heap grows by multiples of so many bytes. 0 if it was allocated whole at the start."""
     if is_on("NVSHMEM_DISABLE_CUDA_VMM"):
