@@ -1,5 +1,6 @@
 """What kind of processor a torch device is. PyTorch for ROCm calls AMD's GPUs "cuda" too."""
 
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 E4M3, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+_IDLE_STREAMS: dict[torch.device, list[torch.cuda.Stream]] = {}
 
 
 def platform_of(device: torch.device) -> str:
@@ -50,6 +52,22 @@ def outside_pools(device: torch.device, allocate: Callable[[], torch.Tensor]) ->
 
 def lasting_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return outside_pools(device, lambda: tensor.to(device, copy=True))
+
+
+class StreamLease:
+    """A stream of high priority, which is lent again once this object is gone.
+
+    PyTorch caches memory for each stream apart, and hands out 32 streams in turn. Buffers that
+    each took a new one would leave 32 such caches behind.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        idle = _IDLE_STREAMS.setdefault(device, [])
+        try:
+            self.stream = idle.pop()
+        except IndexError:
+            self.stream = torch.cuda.Stream(device, priority=-1)
+        weakref.finalize(self, idle.append, self.stream)
 
 
 def check_device(device: Any) -> torch.device:
