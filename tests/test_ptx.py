@@ -29,6 +29,7 @@ FENCES = {
     "sync/credits.h": ["acquire", "release.gpu"],
     "sync/failures.h": ["release", "release"],
     "sync/overlap.h": ["acquire"],
+    "sync/probes.h": ["release", "release", "acquire", "release", "acquire"],
     "sync/readers.h": ["sc", "acquire", "acquire"],
     "transport/copy.h": ["release"],
 }

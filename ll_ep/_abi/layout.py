@@ -73,6 +73,7 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("relay_signals", 8, topology.relays * world, SLOTS)  # until they are passed on
     # What the signals to each peer have added up to.
     table.add("sent_signals", 8, len(KINDS), topology.has_put_peers * world, SLOTS)
+    table.add("probes", 8, topology.has_put_peers * world, 4)  # see csrc/sync/probes.h
     table.fix()
     return table
 
@@ -118,6 +119,10 @@ def status_layout(world: int) -> RegionTable:
         table.add(word, 8)
     for by_peer in ("timed_out", "mismatched", "withheld", "refused"):
         table.add(by_peer, 8, world)
+    # For probes: the host's ticks, and the peers that have not answered.
+    table.add("ticks_address", 8)
+    table.add("tick_ns", 8)
+    table.add("silent", 8, world)
     table.fix()
     return table
 

@@ -62,7 +62,8 @@ class Comm:
         self.flushes = self.has_network and programs.transport.needs_flush()
         self.finish_puts: Callable[[], None] | None = None  # enqueues a wait for them
         self.order, self.graphs = CallOrder(rank), Graphs()
-        self.status = Status(self.world_size, rank, self.device, settings.timeout)
+        ticks = programs.transport.ticks() if self.has_network else None
+        self.status = Status(self.world_size, rank, self.device, settings.timeout, ticks)
         self.access = Access(self._fork_policy())
         self.chains = [StreamChain() for _ in KINDS]
         if settings.orders_all_launches:

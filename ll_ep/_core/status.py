@@ -8,6 +8,7 @@ import torch
 from .._abi.constants import KINDS, Field, Refusal, Withheld
 from .._abi.layout import status_layout
 from .._errors import ConfigMismatch, Error, PeerTimeout, RoutingError, name_ranks
+from .._transports.ticks import Ticks
 from . import pauses
 
 # The call, its argument, and what to pass instead.
@@ -51,8 +52,11 @@ class Reports(IntEnum):
 
 
 class Status:
-    def __init__(self, world: int, rank: int, device: torch.device, timeout: float) -> None:
+    def __init__(
+        self, world: int, rank: int, device: torch.device, timeout: float, ticks: Ticks | None
+    ) -> None:
         self._rank, self.timeout = rank, timeout
+        self._ticks = ticks
         self.valid_ids = "below num_experts"
         block, pinned = status_layout(world), device.type == "cuda"
         self._pauses = pauses.watch() if pinned else None
@@ -66,6 +70,9 @@ class Status:
         for words in self._words.values():
             words.fill(0)
         self.limit_waits(self.timeout)
+        if self._ticks:
+            self._words["ticks_address"].fill(self._ticks.address)
+            self._words["tick_ns"].fill(self._ticks.period_ns)
 
     def limit_waits(self, seconds: float) -> None:
         """Takes effect on running kernels too."""
@@ -101,6 +108,14 @@ class Status:
         if not ranks:
             return None
         phase = KINDS[int(self._words["timeout_phase"]) - 1]
+        if silent := self._words["silent"].nonzero()[0].tolist():
+            return PeerTimeout(
+                f"rank {self._rank} gave up waiting for {name_ranks(ranks)} in {phase}, as the "
+                f"network gets no answer from {name_ranks(silent)}. The transport may soon end "
+                "this process for that; restart the job",
+                ranks,
+                phase,
+            )
         pause = self._pauses.explanation(self.timeout) if self._pauses else ""
         return PeerTimeout(
             f"rank {self._rank} gave up waiting for {name_ranks(ranks)} in {phase} "

@@ -14,6 +14,7 @@ from ..._core.comm import Comm
 from ..._core.exchange import Exchange
 from ..._core.handle import BatchHandle
 from ..._core.owner import CommOwner
+from ..._devices import StreamLease
 from ._events import EventHandle, EventOverlap
 from ._sizes import HeapSettings
 
@@ -58,8 +59,11 @@ class SharedHeap(CommOwner):
 
     @functools.cached_property
     def _side_stream(self) -> torch.cuda.Stream | None:
-        device = self._comm.device
-        return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        if self._comm.device.type != "cuda":
+            return None
+        lease = StreamLease(self._comm.device)
+        self._comm.kept.append(lease)  # until the heap is freed
+        return lease.stream
 
     def destroy(self) -> None:
         self._close(math.inf)
