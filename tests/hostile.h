@@ -6,6 +6,7 @@
 // - A put reads its source when it moves, in parts.
 // - A get reads at one time, and delivers at another.
 // - With HOSTILE_HIDES_PUTS set, a put that has arrived stays invisible until its target flushes.
+// - A rank is dead once a test has set the first byte of its heap. Nothing reaches it any more.
 #pragma once
 
 #include <algorithm>
@@ -30,6 +31,8 @@ struct Operation {
   const u8* from;
   u64 bytes_or_value;
 };
+
+inline bool is_dead(const Peer& peer) { return *(volatile u8*)peer.heap; }
 
 struct Landed {
   u8* to;
@@ -80,7 +83,7 @@ struct Network {
 
   void issue(Step step, const Rank& me, const Peer& peer, void* to, const u8* from, u64 number) {
     u8* remote = peer.heap + ((u8*)to - me.heap);
-    flying.push_back({step, me.heap, peer.heap, calls, remote, from, number});
+    if (!is_dead(peer)) flying.push_back({step, me.heap, peer.heap, calls, remote, from, number});
   }
 };
 
@@ -111,6 +114,7 @@ inline void set(const Rank& me, const Peer& peer, u64* word, u64 value) {
 
 inline void get(const Rank& me, const Peer& peer, u64* to, const u64* word) {
   Guard guard(network.lock);
+  if (is_dead(peer)) return;
   const u8* remote = peer.heap + ((const u8*)word - me.heap);
   network.flying.push_back({READ_WORD, me.heap, me.heap, ++network.calls, (u8*)to, remote, 0});
 }

@@ -4,6 +4,7 @@
 #include "platform/grid.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
+#include "sync/probes.h"
 #include "transport/transport.h"
 
 namespace ll_ep {
@@ -55,13 +56,14 @@ struct PeerWait {
   }
 };
 
-// Many threads may be waiting, but only one sends each heartbeat.
+// Many threads may be waiting, but only one sends each heartbeat. Put peers fetch it themselves.
 DEVICE void send_heartbeat(const Rank& me, u64 timeout_ns) {
   u64* latest = at<u64>(me.heap, heap::HEARTBEATS, me.index);
   const u64 latest_ns = load_flag(latest), time_ns = now_ns();
   if (time_ns - latest_ns < timeout_ns / BEATS_PER_TIMEOUT / 2) return;
   if (!replace_flag(latest, latest_ns, time_ns)) return;
-  notify_all(me, heap::HEARTBEATS, time_ns, [&](int peer) { return is_lost(me, peer); });
+  notify_all(me, heap::HEARTBEATS, time_ns,
+             [&](int peer) { return is_put_peer(me, peer) || is_lost(me, peer); });
 }
 
 template <class Awaits>
@@ -73,6 +75,17 @@ RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock
   for (int i = 0; i < WATCHED; ++i) {
     if (watched_peer(i) >= WORLD) break;
     waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
+  }
+}
+
+// The chores that only a network needs.
+template <class Awaits>
+RARE void probe_awaited(const Rank& me, const bool (&is_due)[WATCHED], PeerWait (&waits)[WATCHED],
+                        u64 waited_ns, Awaits awaits) {
+  const u64 beat_period_ns = load_flag(at<u64>(me.status, status::TIMEOUT_NS)) / BEATS_PER_TIMEOUT;
+  for (int i = 0; i < WATCHED; ++i) {
+    if (!is_due[i] || waits[i].expired) continue;
+    waits[i].expired = probe_while_waiting(me, awaits(watched_peer(i)), waited_ns, beat_period_ns);
   }
 }
 
@@ -114,6 +127,7 @@ DEVICE void keep_polling(const Rank& me, bool (&is_due)[WATCHED], int due, IsRea
     if (!may_drop) continue;
     if (leaves(elapsed_ns)) return;
     do_chores(me, waits, clock, elapsed_ns, awaits);
+    if constexpr (HAS_PUT_PEERS) probe_awaited(me, is_due, waits, clock.waited_ns, awaits);
     chores_ns = elapsed_ns + CHORE_PERIOD_NS;
   }
 }
