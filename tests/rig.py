@@ -4,14 +4,18 @@ python rig.py JOB RANKS          prints each rank's exit status
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from batch_trips import assert_batch_trip
 from helpers import (
@@ -32,7 +36,9 @@ from helpers import (
 )
 
 import ll_ep
+from ll_ep._jit.base import CSRC, Program
 from ll_ep._testing.checks import Recipe
+from ll_ep._transports import nvshmem_settings
 
 
 def every_way(group, rng):
@@ -74,6 +80,71 @@ def one_is_killed(group, rng):
         with pytest.raises(ll_ep.PeerTimeout, match="rank 1 in dispatch"):
             round_trip([buffer], batches(PAIR, rng))
             buffer.check()
+
+
+def one_is_killed_under_the_defaults(group, rng):
+    """The timeout is twice the time after which the proxy ends the survivor."""
+    with join(group, PAIR, "cuda", transport="nvshmem", timeout=60) as buffer:
+        assert_round_trip([buffer], batches(PAIR, rng))
+        dist.barrier(group)
+        if buffer.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.5)
+        with pytest.raises(ll_ep.PeerTimeout, match="no answer from rank 1") as info:
+            round_trip([buffer], batches(PAIR, rng))
+            buffer.check()
+        assert info.value.ranks == [1]
+
+
+def one_is_slow_and_one_is_paused(group, rng):
+    """Rank 0 waits for longer than the retries last. At first it is stopped, and its proxy too."""
+    retry_seconds = float(os.environ["SOFTNIC_RETRY_S"])
+    nvshmem_settings.retry_seconds = lambda version: retry_seconds
+    with join(group, PAIR, "cuda", transport="nvshmem", timeout=60) as buffer:
+        assert_round_trip([buffer], batches(PAIR, rng))
+        processes = [None, None]
+        dist.all_gather_object(processes, os.getpid(), group)
+        if buffer.rank == 1:
+            time.sleep(retry_seconds / 10)
+            os.kill(processes[0], signal.SIGSTOP)
+            time.sleep(retry_seconds)
+            os.kill(processes[0], signal.SIGCONT)
+            time.sleep(retry_seconds)
+        assert_round_trip([buffer], batches(PAIR, rng))
+
+
+def count_wrong_round_trips(group, rng):
+    """Only the values change, so a receive that comes too soon finds stale rows, and no worse."""
+    routing, wrong = batches(PAIR, rng, [8, 8], unrouted=0), torch.zeros(())
+
+    def after_landing(pending):
+        torch.cuda.synchronize()
+        dist.barrier(group)
+        time.sleep(0.2)
+        return wait_all(pending)
+
+    with join(group, PAIR, "cuda", transport="nvshmem") as buffer:
+        for _ in range(2):  # fills both slots
+            after_landing(return_all([buffer], after_landing(send_all([buffer], routing))))
+        for _ in range(20):
+            fresh = zip(routing, batches(PAIR, rng, [8, 8]), strict=True)
+            everyones = [batch._replace(x=other.x) for batch, other in fresh]
+            (out,) = round_trip([buffer], everyones)
+            wrong += not torch.equal(out.cpu(), expected(everyones[buffer.rank]))
+        buffer.check()
+    dist.all_reduce(wrong, group=group)
+    return int(wrong)
+
+
+def signals_add_and_then_set(group, rng):
+    adding = count_wrong_round_trips(group, rng)
+    with tempfile.TemporaryDirectory() as folder:
+        csrc = shutil.copytree(CSRC, Path(folder, "csrc"))
+        header = csrc / "transport/nvshmem.h"
+        header.write_text(header.read_text().replace("return !peer.heap;", "return false;"))
+        ll_ep._core.programs.Program = partial(Program, csrc=csrc)
+        setting = count_wrong_round_trips(group, rng)
+    print(f"wrong round trips: {adding} by adding, {setting} by setting")
 
 
 def without_a_nic(group, rng):

@@ -1,5 +1,6 @@
 """NVSHMEM's own IBRC transport and proxy thread, over the emulated NICs of tools/softnet."""
 
+import re
 import signal
 import sys
 
@@ -22,6 +23,7 @@ def assert_job(job, per_host, statuses, seed, **options):
     command = [sys.executable, ROOT / "tests/rig.py", job, len(statuses)]
     result = on_rig(len(statuses), per_host, *command, LL_EP_TEST_SEED=str(seed), **options)
     assert f"statuses {statuses}" in result.stdout, result.stdout + result.stderr
+    return result.stdout
 
 
 def test_every_way_on_both_routes(seed):
@@ -36,12 +38,30 @@ def test_a_soak_on_a_rough_network(seed, flags):
     assert "4 of 6 pairs by puts" in result.stdout and "digest" in result.stdout
 
 
+@pytest.mark.parametrize("is_relaxed", [False, True], ids=["default", "relaxed ordering"])
+def test_only_a_signal_that_sets_can_pass_its_rows(seed, is_relaxed):
+    """Ordering is relaxed wherever another library has started NVSHMEM with its own defaults."""
+    relaxed = {"NVSHMEM_IB_ENABLE_RELAXED_ORDERING": "1"} if is_relaxed else {}
+    job = "signals_add_and_then_set"
+    output = assert_job(job, 1, [0, 0], seed, SOFTNIC_REORDER_US="5000", **relaxed)
+    adding, setting = map(int, re.search(r"(\d+) by adding, (\d+) by setting", output).groups())
+    assert adding == 0 and (setting > 0) == is_relaxed
+
+
 def test_a_rank_that_has_finished_gets_no_message(seed):
     assert_job("one_ends_first", 1, [0, 0], seed, SOFTNIC_RETRY_S="0.5", SOFTNIC_GBPS="0.001")
 
 
 def test_a_killed_peer_gives_a_timeout_and_a_clean_exit(seed):
     assert_job("one_is_killed", 1, [0, -signal.SIGKILL.value], seed, mps=False)
+
+
+def test_a_killed_peer_is_named_before_the_proxy_ends_the_survivor(seed):
+    assert_job("one_is_killed_under_the_defaults", 1, [0, -signal.SIGKILL.value], seed, mps=False)
+
+
+def test_neither_a_slow_peer_nor_a_pause_is_taken_for_a_death(seed):
+    assert_job("one_is_slow_and_one_is_paused", 1, [0, 0], seed, mps=False, SOFTNIC_RETRY_S="5")
 
 
 def test_a_failed_start_raises_and_ipc_still_works(seed):
