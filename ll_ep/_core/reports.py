@@ -72,6 +72,16 @@ def timeout(rank: int, peers: list[int], phase: str, seconds: float, remark: str
     )
 
 
+def silence(rank: int, peers: list[int], phase: str, silent: list[int]) -> PeerTimeout:
+    return PeerTimeout(
+        f"rank {rank} gave up waiting for {name_ranks(peers)} in {phase}, as the network gets no "
+        f"answer from {name_ranks(silent)}. The transport may soon end this process for that; "
+        "restart the job",
+        peers,
+        phase,
+    )
+
+
 def halt(rank: int, peers: list[int], code: int) -> Error:
     if code == Halt.MASKED_BY_PEER:
         return Error(

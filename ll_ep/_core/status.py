@@ -11,6 +11,7 @@ import torch
 from .._abi.constants import KINDS
 from .._abi.layout import status_layout
 from .._errors import Error, name_ranks
+from .._transports.ticks import Ticks
 from . import pauses, reports
 
 _log = logging.getLogger("ll_ep")
@@ -26,8 +27,11 @@ class Reports(IntEnum):
 
 
 class Status:
-    def __init__(self, world: int, rank: int, device: torch.device, timeout: float) -> None:
+    def __init__(
+        self, world: int, rank: int, device: torch.device, timeout: float, ticks: Ticks | None
+    ) -> None:
         self._rank, self.timeout = rank, timeout
+        self._ticks = ticks
         self.valid_ids = "below num_experts"
         # The most that a call may raise in place of its send. With peers that leaves out this
         # rank's own errors, since its caller would skip calls that the others go on to make.
@@ -52,6 +56,9 @@ class Status:
             words.fill(0)
         self._interrupted, self._fatal_was_raised = None, False
         self.limit_waits(self.timeout)
+        if self._ticks:
+            self._words["ticks_address"].fill(self._ticks.address)
+            self._words["tick_ns"].fill(self._ticks.period_ns)
 
     def limit_waits(self, seconds: float) -> None:
         """Takes effect on running kernels too."""
@@ -168,6 +175,8 @@ class Status:
             return reports.halt(self._rank, peers, code)
         if peers := self._lowest("timed_out")[1]:
             phase = KINDS[int(self._words["timeout_phase"]) - 1]
+            if silent := self._lowest("silent")[1]:
+                return reports.silence(self._rank, peers, phase, silent)
             pause = self._pauses.explanation(self.timeout) if self._pauses else ""
             return reports.timeout(self._rank, peers, phase, self.timeout, pause)
         return reports.interruption(self._rank, self._interrupted) if self._interrupted else None

@@ -37,6 +37,9 @@ def defaults(network: Network, one_host: bool, prefers_nics: bool) -> dict[str, 
         "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
         "NVSHMEM_DISABLE_NCCL": "1",
         "NVSHMEM_DISABLE_NVLS": "1",
+        # With it, a NIC's writes may land in any order. A put's signal is an atomic, which waits
+        # for them even then, but this way no result rests on that alone.
+        "NVSHMEM_IB_ENABLE_RELAXED_ORDERING": "0",
     }
     # On a machine that has such NVLink but no IMEX channel for it, trying can fail the start.
     if not network.nvlink or (prefers_nics and has_nic(network)):
@@ -54,6 +57,24 @@ def defaults(network: Network, one_host: bool, prefers_nics: bool) -> dict[str, 
 
 def _libfabric(provider: str) -> dict[str, str]:
     return {"NVSHMEM_REMOTE_TRANSPORT": "libfabric", "NVSHMEM_LIBFABRIC_PROVIDER": provider}
+
+
+def retry_seconds(version: str) -> float:
+    """For how long a message to a dead peer is retried, before the proxy ends the process.
+
+    Shorter settings count as the default: a live peer on a busy network needs time to answer.
+    """
+
+    def seconds(timeout: int, retries: int) -> float:
+        return 4.096e-6 * 2 ** min(timeout, 31) * min(retries, 7)  # as InfiniBand encodes them
+
+    def setting(name: str, default: int) -> int:
+        is_read = tuple(map(int, version.split("."))) >= (3, 7, 2)
+        text = os.environ.get(name, "")
+        return int(text) if is_read and text.isdecimal() else default
+
+    timeout = setting("NVSHMEM_IB_TIMEOUT", 20) or 31  # 0 means for ever
+    return max(seconds(timeout, setting("NVSHMEM_IB_RETRY_CNT", 7)), seconds(20, 7))
 
 
 def growth_step() -> int:
