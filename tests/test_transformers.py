@@ -81,6 +81,21 @@ def test_refusals(seed):
     check_ranks(2, out_of_step, seed)
 
 
+def test_ranks_meet_on_the_models_device(seed, monkeypatch):
+    """Given no device, an NCCL group would gather on the current GPU, which may be GPU 0."""
+    devices = []
+
+    def wrap(group, device=None):
+        devices.append(device)
+        return ll_ep._groups.wrap(group, device)
+
+    for module in ("transformers", "_sharding"):
+        monkeypatch.setattr(f"ll_ep.compat.{module}.wrap", wrap)
+    for given in (None, torch.device("cpu")):
+        with shard(tiny("mixtral", seed), None, max_tokens=8, device=given):
+            assert set(devices) == {torch.device("cpu")}
+
+
 @pytest.fixture
 def saved(tmp_path, seed):
     from tokenizers import Tokenizer, models, pre_tokenizers

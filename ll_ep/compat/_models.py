@@ -1,5 +1,6 @@
 """The experts of a transformers model."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..moe import Weights, down_gemm, up_gemm
 from ..moe._experts import run_experts
 from ..moe._held import Held, Parts
 from ..moe._product import GPT_OSS, Between
+from ..moe._training.tensor import local
 from ..moe._weights import FP8, Fp4Weights
 
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
@@ -27,6 +29,13 @@ def experts_in(model: nn.Module) -> list[Any]:
             "ExpertsInterface; pass one that has, such as Mixtral, Qwen3-MoE or DeepSeek-V3"
         )
     return found
+
+
+def device_of_experts(model: nn.Module) -> torch.device | None:
+    """None for a model that cannot be sharded, which is refused once all ranks can be told."""
+    with contextlib.suppress(ValueError, AttributeError):
+        return experts_in(model)[0].down_proj.device
+    return None
 
 
 def sizes_of(model: nn.Module, module: Any) -> dict[str, Any]:
@@ -77,6 +86,13 @@ def _fused_activation(module: Any) -> str | None:
     return None
 
 
+def _attribute(module: nn.Module, name: str) -> Any:
+    """As the GEMMs take it, or None. A module's own way to find a parameter is slow."""
+    if name in module._parameters:
+        return local(module._parameters[name])
+    return getattr(module, name, None)
+
+
 class LocalExperts(nn.Module):
     """Runs a module that holds only some of its experts on a dispatch's packed rows."""
 
@@ -90,7 +106,7 @@ class LocalExperts(nn.Module):
 
     def _parts(self, name: str) -> Parts:
         module = self.module
-        values, bias = getattr(module, name), getattr(module, f"{name}_bias", None)
+        values, bias = _attribute(module, name), _attribute(module, f"{name}_bias")
         if not isinstance(values, Held):
             matrices = values.mT if module.is_transposed else values
             return Parts(Weights, {"values": matrices, "bias": bias})

@@ -6,7 +6,6 @@ import functools
 from types import TracebackType
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.integrations.moe import ExpertsInterface
@@ -15,6 +14,8 @@ from .._buffer import Buffer
 from .._errors import Error
 from .._groups import wrap
 from ..moe import MoE, _shares
+from ..moe._training.split import LABEL, shares_in
+from ..moe._training.states import gathered
 from ._models import PER_EXPERT, LocalExperts, experts_in
 from ._seat import Seat
 from ._turns import Turns
@@ -41,9 +42,9 @@ class Shards:
         buffer: That of its first layer, which layers of the same sizes share.
     """
 
-    def __init__(self, model: nn.Module, group: Any, buffers: list[Buffer], turns: Turns) -> None:
+    def __init__(self, model: nn.Module, buffers: list[Buffer], turns: Turns) -> None:
         self.model, self.buffer = model, buffers[0]
-        self._group, self._buffers, self._turns = group, buffers, turns
+        self._buffers, self._turns = buffers, turns
 
     def finish(self) -> None:
         """Serves the other ranks' tokens until they too have called this. Then all may go on."""
@@ -52,14 +53,7 @@ class Shards:
     def whole_state_dict(self) -> dict[str, Tensor]:
         """Collective: finishes, and gives every rank the state of the whole model, on the CPU."""
         self.finish()
-        ranks = wrap(self._group, self.buffer.device)
-        state = {key: tensor.cpu() for key, tensor in self.model.state_dict().items()}
-        for prefix, _, share in _shares.shares_in(self.model):
-            state.pop(prefix + _shares.LABEL, None)
-            for key in (prefix + name for name in share.names):
-                parts = ranks.all_gather(state[key].contiguous().view(torch.uint8))
-                state[key] = torch.cat(parts).view(state[key].dtype)  # FP8 cannot be pickled
-        return state
+        return {key: tensor.cpu() for key, tensor in gathered(self.model.state_dict()).items()}
 
     def __enter__(self) -> Self:
         return self
@@ -115,25 +109,26 @@ def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Sha
         module.config._experts_implementation_internal = _NAME
     model.register_load_state_dict_pre_hook(_shares.require_loadable)
     for part in model.modules():
-        if hasattr(type(part), "save_pretrained") and any(_shares.shares_in(part)):
+        if hasattr(type(part), "save_pretrained") and any(shares_in(part)):
             vars(part)["save_pretrained"] = functools.partial(_save_if_whole, part)
     if moves:
         model.to(layers[0].buffer.device)
-    wrap(group).barrier()  # so that no wait covers another rank's loading
-    return Shards(model, group, list(dict.fromkeys(layer.buffer for layer in layers)), turns)
+    # So that no wait covers another rank's loading.
+    wrap(group, layers[0].buffer.device).barrier()
+    return Shards(model, list(dict.fromkeys(layer.buffer for layer in layers)), turns)
 
 
 def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
     state = kwargs.get("state_dict") or model.state_dict()
-    for prefix, _, share in _shares.shares_in(model):
+    for prefix, _, share in shares_in(model):
         if any("." in name for name in share.names):
             raise Error(
                 "save_pretrained cannot write experts that were loaded quantized; keep their "
                 "checkpoint, and save what has changed from state_dict()"
             )
-        if prefix + _shares.LABEL in state:
+        if prefix + LABEL in state:
             raise Error(
-                f"save_pretrained would write only {share}; call whole_state_dict() of the Shards "
-                "on all ranks, and pass its result as state_dict="
+                f"save_pretrained would write only {share.split}; call whole_state_dict() of the "
+                "Shards on all ranks, and pass its result as state_dict="
             )
     return type(model).save_pretrained(model, *args, **kwargs)

@@ -9,7 +9,7 @@ from torch import nn
 from .._devices import multiplies_fp8
 from .._groups import wrap
 from ._checkpoints.loading import Loading
-from ._models import experts_in, gains_from_fp8, keep_only, sizes_of
+from ._models import device_of_experts, experts_in, gains_from_fp8, keep_only, sizes_of
 from ._sharding import Shards, connect_experts, install, require_shardable
 
 __all__ = ["Shards", "load", "shard"]
@@ -39,11 +39,11 @@ def shard(
         require_shardable(model)
         return [sizes_of(model, module) for module in experts_in(model)]
 
-    sizes, modules = wrap(group).attempt(inspect), experts_in(model)
-    place = modules[0].down_proj.device if device is None else device
+    place = device_of_experts(model) if device is None else device
+    sizes = wrap(group, place).attempt(inspect)
     options = {"max_tokens": max_tokens, "device": place, "transport": transport}
     layers = connect_experts(group, sizes, quant, timeout=timeout, **options)
-    for module, layer in zip(modules, layers, strict=True):
+    for module, layer in zip(experts_in(model), layers, strict=True):
         keep_only(module, layer.buffer.local_experts)
     return install(model, group, layers, moves=device is not None)
 

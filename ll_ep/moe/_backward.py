@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from .._errors import Error
 from .._results import Received
 from .._tensors import unwrapped
+from ._training.replicas import require_no_replicas
+from ._training.tensor import local
 from ._trips import Trips
 
 
@@ -26,7 +28,7 @@ def _through_experts(
     grad_y = (back.x * back.row_weights[:, None]).to(back.x.dtype).masked_fill_(unused, 0)
     # A hook on a parameter itself would run here, and again for the total.
     names: dict[Tensor, str] = {each: name for name, each in experts.named_parameters()}
-    twins: dict[str, Tensor] = {names[each]: nn.Parameter(each.detach()) for each in parameters}
+    twins: dict[str, Tensor] = {names[p]: nn.Parameter(local(p).detach()) for p in parameters}
     with torch.enable_grad():
         rows = recv.x.masked_fill_(unused, 0).requires_grad_()
         y = torch.func.functional_call(experts, twins, ((rows, None), recv, None))
@@ -78,6 +80,8 @@ class Routed(torch.autograd.Function):
         size, totals = layer.buffer.max_tokens, [torch.zeros_like(p) for p in ctx.parameters]
         by_chunk = []
         with Trips(layer.buffer) as trips:
+            if ctx.parameters:
+                trips.attempt(lambda: require_no_replicas(trips.exchange.expert_table))
             for first in range(0, ctx.chunks * size, size):
                 chunk = [tensor[first : first + size] for tensor in inputs]
                 *own, grads = _chunk_gradients(trips, layer.experts, ctx.parameters, *chunk)

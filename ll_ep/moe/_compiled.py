@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._buffer import Buffer
+from ._training.tensor import ExpertShard
 
 
 class Opaque(Protocol):
@@ -65,7 +66,8 @@ def _tensors_of(module: nn.Module | None) -> list[Tensor]:
     """`parameters()` and `buffers()` would need twice as many guards."""
     if module is None:
         return []
-    own = (*module._parameters.values(), *module._buffers.values())
+    parameters = (p._plain if type(p) is ExpertShard else p for p in module._parameters.values())
+    own = (*parameters, *module._buffers.values())
     below = (each for child in module._modules.values() for each in _tensors_of(child))
     return [each for each in (*own, *below) if each is not None]
 

@@ -57,7 +57,7 @@ class Experts(nn.Module):
                 "experts holds {} experts of {} channels; ".format(*self._size)
                 + f"pass those of {own}, with {x.shape[1]}"
             )
-        for tensor in (held.values for held in (self.up, self.down)):
+        for tensor in (self.up.tensor("values"), self.down.tensor("values")):
             if tensor.device != x.device or (tensor.dtype in FLOATS and tensor.dtype != x.dtype):
                 raise ValueError(
                     f"experts holds {tensor.dtype} on {tensor.device}; "

@@ -8,6 +8,7 @@ from torch import nn
 
 from ._packing import by_step
 from ._requantizing import requantized
+from ._training.tensor import local
 from ._weights import BLOCK, FLOATS, FP8, IntegerWeights, SteppedWeights, Weights
 
 
@@ -67,11 +68,15 @@ class Held(nn.Module):
                 state[prefix + "values"] = by_step(given, BLOCK)
         super()._load_from_state_dict(state, prefix, *others)
 
+    def tensor(self, name: str) -> Any:
+        """One of the weights' fields, as the GEMMs take it."""
+        # A module's own way to find a parameter or a buffer is slow.
+        if name in self._parameters:
+            return local(self._parameters[name])
+        return self._buffers[name] if name in self._buffers else getattr(self, name)
+
     def parts(self) -> Parts:
-        held = self._parameters | self._buffers  # reading a module's attribute is slow
-        tensors = {
-            name: held[name] if name in held else getattr(self, name) for name in self._names
-        }
+        tensors = {name: self.tensor(name) for name in self._names}
         return Parts(self._kind, tensors, self._numbers)
 
     def weights(self) -> Weights:

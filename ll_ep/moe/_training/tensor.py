@@ -1,0 +1,310 @@
+"""A tensor that holds this rank's experts, and knows that it is part of a larger one.
+
+A DTensor says the same, but splits unevenly in another way than a buffer does, needs a
+torch.distributed group, does not mix with plain tensors in one clipping or optimizer, and is
+refused by accelerate under DDP.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._errors import Error
+from . import reductions
+from .reductions import Reduction
+from .split import LABEL, Split
+
+_as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+# Besides PyTorch's pointwise operators, these give a result that is split as their input is.
+_KEEP_THE_SPLIT = frozenset(
+    (
+        *("detach", "clone", "contiguous", "to", "type", "cpu", "cuda", "pin_memory"),
+        *("float", "double", "half", "bfloat16", "isfinite", "masked_fill", "where"),
+        *("view", "reshape", "flatten", "ravel", "cat", "concat", "concatenate"),
+        *("__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__invert__", "__and__", "__or__"),
+    )
+)
+# Tools use these to put all parameters in one vector, which they then treat as a replica.
+_PACKING = frozenset(("cat", "concat", "concatenate", "flatten_dense_tensors"))
+# The place of the group among each one's arguments.
+REPLICA_COLLECTIVES = {"all_reduce": 2, "broadcast": 2, "reduce": 3}
+
+
+class ExpertShard(Tensor):
+    """This rank's experts, or their gradient or state, along the first dimension.
+
+    Its shape and memory are those of the local part. Elementwise results are shards again, and a
+    sum, norm or extreme over the experts is collective and covers all ranks'.
+    """
+
+    _ll_ep_split: Split
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not torch.compiler.is_compiling():
+            return _call(function, args, kwargs or {})
+        if function.__name__ == "__get__":  # an attribute, which need not break the graph
+            with _as_plain_tensors():
+                return function(*args)
+        return torch.compiler.disable(_call)(function, args, kwargs or {})
+
+    def to_local(self) -> Tensor:
+        """This rank's part as a plain tensor, with the same memory. Gradients flow through it."""
+        with _as_plain_tensors():
+            return self.as_subclass(Tensor)
+
+    def full_tensor(self) -> Tensor:
+        """Collective: all ranks' experts as a plain tensor, without a gradient."""
+        return gather(self).to(self.device)
+
+    @functools.cached_property
+    def _plain(self) -> Tensor:
+        """What inference uses, which thus never pays for `__torch_function__`.
+
+        It is a parameter so that the compiler's CUDA graphs use it where it lies.
+        """
+        with torch.inference_mode(False):
+            return nn.Parameter(self.to_local().detach(), requires_grad=False)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return mark(self.to_local().data, split_of(self))
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        with _as_plain_tensors():
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        _renew_plain(self)
+
+    @property
+    def grad(self) -> Tensor | None:
+        with _as_plain_tensors():
+            grad = Tensor.grad.__get__(self)  # type: ignore[union-attr]
+        return grad if grad is None else mark(grad, split_of(self))
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        with _as_plain_tensors():
+            Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), mark(copy.deepcopy(_unmarked(self)), split_of(self)))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A plain tensor, so that reading a file needs no ll_ep. An attribute says what it has."""
+        plain, own = _unmarked(self), split_of(self).own
+        setattr(plain, LABEL, (own.start, own.stop))
+        return plain.__reduce_ex__(protocol)
+
+    # These three are how torch.distributed.checkpoint asks a tensor for its place in the whole.
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint import ChunkStorageMetadata
+
+        own = split_of(self).own
+        offsets = torch.Size((own.start, *[0] * (self.ndim - 1)))
+        return [ChunkStorageMetadata(offsets, self.shape)] if own else []
+
+    def __create_write_items__(self, key: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        properties = metadata.TensorProperties.create_from_tensor(self)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(key, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, properties, whole_shape(self)),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: object) -> Tensor:
+        return self.to_local()
+
+
+def mark(tensor: Tensor, split: Split) -> Tensor:
+    """Makes the very object a shard, so that an optimizer which has it goes on working."""
+    if type(tensor) is not ExpertShard:
+        if isinstance(tensor, nn.Parameter):
+            vars(tensor)["_is_param"] = True  # by which PyTorch knows a parameter of another class
+        tensor.__class__ = ExpertShard
+    vars(tensor)["_ll_ep_split"] = split
+    if "_plain" not in vars(tensor):
+        _renew_plain(tensor)
+    return tensor
+
+
+def _renew_plain(shard: Any) -> None:
+    vars(shard).pop("_plain", None)
+    if vars(shard).get("_is_param"):
+        shard._plain  # noqa: B018 (it has to exist before torch.compile looks for it)
+
+
+def _unmarked(shard: ExpertShard) -> Tensor:
+    plain = shard.to_local().detach()
+    return nn.Parameter(plain, shard.requires_grad) if isinstance(shard, nn.Parameter) else plain
+
+
+# A checkpoint may be written by another process, which has to know the split as well.
+ForkingPickler.register(ExpertShard, lambda shard: (mark, (_unmarked(shard), split_of(shard))))
+
+
+def split_of(shard: ExpertShard) -> Split:
+    return shard._ll_ep_split
+
+
+def local(tensor: Any) -> Any:
+    """For the layer's own arithmetic: a shard as a plain tensor, and anything else as it is."""
+    if type(tensor) is not ExpertShard:
+        return tensor
+    return tensor.to_local() if torch.is_grad_enabled() else tensor._plain
+
+
+def own_part(tensor: Tensor, split: Split, where: str) -> Tensor:
+    """Of an entry of a saved state, which may be whole. Another rank's is refused."""
+    if type(tensor) is ExpertShard:
+        split.require_own(split_of(tensor).own, where)
+        return tensor.to_local().detach()
+    if held := getattr(tensor, LABEL, None):  # a shard that has been through a file
+        split.require_own(range(*held), where)
+    elif split.ranks > 1 and tensor.shape[:1] == (split.experts,):
+        return tensor[split.own.start : split.own.stop].clone()  # a view would keep all alive
+    return tensor
+
+
+def whole_shape(shard: ExpertShard) -> torch.Size:
+    split = split_of(shard)
+    if len(shard) != len(split.own):
+        raise Error(
+            f"a tensor of shape {list(shard.shape)} belongs to {split} but has no entry for each, "
+            "so it is no part of a whole; save it with torch.save, in a file for each rank"
+        )
+    return torch.Size((split.experts, *shard.shape[1:]))
+
+
+def gather(shard: ExpertShard) -> Tensor:
+    """Collective: the whole tensor, on the CPU."""
+    split, part = split_of(shard), shard.to_local().detach().cpu()
+    raw = part.clone(memory_format=torch.contiguous_format).view(torch.uint8)  # FP8 has no pickle
+    parts = split.all_gather(f"gathering {part.dtype} {list(part.shape[1:])}", raw)
+    whole_shape(shard)
+    return torch.cat(parts).view(part.dtype)
+
+
+def require_replicas(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """For a call of one of `REPLICA_COLLECTIVES`."""
+    place = REPLICA_COLLECTIVES[name]
+    tensor = args[0] if args else kwargs.get("tensor")
+    group = args[place] if place < len(args) else kwargs.get("group")
+    if type(tensor) is ExpertShard and not split_of(tensor).is_replicated_in(group, tensor.device):
+        raise Error(
+            f"{name} would mix this rank's {split_of(tensor)} with other experts; leave the "
+            "experts out, or use a group whose ranks hold the same ones, or pass to_local()"
+        )
+
+
+def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs any of PyTorch's functions, for arguments among which is a shard."""
+    name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    with _as_plain_tensors():
+        if name in REPLICA_COLLECTIVES:
+            require_replicas(name, args, kwargs)
+            return function(*args, **kwargs)
+        if name == "_amp_foreach_non_finite_check_and_unscale_":
+            return _unscale(function, *args)
+        if name in ("_foreach_norm", "_foreach_max"):
+            return _reduce_each(name.removeprefix("_foreach_"), function, args, kwargs)
+        if name.startswith("_foreach_") or function is torch.autograd.grad:
+            sources = args[1 if function is torch.autograd.grad else 0]
+            return _mark_each(function(*args, **kwargs), sources)
+        return _call_for_one_result(name, function, args, kwargs)
+
+
+def _call_for_one_result(
+    name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    given = [*args, *kwargs.values()]
+    flat = [item for each in given for item in (each if type(each) in (list, tuple) else [each])]
+    tensors = [each for each in flat if isinstance(each, Tensor) and each.ndim]
+    shards = [each for each in tensors if type(each) is ExpertShard]
+    if not shards:
+        return function(*args, **kwargs)
+    split = split_of(shards[0])
+    # A caller that brings plain tensors of its own to a shard is working on this rank's part.
+    is_local = len(shards) < len(tensors)
+    unpacks = name == "view_as" and tensors[0].ndim == 1 and tensors[0] is not shards[0]
+    if is_local and (name in _PACKING or unpacks):
+        raise reductions.not_over_ranks("a vector of all parameters", split)
+    if name in reductions.NAMES and len(tensors) == 1 and given[0] is shards[0]:
+        rest = {key: value for key, value in kwargs.items() if value is not shards[0]}
+        reduction = Reduction(name, function, args[1:], rest)
+        if reduction.spans_experts(shards[0]):
+            return reduction.over_ranks(shards[0].to_local(), split)
+    result = function(*args, **kwargs)
+    if name in ("set_", "resize_", "resize_as_") and type(result) is ExpertShard:
+        _renew_plain(result)
+    if is_local or type(result) is not Tensor or any(result is each for each in flat):
+        return result
+    if result.ndim == 0 and name != "__getitem__" and not name.startswith("new_"):
+        raise reductions.not_over_ranks(name, split)
+    keeps_all = name == "__getitem__" and _takes_all_experts(args[1], shards[0].ndim)
+    return mark(result, split) if keeps_all or _keeps_the_split(name) else result
+
+
+def _takes_all_experts(index: Any, dimensions: int) -> bool:
+    first, *rest = index if isinstance(index, tuple) and index else [index]
+    if first is Ellipsis:
+        return len(rest) < dimensions
+    return isinstance(first, slice) and first == slice(None)
+
+
+@functools.cache
+def _keeps_the_split(name: str) -> bool:
+    if name in _KEEP_THE_SPLIT or name in reductions.NAMES or name.endswith("_like"):
+        return True
+    operator = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
+    overloads = [getattr(operator, each) for each in operator.overloads()] if operator else []
+    return any(torch.Tag.pointwise in each.tags for each in overloads)
+
+
+def _mark_each(results: Any, sources: Any) -> Any:
+    """For a function that gives a result for each of `sources`, if it is not in place."""
+    if isinstance(results, list | tuple) and isinstance(sources, list | tuple):
+        for result, source in zip(results, sources, strict=True):
+            if type(source) is ExpertShard and result is not None:
+                mark(result, split_of(source))
+    return results
+
+
+def _reduce_each(
+    name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Tensor, ...]:
+    def of_one(tensor: Tensor, *rest: Any, **named: Any) -> Tensor:
+        return function([tensor], *rest, **named)[0]
+
+    reduction = Reduction(name, of_one, args[1:], kwargs)
+    plain = [each for each in args[0] if type(each) is not ExpertShard]
+    of_plain = iter(function(plain, *args[1:], **kwargs) if plain else ())
+    return tuple(
+        reduction.over_ranks(each.to_local(), split_of(each))
+        if type(each) is ExpertShard
+        else next(of_plain)
+        for each in args[0]
+    )
+
+
+def _unscale(
+    function: Callable[..., None], grads: Sequence[Tensor], found_inf: Tensor, factor: Tensor
+) -> None:
+    """GradScaler's check. If any rank's experts have overflowed, all ranks skip the step."""
+    function(grads, found_inf, factor)
+    for split in dict.fromkeys(split_of(each) for each in grads if type(each) is ExpertShard):
+        found_inf.fill_(max(split.all_gather("the check for overflow", found_inf.item())))

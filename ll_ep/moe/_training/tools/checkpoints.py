@@ -1,0 +1,97 @@
+"""torch.distributed.checkpoint, where it asks for a DTensor and not for a tensor's chunks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_any
+
+from ...._errors import Error
+from ..split import LABEL, shares_in
+from ..states import gathered, without_labels
+from ..tensor import ExpertShard, mark, split_of, whole_shape
+from .patching import around
+
+_PACKAGE = "torch.distributed.checkpoint"
+
+
+def install() -> None:
+    around(f"{_PACKAGE}.default_planner", "create_default_local_save_plan", _save_plan)
+    around(f"{_PACKAGE}.default_planner", "create_default_local_load_plan", _load_plan)
+    around(f"{_PACKAGE}.state_dict", "_gather_state_dict", _full_state_dict)
+    around(f"{_PACKAGE}.state_dict", "_load_model_state_dict", _set_model_state)
+    around(f"{_PACKAGE}.staging", "DefaultStager._stage", _stage)
+    around(f"{_PACKAGE}.staging", "BlockingAsyncStager.stage", _stage)
+
+
+def _save_plan(
+    original: Callable[..., Any], state_dict: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    return original(without_labels(state_dict), *args, **kwargs)
+
+
+class _Whole:
+    """A shard with the size of its whole, which is what a plan compares with the checkpoint's."""
+
+    def __init__(self, shard: ExpertShard) -> None:
+        self._shard = shard
+
+    def size(self) -> torch.Size:
+        return whole_shape(self._shard)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return self._shard.__create_chunk_list__()
+
+
+def _load_plan(
+    original: Callable[..., Any], state_dict: dict[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    wanted = {
+        key: _Whole(value) if type(value) is ExpertShard else value
+        for key, value in without_labels(state_dict).items()
+    }
+    return original(wanted, *args, **kwargs)
+
+
+def _full_state_dict(original: Callable[..., Any], state_dict: Any, **options: Any) -> Any:
+    if tree_any(lambda value: type(value) is ExpertShard, state_dict):
+        keepers = options.get("ranks_only")
+        keep = not keepers or dist.get_rank() in keepers
+        state_dict = gathered(state_dict, keep, options.get("cpu_offload", False))
+    return original(state_dict, **options)
+
+
+def _set_model_state(
+    original: Callable[..., Any], model: nn.Module, state_dict: dict[str, Any], info: Any
+) -> Any:
+    """PyTorch puts the prefixes of wrappers such as DDP back on all keys but the labels."""
+    from torch.distributed.checkpoint.state_dict import _get_fqns
+
+    for prefix, _, share in shares_in(model):
+        (key,) = _get_fqns(model, prefix + LABEL)
+        if key in state_dict:
+            if info.broadcast_from_rank0:
+                raise Error(
+                    f"broadcast_from_rank0=True needs the whole model's state, but {key} says "
+                    "that this is one rank's; get it with full_state_dict=True"
+                )
+            state_dict = dict(state_dict)
+            state_dict[prefix + LABEL] = state_dict.pop(key)
+    return original(model, state_dict, info)
+
+
+def _stage(original: Callable[..., Any], stager: Any, state_dict: Any, **options: Any) -> Any:
+    """`async_save` first copies the state into plain tensors."""
+    staged = original(stager, state_dict, **options)
+    _mark_alike(staged, state_dict)
+    return staged
+
+
+def _mark_alike(copy: Any, state: Any) -> None:
+    if type(state) is ExpertShard:
+        mark(copy, split_of(state))
+    elif isinstance(state, Mapping | list | tuple):
+        for key in state if isinstance(state, Mapping) else range(len(state)):
+            _mark_alike(copy[key], state[key])
