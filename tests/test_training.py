@@ -5,8 +5,10 @@ Starting a job costs more than most checks, so each job makes many.
 
 import copy
 import dataclasses
+import gc
 import io
 import os
+import weakref
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ import torch.distributed.checkpoint as dcp
 from helpers import ALONE, join
 from processes import check_ranks
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.checkpoint import state_dict as dcp_state
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_, get_total_norm
@@ -23,7 +26,6 @@ import ll_ep
 from ll_ep import moe
 
 HIDDEN, INNER = 32, 16
-# One size for all, so that the kernels of each number of ranks compile once.
 SIZES = {"hidden": HIDDEN, "top_k": 2, "max_tokens": 8, "dtype": torch.float32}
 
 
@@ -138,6 +140,7 @@ def arithmetic(group, buffer, seed, folder):
         lambda p: p.mean(dim=(0, 2)),
         lambda p: p[:, :3].sum(-1).amin(),
         lambda p: p.grad.isfinite().all(),
+        torch.compile(lambda p: p.grad.square().sum().sqrt(), backend="aot_eager"),
     ):
         assert_close(*(by_hand(m.layer.experts.up.values) for m in (pair.model, pair.whole)))
     for model in (pair.model, pair.whole):  # a penalty on the weights
@@ -150,6 +153,7 @@ def arithmetic(group, buffer, seed, folder):
     assert type(up.to_local()) is torch.Tensor and len(up.to_local()) == len(pair.own)
     if group.rank() == 0:  # none of these waits for the others
         repr(up), up[0].sum(), up.to_local().norm(), torch.equal(up, up)
+        assert_close(up, up.clone())
     for refused in (
         lambda: up.std(),
         lambda: up.max(0),
@@ -214,6 +218,25 @@ def replaced_parameters(group, buffer, seed, folder):
         assert_close(*(get_total_norm(each.parameters()) for each in (pair.model, pair.whole)))
 
 
+def ddp_of_parameters(group, buffer, seed, folder):
+    """`replicate` gives DDP a list of the parameters, and none of their modules."""
+    pair = Pair(group, buffer, seed)
+    pair.model = Model(seed, buffer.num_experts, buffer)
+    pair.ddp = replicate(pair.model, process_group=group)
+    pair.backward()
+    pair.assert_alike()
+    pair.assert_alike(of=lambda parameter: parameter.grad)
+
+
+def freeing(group, buffer, seed, folder):
+    model = Model(seed, buffer.num_experts, buffer)
+    model(group.rank()).backward()
+    memory = weakref.ref(model.layer.experts.up.values.untyped_storage())
+    del model
+    gc.collect()
+    assert memory() is None
+
+
 def optimizer_states(group, buffer, seed, folder):
     pair = Pair(group, buffer, seed)
     pair.step()
@@ -226,6 +249,14 @@ def optimizer_states(group, buffer, seed, folder):
         pair.optimizer = torch.optim.AdamW(pair.model.parameters())
         pair.optimizer.load_state_dict(state())
         pair.step()
+
+    up = pair.model.layer.experts.up.values
+    for name, value in pair.whole_optimizer.state[pair.whole.layer.experts.up.values].items():
+        pair.optimizer.state[up][name] = value.clone()  # as if it had stepped before the sharding
+    pair.optimizer.state[up]["block_scales"] = torch.ones(7)
+    pair.step()
+    with pytest.raises(dcp.CheckpointException, match="a file for each rank"):
+        dcp.save(pair.optimizer.state_dict(), checkpoint_id=folder / "no", process_group=group)
 
 
 def states_of_version_0_1(group, buffer, seed, folder):
@@ -300,7 +331,7 @@ def full_states(group, buffer, seed, folder):
 
 
 CHECKS = [clipping, arithmetic, optimizers, overflow, replaced_parameters, optimizer_states]
-CHECKS += [states_of_version_0_1, distributed_checkpoints, full_states]
+CHECKS += [states_of_version_0_1, distributed_checkpoints, full_states, ddp_of_parameters, freeing]
 
 
 def all_tools(group, device, seed, folder):
@@ -310,7 +341,7 @@ def all_tools(group, device, seed, folder):
 
 
 def test_pytorchs_tools_treat_a_layer_as_the_whole(device, seed, tmp_path):
-    check_ranks(2, all_tools, device, seed, tmp_path, poisoned=False)
+    check_ranks(2, all_tools, device, seed, tmp_path, poisoned=False, timeout=200)
 
 
 def other_splits(group, seed, folder):
@@ -366,6 +397,10 @@ def trainers(group, seed, folder):
     rank, size = str(group.rank()), str(group.size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    # transformers 5.17 resumes any model onto "cpu:0", which PyTorch does not know.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     from models import tiny, transformers
 
     from ll_ep.compat.transformers import shard

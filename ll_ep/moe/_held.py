@@ -59,9 +59,10 @@ class Held(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Brings plain matrices, as a trainer has them, into this form. `state` is a copy."""
-        given, own = state.get(prefix + "values"), self.weights()
+        given = state.get(prefix + "values")
+        own = None if self.scales is None else self.weights()
         # PyTorch reports any other shape.
-        if own.scales is not None and isinstance(given, torch.Tensor) and given.shape == own.shape:
+        if own is not None and isinstance(given, torch.Tensor) and given.shape == own.shape:
             if given.dtype in FLOATS:
                 state |= {prefix + name: each for name, each in requantized(given, own).items()}
             elif given.dtype in FP8 and self._kind is SteppedWeights:

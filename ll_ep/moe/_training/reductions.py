@@ -39,6 +39,8 @@ class Reduction(NamedTuple):
 
     def spans_experts(self, tensor: Tensor) -> bool:
         dims = self._argument(1 if self.name in _NORMS else 0, "dim", "axis")
+        if isinstance(dims, Tensor):  # max and min of two tensors are elementwise
+            return False
         dims = [dims] if isinstance(dims, int) else dims
         return not dims or any(dim % tensor.ndim == 0 for dim in dims)
 
@@ -50,12 +52,14 @@ class Reduction(NamedTuple):
         partial = self.function(local, *self.args, **self.kwargs)
         order = self._argument(0, "p", "ord") if self.name in _NORMS else None
         is_of_matrix = self.name == "linalg_norm" and local.ndim > 1 and order not in (None, "fro")
-        if not isinstance(partial, Tensor) or is_of_matrix or order == "nuc":
+        is_written = self.kwargs.get("out") is not None
+        if not isinstance(partial, Tensor) or is_of_matrix or order == "nuc" or is_written:
             raise not_over_ranks(f"this form of {self.name}", split)
         purpose = f"{self.name} of {local.dtype} {list(local.shape[1:])}"
         partials, counts = _Stacked.apply(partial, rows, split, purpose)
         if self.name == "mean":
-            return (partials.movedim(0, -1) * (counts / counts.sum())).sum(-1).to(partial.dtype)
+            total = (partials.double().movedim(0, -1) * counts).sum(-1)
+            return (total / counts.sum()).to(partial.dtype)
         partials = partials[counts > 0]
         if self.name in _MERGES or order == 0:  # the norm of order 0 is a count
             return _MERGES.get(self.name, torch.sum)(partials, 0)

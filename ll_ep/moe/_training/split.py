@@ -48,7 +48,7 @@ class Split:
     def is_replicated_in(self, group: "dist.ProcessGroup | None", device: torch.device) -> bool:
         """Collective over `group`: whether all its ranks hold the same experts."""
         size = dist.get_world_size(group)
-        if size <= 1:
+        if size <= 1 or self.ranks == 1:
             return True
         if size * self.ranks > dist.get_world_size():  # too few ranks for so many copies
             return False

@@ -1,10 +1,19 @@
 """State dicts, of models or optimizers and however nested, that have shards in them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .split import LABEL
 from .tensor import ExpertShard, gather
+
+
+def paths_to_shards(state: Any) -> Iterator[tuple[Any, ...]]:
+    """The keys and indices that lead to each."""
+    if type(state) is ExpertShard:
+        yield ()
+    elif isinstance(state, Mapping | list | tuple):
+        for key, each in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from ((key, *path) for path in paths_to_shards(each))
 
 
 def without_labels(state: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -12,6 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._errors import Error
@@ -20,6 +21,7 @@ from .reductions import Reduction
 from .split import LABEL, Split
 
 _as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+_never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing yet
 
 # Besides PyTorch's pointwise operators, these give a result that is split as their input is.
 _KEEP_THE_SPLIT = frozenset(
@@ -33,7 +35,7 @@ _KEEP_THE_SPLIT = frozenset(
 # Tools use these to put all parameters in one vector, which they then treat as a replica.
 _PACKING = frozenset(("cat", "concat", "concatenate", "flatten_dense_tensors"))
 # The place of the group among each one's arguments.
-REPLICA_COLLECTIVES = {"all_reduce": 2, "broadcast": 2, "reduce": 3}
+REPLICA_COLLECTIVES = {"all_reduce": 2, "all_reduce_coalesced": 2, "broadcast": 2, "reduce": 3}
 
 
 class ExpertShard(Tensor):
@@ -46,15 +48,11 @@ class ExpertShard(Tensor):
     _ll_ep_split: Split
 
     @classmethod
+    @_never_compiled
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not torch.compiler.is_compiling():
-            return _call(function, args, kwargs or {})
-        if function.__name__ == "__get__":  # an attribute, which need not break the graph
-            with _as_plain_tensors():
-                return function(*args)
-        return torch.compiler.disable(_call)(function, args, kwargs or {})
+        return _call(function, args, kwargs or {})
 
     def to_local(self) -> Tensor:
         """This rank's part as a plain tensor, with the same memory. Gradients flow through it."""
@@ -69,31 +67,39 @@ class ExpertShard(Tensor):
     def _plain(self) -> Tensor:
         """What inference uses, which thus never pays for `__torch_function__`.
 
-        It is a parameter so that the compiler's CUDA graphs use it where it lies.
+        It is a parameter so that the compiler's CUDA graphs use it where it lies. It is
+        made of `data`, since a view would refer back to this and never be collected.
         """
         with torch.inference_mode(False):
-            return nn.Parameter(self.to_local().detach(), requires_grad=False)
+            return nn.Parameter(self.to_local().data, requires_grad=False)
 
     @property  # type: ignore[override]
+    @_never_compiled
     def data(self) -> Tensor:
         return mark(self.to_local().data, split_of(self))
 
     @data.setter
+    @_never_compiled
     def data(self, value: Tensor) -> None:
         with _as_plain_tensors():
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         _renew_plain(self)
 
     @property
+    @_never_compiled
     def grad(self) -> Tensor | None:
         with _as_plain_tensors():
             grad = Tensor.grad.__get__(self)  # type: ignore[union-attr]
         return grad if grad is None else mark(grad, split_of(self))
 
     @grad.setter
+    @_never_compiled
     def grad(self, value: Tensor | None) -> None:
         with _as_plain_tensors():
             Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+
+    def module_load(self, other: Tensor, assign: bool = False) -> Tensor:
+        return mark(self.to_local().data.module_load(other, assign), split_of(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return memo.setdefault(id(self), mark(copy.deepcopy(_unmarked(self)), split_of(self)))
@@ -202,13 +208,21 @@ def gather(shard: ExpertShard) -> Tensor:
 def require_replicas(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """For a call of one of `REPLICA_COLLECTIVES`."""
     place = REPLICA_COLLECTIVES[name]
-    tensor = args[0] if args else kwargs.get("tensor")
+    shard = next((each for each in _flat(args, kwargs) if type(each) is ExpertShard), None)
     group = args[place] if place < len(args) else kwargs.get("group")
-    if type(tensor) is ExpertShard and not split_of(tensor).is_replicated_in(group, tensor.device):
+    if isinstance(group, str):  # a functional collective's
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    if shard is not None and not split_of(shard).is_replicated_in(group, shard.device):
         raise Error(
-            f"{name} would mix this rank's {split_of(tensor)} with other experts; leave the "
+            f"{name} would mix this rank's {split_of(shard)} with other experts; leave the "
             "experts out, or use a group whose ranks hold the same ones, or pass to_local()"
         )
+
+
+def _flat(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """A call's arguments, with the items of each list in its place."""
+    given = (*args, *kwargs.values())
+    return [item for each in given for item in (each if type(each) in (list, tuple) else [each])]
 
 
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -231,8 +245,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _call_for_one_result(
     name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    given = [*args, *kwargs.values()]
-    flat = [item for each in given for item in (each if type(each) in (list, tuple) else [each])]
+    flat = _flat(args, kwargs)
     tensors = [each for each in flat if isinstance(each, Tensor) and each.ndim]
     shards = [each for each in tensors if type(each) is ExpertShard]
     if not shards:
@@ -243,7 +256,7 @@ def _call_for_one_result(
     unpacks = name == "view_as" and tensors[0].ndim == 1 and tensors[0] is not shards[0]
     if is_local and (name in _PACKING or unpacks):
         raise reductions.not_over_ranks("a vector of all parameters", split)
-    if name in reductions.NAMES and len(tensors) == 1 and given[0] is shards[0]:
+    if name in reductions.NAMES and len(tensors) == 1:
         rest = {key: value for key, value in kwargs.items() if value is not shards[0]}
         reduction = Reduction(name, function, args[1:], rest)
         if reduction.spans_experts(shards[0]):

@@ -1,16 +1,17 @@
 """torch.distributed.checkpoint, where it asks for a DTensor and not for a tensor's chunks."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
+from operator import getitem
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_any
 
 from ...._errors import Error
 from ..split import LABEL, shares_in
-from ..states import gathered, without_labels
+from ..states import gathered, paths_to_shards, without_labels
 from ..tensor import ExpertShard, mark, split_of, whole_shape
 from .patching import around
 
@@ -56,7 +57,7 @@ def _load_plan(
 
 
 def _full_state_dict(original: Callable[..., Any], state_dict: Any, **options: Any) -> Any:
-    if tree_any(lambda value: type(value) is ExpertShard, state_dict):
+    if any(paths_to_shards(state_dict)):
         keepers = options.get("ranks_only")
         keep = not keepers or dist.get_rank() in keepers
         state_dict = gathered(state_dict, keep, options.get("cpu_offload", False))
@@ -69,7 +70,7 @@ def _set_model_state(
     """PyTorch puts the prefixes of wrappers such as DDP back on all keys but the labels."""
     from torch.distributed.checkpoint.state_dict import _get_fqns
 
-    for prefix, _, share in shares_in(model):
+    for prefix, *_ in shares_in(model):
         (key,) = _get_fqns(model, prefix + LABEL)
         if key in state_dict:
             if info.broadcast_from_rank0:
@@ -85,13 +86,7 @@ def _set_model_state(
 def _stage(original: Callable[..., Any], stager: Any, state_dict: Any, **options: Any) -> Any:
     """`async_save` first copies the state into plain tensors."""
     staged = original(stager, state_dict, **options)
-    _mark_alike(staged, state_dict)
+    for path in paths_to_shards(state_dict):
+        copy, shard = (functools.reduce(getitem, path, each) for each in (staged, state_dict))
+        mark(copy, split_of(shard))
     return staged
-
-
-def _mark_alike(copy: Any, state: Any) -> None:
-    if type(state) is ExpertShard:
-        mark(copy, split_of(state))
-    elif isinstance(state, Mapping | list | tuple):
-        for key in state if isinstance(state, Mapping) else range(len(state)):
-            _mark_alike(copy[key], state[key])

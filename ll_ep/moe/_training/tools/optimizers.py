@@ -31,7 +31,8 @@ def _parameters(groups: list[dict[str, Any]]) -> Iterator[Any]:
 
 
 def shards_of(optimizer: Optimizer) -> list[ExpertShard]:
-    return [each for each in _parameters(optimizer.param_groups) if type(each) is ExpertShard]
+    groups = getattr(optimizer, "param_groups", [])  # accelerate's DummyOptim has none
+    return [each for each in _parameters(groups) if type(each) is ExpertShard]
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -58,7 +59,7 @@ def _fit_states(optimizer: Optimizer, *_: Any) -> None:
         state = optimizer.state.get(shard, {})
         for name, value in state.items():
             if type(value) is Tensor and (value.numel() > 1 or value.shape == shard.shape):
-                state[name] = mark(_own_part(value, shard, name), split_of(shard))
+                state[name] = mark(_own_part(value, shard, name).detach(), split_of(shard))
 
 
 def _load_state_dict(

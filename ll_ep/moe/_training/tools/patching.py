@@ -14,7 +14,10 @@ _WAITING: dict[str, list[Callable[[ModuleType], None]]] = {}  # by the name of a
 
 def around(module: str, path: str, wrapper: Callable[..., Any]) -> None:
     """Puts `wrapper(original, ...)` in the place of a function or method, once it is imported."""
-    patch = functools.partial(_patch, path, wrapper)
+    when_imported(module, functools.partial(_patch, path, wrapper))
+
+
+def when_imported(module: str, patch: Callable[[ModuleType], None]) -> None:
     if loaded := sys.modules.get(module):
         patch(loaded)
         return
