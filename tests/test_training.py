@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import ALONE, join
+from helpers import ALONE, PAIR, join
 from processes import check_ranks
 from torch import nn
 from torch.distributed._composable import replicate
@@ -25,8 +25,8 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 import ll_ep
 from ll_ep import moe
 
-HIDDEN, INNER = 32, 16
-SIZES = {"hidden": HIDDEN, "top_k": 2, "max_tokens": 8, "dtype": torch.float32}
+HIDDEN, INNER = PAIR.hidden, 16  # other tests have compiled the kernels for two ranks
+SIZES = {"hidden": HIDDEN, "top_k": 2, "max_tokens": PAIR.max_tokens, "dtype": torch.float32}
 
 
 def assert_close(got, right):
