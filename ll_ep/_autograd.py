@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 from ._abi.constants import Payload, Purpose
 from ._abi.formats import PLAIN
 from ._batch_arguments import again_request
-from ._core.batches import Batches, choices_of, first_choices
+from ._core.batches import Batches
+from ._core.choices import choices_of, first_choices, merged_weights, share_a_row
 from ._core.handle import BatchHandle, Handle
 from ._core.requests import CombineRequest, DispatchRequest, Identity
 from ._errors import Error
@@ -134,11 +135,6 @@ def _unused_rows(recv: Received) -> Tensor:
     return (rows >= recv.counts[:, None])[..., None]
 
 
-def _repeats(ids: Tensor) -> Tensor:
-    """Bool `[T, K, K]`: which choices of a token name the same expert, and so share a row."""
-    return ids[:, :, None] == ids[:, None, :]
-
-
 class _Refusal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: str, result: Tensor, *inputs: Tensor | None) -> Tensor:
@@ -196,7 +192,7 @@ class _Dispatch(torch.autograd.Function):
                 handle, _for_kernel(values), sums_ranks=by_rank, payload=Payload.WEIGHT_GRADIENTS
             ).wait()
             if not by_rank:  # a row's weight is the mean of its choices'
-                grad_weights /= _repeats(ids).sum(2)
+                grad_weights /= share_a_row(ids).sum(2)
         return None, None, grad_weights, *grad_x
 
 
@@ -221,7 +217,7 @@ class _Combine(torch.autograd.Function):
         batches, handle, (y, weights, unused) = ctx.batches, ctx.handle, ctx.saved_tensors
         ids, dispatched = choices_of(batches.exchange, handle)
         weights = dispatched if weights is None else weights
-        merged = torch.where(_repeats(ids), weights[:, None], 0).sum(2)
+        merged = merged_weights(ids, weights)
         back = _send_again(batches, handle, _for_kernel(grad_out), ids, merged)
         grad_y, grad_weights = back.x, None
         if back.row_weights is not None:  # by rank, the experts' side has applied the weights

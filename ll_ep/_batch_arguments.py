@@ -9,7 +9,7 @@ from ._abi.constants import MAX_BATCH_TOKENS
 from ._abi.formats import FORMATS, FP8, Format
 from ._abi.shape import whole_number
 from ._arguments import check_alignment, choices_in, format_of, global_scale_in, rows_in, weights_in
-from ._core.batches import choices_of
+from ._core.choices import choices_of
 from ._core.exchange import Exchange
 from ._core.handle import BatchHandle
 from ._core.requests import BatchRequest

@@ -77,5 +77,5 @@ def test_rows_that_repeat_a_routing_without_a_peer_are_nan(device, rng, on_timeo
     sent = [shim.dispatch(*inputs[shim.rank_idx], num_experts=4, **defer) for shim in shims]
     handle, shims[0]._comm.order.siblings = wait_all(sent)[0][3], []
     assert shims[0].dispatch(inputs[0].x, handle=handle)[0].isnan().all()
-    with pytest.raises(ll_ep.Error, match="waiting for rank 1|rank 1 took part in only one"):
+    with pytest.raises(ll_ep.Error, match=r"waiting for rank 1|rank 1 took part in only one"):
         shims[0].destroy()

@@ -496,3 +496,14 @@ def test_a_size_that_an_earlier_release_hinted_at_still_fits(released_hint, size
     settings = deep_ep._sizes.HeapSettings(world_size, released_hint, experts, device="cpu")
     layout = settings.layout(Shape(world_size, experts, hidden, 11, max_tokens), ALL_MAPPED)
     assert all(need <= budget for need, budget in zip(layout.needs, settings.budget, strict=True))
+
+
+def test_many_token_caps_are_not_all_kept(device, rng):
+    shape = dataclasses.replace(ALONE, max_tokens=200)
+    shim, batch = join_shim(None, shape, device), tokens(ALONE, 8, rng)
+    first = Trip(shim, ALONE, batch).dispatch()
+    for cap in range(9, 200):
+        Trip(shim, dataclasses.replace(shape, max_tokens=cap), batch).dispatch()
+    gc.collect()
+    assert len(shim._by_key) < 70
+    first.combine().verify()

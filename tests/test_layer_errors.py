@@ -123,3 +123,40 @@ def out_of_memory(group, device, seed):
 
 def test_a_batch_that_does_not_fit_on_one_rank(device, seed):
     check_ranks(2, out_of_memory, device, seed)
+
+
+def with_a_map_for_each_layer(group, device, seed):
+    rng, model = np.random.default_rng(seed + group.rank()), whole_model(seed, PAIR.dtype, device)
+    first = torch.tensor([[3], [0], [0], [1]])  # two ids share an expert
+    x, ids, weights = batch_of(20, rng, PAIR.dtype, device)
+    grads = []
+    for expert_map in (first, None):
+        with join(group, PAIR, device, expert_map=expert_map) as buffer:
+            layer, leaf = layer_for(buffer, *model), x.clone().requires_grad_()
+            if expert_map is None:
+                out = layer(leaf, ll_ep.reference.map_experts(ids, first.to(device), 0), weights)
+            else:
+                out = layer(leaf, ids, weights)
+                buffer.set_expert_map(first.flip(0))
+            grads.append(torch.autograd.grad(out.sum(), (leaf, *layer.experts.parameters())))
+    for got, right in zip(*grads, strict=True):
+        assert_same_bits(got, right)
+
+
+def test_a_backward_pass_keeps_the_map_of_its_forward_pass(device, seed):
+    check_ranks(2, with_a_map_for_each_layer, device, seed)
+
+
+def with_experts_of_its_own(group):
+    with join(group, PAIR, "cpu") as buffer:
+        layer = ll_ep.moe.MoE(buffer, torch.nn.Linear(2, 2), shared=torch.nn.Linear(2, 2))
+        own = layer.experts.weight.detach().fill_(group.rank()).clone()
+        with pytest.raises(ll_ep.Error, match=r"would copy rank 0's experts\.weight"):
+            torch.nn.parallel.DistributedDataParallel(layer)
+        layer._ddp_params_and_buffers_to_ignore = ["experts.weight", "experts.bias"]
+        torch.nn.parallel.DistributedDataParallel(layer)
+        assert torch.equal(layer.experts.weight, own)
+
+
+def test_ddp_does_not_copy_experts_of_an_unknown_kind():
+    check_ranks(2, with_experts_of_its_own)

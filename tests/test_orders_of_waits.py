@@ -15,7 +15,7 @@ def waiting_and_dropping(group, device, seed, options):
 
             def send(method, **options):
                 batch = batches(PAIR, rng, [8 if method == "dispatch" else 20] * 2)[rank]
-                return batch, getattr(buffer, method)(*batch.to(device), **options)  # noqa: B023
+                return batch, getattr(buffer, method)(*batch.to(device), **options)
 
             batch, recv = send(dispatch)
             y = answer(buffer, recv)

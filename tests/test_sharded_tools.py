@@ -196,5 +196,32 @@ def a_thread_for_each_model(group, seed):
         list(threads.map(finish_apart, range(2)))
 
 
+def one_model_after_another(group, seed):
+    """The ranks are in different models, as with a draft and its target."""
+    wholes = [tiny(family, seed) for family in ("mixtral", "qwen3_moe")]
+    models, rank = copy.deepcopy(wholes), group.rank()
+
+    def step(number):
+        torch.no_grad()(assert_same_logits)(models[number], wholes[number], prompt(rank))
+
+    def speculate(run):
+        for number in [rank, rank, 1 - rank, rank][: 3 + rank]:
+            run(step, number)
+        run(shards[rank].finish)
+
+    def in_a_new_thread(work, *arguments):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(work, *arguments).result()
+
+    shards = [shard(model, group, max_tokens=8, timeout=20) for model in models]
+    with shards[0], shards[1]:
+        in_a_new_thread(speculate, lambda work, *arguments: work(*arguments))
+        speculate(in_a_new_thread)
+
+
+def test_models_of_one_group_may_take_turns_in_any_threads(seed):
+    check_ranks(2, one_model_after_another, seed)
+
+
 def test_models_of_one_group_may_run_in_threads(seed):
     check_ranks(2, a_thread_for_each_model, seed)

@@ -36,6 +36,7 @@ struct Probe {
   u64 answer;  // AWAITED until it has come
   u64 sent_ns, sent_tick;
   u64 is_futile;  // to wait for this peer
+  u64 verdict;    // with masking, the peer's word that says whether this rank is lost
 };
 static_assert(sizeof(Probe) == heap::PROBES.stride0);
 
@@ -62,6 +63,9 @@ RARE void probe(const Rank& me, int peer, u64 period_ns) {
   release_fence();  // the mark must not land after the answer
   count_word(me);
   transport::get(me, me.peers[peer], &last.answer, heartbeat);
+  if (!MASKING) return;
+  count_word(me);
+  transport::get(me, me.peers[peer], &last.verdict, at<u64>(me.heap, heap::LOST, me.index));
 }
 
 DEVICE bool is_silent(const Rank& me, int peer, u64 tick) {

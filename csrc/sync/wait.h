@@ -4,6 +4,7 @@
 #include "platform/grid.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
+#include "sync/masks.h"
 #include "sync/probes.h"
 #include "transport/transport.h"
 
@@ -50,9 +51,11 @@ struct PeerWait {
   DEVICE void review(const Rank& me, int peer, u64 waited_ns, u64 timeout_ns) {
     const u64 latest = load_flag(at<u64>(me.heap, heap::HEARTBEATS, peer));
     if (latest != heartbeat) heartbeat = latest, heard_ns = waited_ns;
-    const bool has_failed = load_flag(at<u64>(me.heap, heap::BLAMES, peer)) != 0;
-    const u64 deadline_ns = heard_ns + (has_failed ? timeout_ns / 2 : timeout_ns);
-    expired = waited_ns >= lesser(greater(deadline_ns, timeout_ns), MAX_TIMEOUTS * timeout_ns);
+    // One that has failed may yet send what its host has enqueued, but then stops.
+    const u64 blamed = load_flag(at<u64>(me.heap, heap::BLAMES, peer));
+    if (blamed) set_deadline(me, blamed - 1, timeout_ns / GRACES_PER_TIMEOUT);
+    expired = (MASKING && has_dropped_this_rank(me, peer)) || is_overdue(me) ||
+              waited_ns >= lesser(heard_ns + timeout_ns, MAX_TIMEOUTS * timeout_ns);
   }
 };
 
@@ -67,14 +70,13 @@ DEVICE void send_heartbeat(const Rank& me, u64 timeout_ns) {
 }
 
 template <class Awaits>
-RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns,
-                    Awaits awaits) {
+RARE void do_chores(const Rank& me, const bool (&is_due)[WATCHED], PeerWait (&waits)[WATCHED],
+                    WaitClock& clock, u64 elapsed_ns, Awaits awaits) {
   // The host lowers the timeout to cut waits short.
   const u64 timeout_ns = interrupted() ? 0 : load_flag(at<u64>(me.status, status::TIMEOUT_NS));
   if (clock.advance(elapsed_ns, timeout_ns)) send_heartbeat(me, timeout_ns);
   for (int i = 0; i < WATCHED; ++i) {
-    if (watched_peer(i) >= WORLD) break;
-    waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
+    if (is_due[i]) waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
   }
 }
 
@@ -126,7 +128,7 @@ DEVICE void keep_polling(const Rank& me, bool (&is_due)[WATCHED], int due, IsRea
     may_drop = elapsed_ns >= chores_ns;
     if (!may_drop) continue;
     if (leaves(elapsed_ns)) return;
-    do_chores(me, waits, clock, elapsed_ns, awaits);
+    do_chores(me, is_due, waits, clock, elapsed_ns, awaits);
     if constexpr (HAS_PUT_PEERS) probe_awaited(me, is_due, waits, clock.waited_ns, awaits);
     chores_ns = elapsed_ns + CHORE_PERIOD_NS;
   }

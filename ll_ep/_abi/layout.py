@@ -67,7 +67,8 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("handovers", 8, len(KINDS), MAX_BLOCKS)
     table.add("generation", 8)  # resets so far
     table.add("skips", 8)  # a digest of the epochs at which a call raised in place of its send
-    table.add("halted", 8)  # see Halt
+    table.add("halted", 8)  # this rank stops, so its losses are not its peers' fault
+    table.add("deadline", 8, 2)  # see csrc/sync/failures.h
     table.add("held_slots", 8)  # see csrc/sync/held_slots.h
     table.add("waited_ns", 8, world)
     table.add("traffic", 8, 3)  # puts, their bytes, and messages of one word
@@ -76,7 +77,7 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("relay_signals", 8, topology.relays * world, SLOTS)  # until they are passed on
     # What the signals to each peer have added up to.
     table.add("sent_signals", 8, len(KINDS), topology.has_put_peers * world, SLOTS)
-    table.add("probes", 8, topology.has_put_peers * world, 4)  # see csrc/sync/probes.h
+    table.add("probes", 8, topology.has_put_peers * world, 5)  # see csrc/sync/probes.h
     table.fix()
     return table
 
@@ -118,7 +119,7 @@ class HeapBudget(NamedTuple):
 def status_layout(world: int) -> RegionTable:
     """The words in host memory through which kernels report."""
     table = RegionTable(alignment=8)
-    for word in ("alert", "timeout_ns", "timeout_phase", "bad_token", "bad_id"):
+    for word in ("alert", "timeout_ns", "is_hurried", "timeout_phase", "bad_token", "bad_id"):
         table.add(word, 8)
     for by_peer in ("timed_out", "halted", "masked", "mismatched", "withheld", "refused"):
         table.add(by_peer, 8, world)

@@ -1,6 +1,5 @@
 """Dispatch and combine for any number of tokens, which pass through the heap in rounds."""
 
-import math
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,49 +8,19 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._abi.constants import COMBINE, DISPATCH, Listing, Payload
+from .._abi.constants import COMBINE, DISPATCH, Payload
 from .._abi.formats import FP8
 from .._errors import Error
 from .._results import BatchReceived, Pending
 from .._tensors import overlap
 from .batch_dispatch import BatchDispatch, copy_of, in_rounds, part_of
+from .choices import choices_of, choices_of_rows, first_choices
 from .exchange import Exchange
 from .handle import BatchHandle, Handle
 from .requests import AT_ONCE, DEFERRED, ROUND, BatchRequest, CombineRequest, Schedule
 from .runs import Run, Steps
 
 T = TypeVar("T")
-
-
-def choices_of(exchange: Exchange, handle: Handle) -> tuple[torch.Tensor, torch.Tensor]:
-    """The experts and the weights that a dispatch was given, as its plans have them."""
-    region, top_k = exchange.layout.plan["choices"], exchange.shape.top_k
-    plans = handle.plans if isinstance(handle, BatchHandle) else handle.plan[None]
-    routes = plans[:, region.offset : region.end].view(torch.int32)
-    ids, weights = (
-        routes[:, field::2].reshape(-1, top_k)[: handle.tokens].contiguous() for field in (0, 1)
-    )
-    return ids, weights.view(torch.float32)
-
-
-def first_choices(ids: torch.Tensor) -> torch.Tensor:
-    """Weights by which the row of an expert that a token names several times counts once."""
-    return (~(ids[:, :, None] == ids[:, None]).tril(-1).any(2)).float()
-
-
-def _choices_of_rows(exchange: Exchange, handle: Handle) -> torch.Tensor:
-    """Bool `[*rows, K]`: which of its token's choices each row of a result stands for."""
-    top_k, plan, spec = exchange.shape.top_k, exchange.layout.plan, handle.spec
-    slots = torch.arange(top_k, dtype=torch.int32, device=exchange.device)
-    if isinstance(handle, BatchHandle):
-        return (handle.sources[2, :, None] >> slots & 1).bool()
-    terms = plan["terms"].view(handle.plan, torch.int32)  # the row for each choice of each token
-    tokens, rows = plan["starts"].view(handle.plan, torch.int32)[Listing.BY_TOKEN, -1], spec.rows
-    is_used = (torch.arange(len(terms), device=terms.device) < tokens)[:, None] & (terms >= 0)
-    marks = slots.new_zeros((math.prod(rows) + 1, top_k), dtype=torch.bool)
-    return marks.scatter_(0, terms.where(is_used, len(marks) - 1).long(), True)[:-1].view(
-        *rows, top_k
-    )
 
 
 class Batches:
@@ -104,7 +73,7 @@ class Batches:
         which each is zero but for the choices that the row stands for."""
         exchange, by_rank = self._weights_exchange(), handle.spec.by_rank
         if values is not None and not sums_ranks:
-            is_own = _choices_of_rows(self.exchange, handle)
+            is_own = choices_of_rows(self.exchange, handle)
             values = torch.where(is_own, values if by_rank else values[..., None], 0)
         request = CombineRequest(handle, values, by_token=by_rank, payload=payload)
         if not by_rank:

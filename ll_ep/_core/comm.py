@@ -208,7 +208,7 @@ class Comm:
         """Collective: returns to the initial state. This rank's puts must have been drained."""
         self.status.log_uncollected()
         self.status.interrupt("reset")  # until it has ended
-        self.status.limit_waits(0)
+        self.status.hurry(0)
         group.attempt(self.synchronize)
         generation = max(group.all_gather(self.order.resets)) + 1
         self.order.restart()
@@ -221,7 +221,7 @@ class Comm:
         The errors that nobody has collected are logged, or with `raises` the first is raised.
         """
         is_busy = self.access.busy
-        self.status.limit_waits(min(patience, HURRIED_SECONDS) if is_busy else patience)
+        self.status.hurry(min(patience, HURRIED_SECONDS) if is_busy else patience)
         try:
             is_orderly = patience == math.inf and not (is_busy or self.status.has_failed)
             if is_orderly and os.getpid() == self._process:
@@ -247,7 +247,7 @@ class Comm:
             self.synchronize()
             is_idle = self._puts_arrive(patience)
         except KeyboardInterrupt:
-            self.status.limit_waits(0)
+            self.status.hurry(0)
             self.synchronize()
             raise
         finally:

@@ -64,6 +64,11 @@ class Status:
         """Takes effect on running kernels too."""
         self._words["timeout_ns"].fill(int(min(seconds, self.timeout) * 1e9))
 
+    def hurry(self, seconds: float) -> None:
+        """Limits the waits of a rank that is leaving. Its peers are not to blame for their end."""
+        self._words["is_hurried"].fill(seconds < self.timeout)
+        self.limit_waits(seconds)
+
     def interrupt(self, call: str) -> None:
         """For an exception after which the host no longer knows which kernels it has launched."""
         self._interrupted, self.alert.value = call, 1

@@ -65,6 +65,7 @@ class Shards:
         traceback: TracebackType | None,
     ) -> None:
         with contextlib.ExitStack() as buffers:
+            buffers.callback(self._turns.close_if_unused)
             for buffer in self._buffers:
                 if error is None:
                     buffers.enter_context(buffer)
@@ -97,7 +98,7 @@ def connect_experts(
 
 def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Shards:
     """Collective: for a model that holds only this rank's experts."""
-    turns, modules = Turns.of(group), experts_in(model)
+    turns, modules = Turns.of(group, layers[0].buffer.device), experts_in(model)
     configs = {id(module.config): copy.copy(module.config) for module in modules}
     for module, layer in zip(modules, layers, strict=True):
         buffer = layer.buffer

@@ -1,16 +1,13 @@
 """Lets ranks be in different layers, of one model or of several, or in none.
 
 Before each layer, every rank says which one it wants, in the note of an empty dispatch. Then all
-run the same one, and those that wanted another bring no tokens and ask again. One thread at a time
-speaks for a rank, and serves all of its models.
+run the same one, and those that wanted another bring no tokens and ask again.
 """
 
 import contextlib
 import functools
 import itertools
 import operator
-import threading
-import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,13 +22,15 @@ from .._errors import Error
 from .._groups import wrap
 from ..moe import MoE
 from ..moe._trips import Trips
+from ._waiters import Waiter, Waiters
 
 _BYTE = 0xFF
 MANY = _BYTE  # chunks, on whose number the ranks then agree as they go
-# In place of a wish, a rank says which models it is finishing, with a bit for each.
+# A rank tells a wish, or else which models it is finishing, with a bit for each. Above that it says
+# whether it will serve any model, as it expects no other thread to come for one.
 _MODEL_BITS = 29
+_ALL_MODELS = (1 << _MODEL_BITS) - 1
 _UNTHREADED, _FINISHING = 1 << _MODEL_BITS, 2 << _MODEL_BITS
-_PAUSE_SECONDS = 0.001
 _FOR_GROUP: "weakref.WeakValueDictionary[int, Turns]" = weakref.WeakValueDictionary()
 
 
@@ -48,7 +47,7 @@ class Wish(NamedTuple):
 
     @classmethod
     def of(cls, word: int) -> Self:
-        return cls(bool(word & 1), word >> 17, word >> 9 & _BYTE, word >> 1 & _BYTE)
+        return cls(bool(word & 1), (word & _ALL_MODELS) >> 17, word >> 9 & _BYTE, word >> 1 & _BYTE)
 
     @property
     def fixed_chunks(self) -> int | None:
@@ -62,7 +61,7 @@ class Wish(NamedTuple):
 @dataclass(eq=False)
 class _Model:
     bit: int
-    thread: int  # that has sharded it, or run it last
+    resets: int = 0  # of its home, as last seen
     error: Exception | None = None  # the first that serving it has met
 
 
@@ -81,32 +80,6 @@ class _Absent(nn.Module):
         )
 
 
-class _Floor:
-    """A lock for which a thread that wants a layer goes before one that only serves."""
-
-    def __init__(self) -> None:
-        self._changed, self._is_taken, self._wishing = threading.Condition(), False, 0
-
-    @contextlib.contextmanager
-    def taken(self, with_wish: bool) -> Iterator[None]:
-        with self._changed:
-            self._wishing += with_wish
-            try:
-                self._changed.wait_for(
-                    lambda: not self._is_taken and (with_wish or not self._wishing)
-                )
-            finally:
-                self._wishing -= with_wish
-                self._changed.notify_all()
-            self._is_taken = True
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._is_taken = False
-                self._changed.notify_all()
-
-
 class Turns:
     """Those of all models that are sharded over one group. A model's `home` is its first buffer."""
 
@@ -119,9 +92,7 @@ class Turns:
         )
         # Wishes have a small buffer of their own, since a model's may be in a backward pass.
         self._channel: Buffer | None = None
-        self._floor, self._resets, self._last_turn = _Floor(), 0, 0.0
-        self._finishing: set[_Model] = set()
-        self.has_one_model = True
+        self._waiters, self.has_one_model = Waiters(), True
 
     @classmethod
     def of(cls, group: Any, device: Any = None) -> "Turns":
@@ -147,7 +118,7 @@ class Turns:
         return number, copy
 
     def _admit_model(self, home: Buffer) -> None:
-        self._models[home] = _Model(1 << len(self._models) % _MODEL_BITS, threading.get_ident())
+        self._models[home] = _Model(1 << len(self._models) % _MODEL_BITS)
         if self._channel is None and home.world_size > 1:
             names = ("num_experts", "hidden", "top_k", "dtype", "device", "transport")
             like = {name: getattr(home, name) for name in names}  # so nothing more is compiled
@@ -158,72 +129,74 @@ class Turns:
             self._channel.close()
 
     @contextlib.contextmanager
-    def waiting(self, wish: Wish, home: Buffer) -> Iterator[Wish]:
-        """Serves other layers until the turn that meets the wish."""
-        self._models[home].thread = threading.get_ident()
-        with self._floor.taken(with_wish=True):
-            while not wish.is_met_by(turn := self._ask(wish)):
-                self._serve(turn)
-            self._last_turn = time.monotonic()
-            yield turn
+    def waiting(self, wish: Wish | None, home: Buffer) -> Iterator[Any]:
+        """Serves other layers until the turn that meets the wish, or until all ranks finish."""
+        home._open()
+        waiter = Waiter(self._models[home].bit, wish)
+        take_turn = functools.partial(self._take_turn, waiter)
+        with self._waiters.waiting(waiter, _timeout_of(home), take_turn):
+            yield waiter.turn
 
     def finish(self, home: Buffer) -> None:
         """Serves until all ranks finish. Then it raises the first error that serving met."""
-        home._open()
-        model, self._last_turn = self._models[home], time.monotonic()
-        if self._channel is not None:
-            self._finishing.add(model)
-        try:
-            while model in self._finishing:
-                with self._floor.taken(with_wish=False):
-                    is_stuck = model in self._finishing and not self._serve_or_finish()
-                if is_stuck:
-                    self._pause(home)
-        finally:
-            self._finishing.discard(model)
-        for each in self._open_models() if self._is_unthreaded() else [model]:
-            error, each.error = each.error, None
+        if self._channel is None:
+            return
+        with self.waiting(None, home):
+            models = [self._models[home]] if self._waiters.expects_threads else self._open_models()
+        for model in models:
+            error, model.error = model.error, None
             if error:
                 raise error
 
     def _open_models(self) -> list[_Model]:
         return [model for home, model in self._models.items() if home._comm.access.open]
 
-    def _is_unthreaded(self) -> bool:
-        return all(model.thread == threading.get_ident() for model in self._open_models())
+    def _take_turn(self, speaker: Waiter) -> list[Waiter] | None:
+        """As `Waiters` calls it."""
+        if speaker.wish and not speaker.wish.can_wait:  # it is being captured in a graph
+            self._tell(speaker.wish.word() | _UNTHREADED, reads=False)
+            speaker.turn = speaker.wish
+            return [speaker]
+        present = [each for each in self._waiters.present() if not each.wish or each.wish.can_wait]
+        words = self._tell(self._word_for(present))
+        if (turn := _granted(words)) and not self._suits_all(turn, words):
+            offer = _models_of(present) if self._waiters.expects_threads else _ALL_MODELS
+            common = functools.reduce(operator.and_, self._tell(offer))
+            present = [each for each in present if each.model & common]
+            words = self._tell(self._word_for(present))
+            turn = _granted(words)
+        if turn is None:
+            # If no rank expects another thread, none has anything left to run.
+            common = functools.reduce(operator.and_, words)
+            return [each for each in present if common & (each.model | _UNTHREADED)] or None
+        for waiter in present:
+            if waiter.wish and waiter.wish.is_met_by(turn):
+                waiter.turn = turn
+                return [waiter]
+        self._serve(turn)
+        return []
 
-    def _serve_or_finish(self) -> bool:
-        """Takes one turn. Returns False if the ranks are finishing different models."""
-        finishing = set(self._finishing)  # of all threads
-        word = _FINISHING | _UNTHREADED * self._is_unthreaded()
-        words = self._tell(functools.reduce(operator.or_, (each.bit for each in finishing), word))
-        if turn := _granted(words):
-            self._serve(turn)
-            return True
-        # If one thread runs all models on every rank, no rank has anything left to run.
-        common = functools.reduce(operator.and_, words)
-        done = {model for model in finishing if common & (model.bit | _UNTHREADED)}
-        self._finishing -= done
-        return bool(done)
+    def _word_for(self, waiters: list[Waiter]) -> int:
+        wishes = [waiter.wish for waiter in waiters if waiter.wish]
+        word = min(wishes).word() if wishes else _FINISHING | _models_of(waiters)
+        return word | _UNTHREADED * (bool(waiters) and not self._waiters.expects_threads)
 
-    def _pause(self, home: Buffer) -> None:
-        """For other threads, which may yet run or finish the models."""
-        if time.monotonic() - self._last_turn > _timeout_of(home):
-            raise Error(
-                f"the ranks have been finishing different models for {_timeout_of(home):g} s; "
-                "with several threads, call finish() for each model on every rank"
-            )
-        time.sleep(_PAUSE_SECONDS)
+    def _suits_all(self, turn: Wish, words: list[int]) -> bool:
+        """Whether each rank is at the turn's model, or will serve any. A replay cannot be asked."""
+        model = self._model_of(turn).bit
+        return not turn.can_wait or all(
+            word & _UNTHREADED
+            or model & (word if word & _FINISHING else self._model_of(Wish.of(word)).bit)
+            for word in words
+        )
 
-    def _ask(self, wish: Wish) -> Wish:
-        words = self._tell(wish.word(), reads=wish.can_wait)
-        return _granted(words) or wish
+    def _model_of(self, wish: Wish) -> _Model:
+        return self._models[self._layers[wish.layer - 1].home]
 
     def _tell(self, word: int, reads: bool = True) -> list[int]:
         """Returns every rank's word, unless the host cannot wait for them."""
         channel: Any = self._channel
-        if (resets := sum(home._comm.order.resets for home in self._models)) > self._resets:
-            self._resets = resets  # users know only of the models' buffers
+        if self._were_reset():  # users know only of the models' buffers
             channel.reset()
         trips = Trips(channel)
         trips.raise_fatal()
@@ -231,6 +204,14 @@ class Turns:
         words = recv._notes() if reads else []
         trips.raise_fatal()
         return words
+
+    def _were_reset(self) -> bool:
+        """Whether any model's home has been, since this was last asked."""
+        changed = False
+        for home, model in self._models.items():
+            if home._comm.access.open and model.resets != home._comm.order.resets:
+                model.resets, changed = home._comm.order.resets, True
+        return changed
 
     @torch.no_grad()
     def _serve(self, turn: Wish) -> None:
@@ -244,7 +225,10 @@ class Turns:
                 raise
             # The layer has completed its calls, so serving can go on.
             self._models[home].error = self._models[home].error or error
-        self._last_turn = time.monotonic()
+
+
+def _models_of(waiters: list[Waiter]) -> int:
+    return functools.reduce(operator.or_, (waiter.model for waiter in waiters), 0)
 
 
 def _granted(words: list[int]) -> Wish | None:

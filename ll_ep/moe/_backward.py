@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.choices import choices_of, first_choices, merged_weights
 from .._errors import Error
 from .._results import Received
 from .._tensors import unwrapped
@@ -42,20 +43,21 @@ def _through_experts(
 
 
 def _chunk_gradients(
-    trips: Trips, experts: nn.Module, parameters: Sequence[Tensor], *chunk: Tensor
+    trips: Trips,
+    experts: nn.Module,
+    parameters: Sequence[Tensor],
+    chunk: Sequence[Tensor],
+    first: int,
+    expert_table: Tensor | None,
 ) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
     x, ids, weights, grad_out = chunk
-    # A token that names an expert several times has one row there.
-    same = ids[:, :, None] == ids[:, None, :]
-    merged, first = torch.where(same, weights[:, None], 0).sum(2), ~same.tril(-1).any(2)
-
-    size = trips.exchange.shape.max_tokens
-    recv = trips.dispatch_batch(x, ids, bound=size)
-    back = trips.dispatch_batch(grad_out, ids, merged, bound=size)
+    recv = trips.dispatch_inputs(x, ids, first, expert_table)
+    chosen, _ = choices_of(trips.exchange, recv._handle)  # after the expert map
+    back = trips.dispatch_gradients(grad_out, recv, merged_weights(chosen, weights))
     computed = trips.attempt(lambda: _through_experts(experts, parameters, recv, back))
     # After a failure the combines still go out, and tell the peers of it.
     grad_row_weights, grad_rows, grads = computed or (None, None, [])
-    grad_x = trips.combine_batch(recv, lambda: grad_rows, first.float())
+    grad_x = trips.combine_batch(recv, lambda: grad_rows, first_choices(chosen))
     return grad_x, trips.combine_weights(recv, grad_row_weights), grads
 
 
@@ -66,6 +68,10 @@ class Routed(torch.autograd.Function):
     ) -> Tensor:
         """`tensors` are x, the ids, the weights and the experts' parameters."""
         out, ctx.chunks = run()
+        table = layer.buffer._exchange.expert_table
+        ctx.expert_table = (
+            None if table is None else table.clone()
+        )  # the next layer may set another
         ctx.layer, ctx.parameters = layer, tensors[3:]
         ctx.save_for_backward(*tensors)
         return out
@@ -79,12 +85,14 @@ class Routed(torch.autograd.Function):
             raise Error(f"quant={layer.quant!r} has no gradient; train with quant=None")
         size, totals = layer.buffer.max_tokens, [torch.zeros_like(p) for p in ctx.parameters]
         by_chunk = []
-        with Trips(layer.buffer) as trips:
+        with Trips(layer.buffer, layer.tag) as trips:
             if ctx.parameters:
-                trips.attempt(lambda: require_no_replicas(trips.exchange.expert_table))
+                trips.attempt(lambda: require_no_replicas(ctx.expert_table))
             for first in range(0, ctx.chunks * size, size):
                 chunk = [tensor[first : first + size] for tensor in inputs]
-                *own, grads = _chunk_gradients(trips, layer.experts, ctx.parameters, *chunk)
+                *own, grads = _chunk_gradients(
+                    trips, layer.experts, ctx.parameters, chunk, first, ctx.expert_table
+                )
                 by_chunk.append(own)
                 for total, grad in zip(itertools.cycle(totals), grads):
                     total += 0 if grad is None else grad

@@ -17,7 +17,7 @@ from .._tensors import check_tensor, ordinary_address, strides_of, unwrapped, wi
 from . import _compiled, _notes
 from ._backward import Routed
 from ._experts import Experts
-from ._shares import declare_share
+from ._shares import declare_layer, declare_share
 from ._tags import next_tag
 from ._trips import Trips
 from ._weights import FLOATS
@@ -70,6 +70,7 @@ class MoE(nn.Module):
         rooms = buffer._exchange.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place, self._key = self._layout in rooms, _compiled.key_for(self, buffer)
+        declare_layer(self, buffer)
         if isinstance(experts, Experts):
             declare_share(experts, buffer, ("up", "down"))
 

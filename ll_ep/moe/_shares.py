@@ -16,6 +16,16 @@ from ._training.split import LABEL, Share, Split, shares_in
 from ._training.tensor import ExpertShard, mark, own_part, split_of
 
 
+def declare_layer(layer: nn.Module, buffer: Buffer) -> None:
+    """For a layer whose experts may be of any kind."""
+    vars(layer)["_ll_ep_split"] = _split_of(buffer)
+    tools.install()
+
+
+def _split_of(buffer: Buffer) -> Split:
+    return Split(buffer.local_experts, buffer.num_experts, buffer.world_size, buffer._group)
+
+
 def declare_share(module: nn.Module, buffer: Buffer, attributes: Collection[str]) -> None:
     """The tensors in or under `attributes` have an entry for each of the buffer's own experts."""
     held = itertools.chain(
@@ -23,7 +33,7 @@ def declare_share(module: nn.Module, buffer: Buffer, attributes: Collection[str]
         module.named_buffers(remove_duplicate=False),
     )
     tensors = {name: each for name, each in held if name.partition(".")[0] in attributes}
-    split = Split(buffer.local_experts, buffer.num_experts, buffer.world_size, buffer._group)
+    split = _split_of(buffer)
     if "_ll_ep_share" not in vars(module):
         module.register_load_state_dict_pre_hook(_take_own_experts)
         module.register_state_dict_post_hook(_label_own_experts)

@@ -10,10 +10,10 @@ from torch import Tensor
 from .._abi.constants import Purpose
 from .._abi.formats import FORMATS
 from .._arguments import combine_request, dispatch_request
-from .._batch_arguments import batch_request
+from .._batch_arguments import again_request, batch_request
 from .._buffer import Buffer
 from .._core.order import Call
-from .._core.requests import CombineRequest, Identity, Schedule
+from .._core.requests import BatchRequest, CombineRequest, Identity, Schedule
 from .._core.status import Reports
 from .._results import BatchReceived, Received
 
@@ -105,19 +105,27 @@ class Trips:
         if self.exchange.shortcuts.combine(recv._handle, y, None, out) is None:
             self.combine(recv, lambda: y, out)
 
-    def dispatch_batch(
-        self,
-        *choices: Tensor,
-        quant: str | None = None,
-        bound: int | None = None,
-        first: int = 0,  # the place of x's first token among all of the caller's
-        purpose: int = _FORWARD,
-        expert_table: Tensor | None = None,  # in place of the buffer's own
+    def dispatch_batch(self, *choices: Tensor, quant: str | None, first: int) -> BatchReceived:
+        """Packed. `first` is the place of x's first token among all of the caller's."""
+        request = batch_request(self.exchange, *choices, quant=quant)  # type: ignore[misc]
+        return self._dispatch_batch(request, Purpose.LAYER_FORWARD, first)
+
+    def dispatch_inputs(
+        self, x: Tensor, ids: Tensor, first: int, expert_table: Tensor | None
     ) -> BatchReceived:
-        """Packed."""
-        request = batch_request(self.exchange, *choices, quant=quant, bound=bound)  # type: ignore[misc]
+        """A chunk once more, for a backward pass, with the expert map of the forward one."""
+        request = batch_request(self.exchange, x, ids, bound=self.exchange.shape.max_tokens)
+        request.expert_table = expert_table
+        return self._dispatch_batch(request, Purpose.LAYER_INPUTS, first)
+
+    def dispatch_gradients(self, x: Tensor, recv: BatchReceived, weights: Tensor) -> BatchReceived:
+        """Row for row like `recv`."""
+        request = again_request(self.exchange, x, recv._handle, weights)
+        return self._dispatch_batch(request, Purpose.LAYER_GRADIENTS, 0)
+
+    def _dispatch_batch(self, request: BatchRequest, purpose: Purpose, first: int) -> BatchReceived:
+        request.identity = Identity(self._tag, purpose)
         request.first_token, request.holds_back = first, self._hold_back
-        request.identity, request.expert_table = Identity(self._tag, purpose), expert_table
         return self._batches.dispatch(request, _AT_ONCE).wait()
 
     def combine(

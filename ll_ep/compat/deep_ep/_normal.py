@@ -10,7 +10,7 @@ from ..._abi.constants import MAX_BATCH_TOKENS, MAX_BLOCKS
 from ..._abi.shape import LIMITS, ceil_div, whole_number
 from ..._batch_arguments import repeated_request
 from ..._core.handle import BatchHandle
-from ..._core.requests import AT_ONCE
+from ..._core.requests import AT_ONCE, Identity
 from ..._tensors import for_kernel, strides_of
 from . import _batches, _sizes
 from ._events import EventOverlap
@@ -149,7 +149,7 @@ class NormalMode(SharedHeap):
             rows = _batches.rows_of(exchange, x)
             request = _batches.request_for(exchange, rows, choices, "dense", expert_alignment)
             worst = whole_number("num_worst_tokens", num_worst_tokens, 0, MAX_BATCH_TOKENS * world)
-            request.waits = worst == 0
+            request.waits, request.identity = worst == 0, Identity(self._tag())
             if worst:
                 request.bound, request.rows = worst // world, worst
                 request.bound_name = "num_worst_tokens // ranks"

@@ -29,7 +29,23 @@ def _among_replicas(name: str, original: Callable[..., Any], *args: Any, **kwarg
 
 def _on_wrapping(parent: nn.Module, name: str, child: Any) -> None:
     if isinstance(parent, nn.parallel.DistributedDataParallel) and name == "module":
+        _refuse_unknown_experts(parent, child)
         _keep_from_ddp(parent, child)
+
+
+def _refuse_unknown_experts(ddp: Any, model: nn.Module) -> None:
+    """Only its author knows which tensors of a module of experts differ between the ranks."""
+    for path, layer in model.named_modules():
+        if (split := vars(layer).get("_ll_ep_split")) is None or any(shares_in(layer.experts)):
+            continue
+        tensors = layer.experts.state_dict(prefix=f"{path}.experts.".lstrip("."))
+        copied = [name for name in tensors if name not in ddp.parameters_to_ignore]
+        if copied and not split.is_replicated_in(ddp.process_group, layer.buffer.device):
+            raise Error(
+                f"DistributedDataParallel would copy rank 0's {copied[0]} over the other ranks' "
+                "experts; use ll_ep.moe.Experts, or list the experts' tensors in the model's "
+                "_ddp_params_and_buffers_to_ignore"
+            )
 
 
 def _keep_from_ddp(ddp: Any, model: nn.Module) -> None:
