@@ -61,6 +61,7 @@ def combine_request(
     name: str = "y",  # as the caller knows it
 ) -> CombineRequest:
     shape, device, spec = exchange.shape, exchange.device, handle.spec
+    exchange.in_place.require_unspent(handle)  # which would otherwise show as a strange y
     y = for_kernel(name, y, spec.y.size, (shape.dtype,), device, "a row for each of recv.x")
     weights = weights_in(exchange, handle.tokens, topk_weights)
     _check_reduce(reduce, exchange)

@@ -4,8 +4,9 @@ A call is made as ever, and its result is then entered in autograd's graph. The 
 calls too, which the ranks pair as they do any others.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from ._core.choices import choices_of, first_choices, merged_weights, share_a_ro
 from ._core.handle import BatchHandle, Handle
 from ._core.requests import CombineRequest, DispatchRequest, Identity
 from ._errors import Error
-from ._results import Pending, Received
+from ._results import Pending, Received, Trace
 from ._tensors import aligned, unwrapped
 
 _BACKWARD = Identity(purpose=Purpose.PLAIN_BACKWARD)
@@ -32,20 +33,6 @@ def needs_gradient(*arguments: Any) -> bool:
         if needs_gradient(*each) if type(each) is tuple else getattr(each, "requires_grad", False):
             return True
     return False
-
-
-class Trace(NamedTuple):
-    """What a dispatch's result keeps of autograd's graph."""
-
-    # Its combine depends on this. So a rank's backward pass reaches the dispatch, which the peers
-    # wait for, even if its experts have not used a row.
-    link: Tensor
-    weights: Tensor | None  # as given to the dispatch
-    is_quantized: bool  # from rows that need a gradient
-
-    def refusing(self, rows: Tensor) -> Tensor:
-        """For rows that were dequantized."""
-        return _Refusal.apply(_QUANTIZED_ROWS, rows, self.link) if self.is_quantized else rows
 
 
 def dispatch(batches: Batches, call: Callable[[], Any], x: Any, weights: Any, out: Any) -> Any:
@@ -61,7 +48,8 @@ def dispatch(batches: Batches, call: Callable[[], Any], x: Any, weights: Any, ou
         if isinstance(out, Tensor) and rows.requires_grad:
             rows = out.copy_(rows)
         recv._attach(rows, scales, row_weights)
-        recv._trace = Trace(link, weights, scales is not None and needs_gradient(*parts))
+        refusing = functools.partial(_Refusal.apply, _QUANTIZED_ROWS)
+        recv._trace = Trace(link, weights, refusing if needs_gradient(*parts) else None)
         return recv
 
     return _finishing(sent, attach)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -12,11 +12,19 @@ from ._abi.batch_outputs import BatchSpec
 from ._core.handle import BatchHandle, Handle
 from ._errors import Error
 
-if TYPE_CHECKING:
-    from ._autograd import Trace
-
 T = TypeVar("T")
 _DEQUANTIZED_AT_ONCE = 2**23  # values, each of which takes several float32 temporaries
+
+
+class Trace(NamedTuple):
+    """What a dispatch's result keeps of autograd's graph."""
+
+    # Its combine depends on this. So a rank's backward pass reaches the dispatch, which the peers
+    # wait for, even if its experts have not used a row.
+    link: torch.Tensor
+    weights: torch.Tensor | None  # as given to the dispatch
+    # If x needs a gradient: given dequantized rows and the link, rows whose backward pass raises.
+    refusing: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None
 
 
 class Received:
@@ -30,7 +38,7 @@ class Received:
         topk_weights: By rank, float32 `[C, K]`: their weights, and 0 for other choices.
     """
 
-    _trace: "Trace | None" = None  # if the dispatch has a gradient
+    _trace: Trace | None = None  # if the dispatch has a gradient
     _weights: torch.Tensor | None = None  # of each row, if they are not read from the plan
 
     def __init__(self, handle: Handle, tensors: Sequence[torch.Tensor | None]) -> None:
@@ -101,7 +109,8 @@ class Received:
         if self.scales is None:
             return self.x
         rows = self._dequantized(self.x.detach(), self.scales.detach())
-        return self._trace.refusing(rows) if self._trace else rows
+        trace = self._trace
+        return trace.refusing(rows, trace.link) if trace and trace.refusing else rows
 
     def _dequantized(self, data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         spec, used = self._spec, self._spec.rows[-1]

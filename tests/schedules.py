@@ -338,6 +338,13 @@ class Kill(BaseException):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def assert_no_rank_is_split_off(group, masked, errors):
+    """Of two ranks that have masked each other, one has raised."""
+    dist.all_gather_object(everyones := [None] * group.size(), (masked, bool(errors)), group)
+    for peer in masked:
+        assert errors or everyones[peer][1] or group.rank() not in everyones[peer][0], everyones
+
+
 @torch.no_grad()
 def play(group, shape, device, options, seed, programs):
     """The last program loses a rank. Returns how many outputs and errors this rank has had."""
@@ -352,7 +359,10 @@ def play(group, shape, device, options, seed, programs):
             rank.serve()
             masked = rank.close()
             rank.judge(masked)
-            assert fault != "kill" or masked or rank.errors
+            if fault == "kill":
+                assert masked or rank.errors
+            else:
+                assert_no_rank_is_split_off(group, masked, rank.errors)
         except BaseException as error:
             error.add_note(f"{interface}, {fault} at {rank.faulty}, program {rank.seed}")
             raise

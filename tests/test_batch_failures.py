@@ -152,12 +152,12 @@ def test_a_silent_peer_costs_one_timeout(local, device, rng, bound):
 
 
 def stops_in_mid_batch(group, layout, seed):
-    """Rank 1 sends its totals and two rounds."""
+    """Rank 1 sends its totals, agrees on the rounds, and sends two."""
     everyones = batches(PAIR, np.random.default_rng(seed), [40, 40])
     with join(group, PAIR, "cpu", on_timeout="mask", timeout=1) as buffer:
         (pending,) = send_batches([buffer], everyones, Recipe(layout=layout))
         if buffer.rank == 1:
-            for _ in range(3):
+            for _ in range(5):
                 buffer._comm.order.runs[0]._step()
         else:
             recv = pending.wait()
@@ -169,6 +169,10 @@ def stops_in_mid_batch(group, layout, seed):
             assert_same_bits(out, how.expected(buffer, without(everyones[0], PAIR, [1]), distinct))
             assert buffer.masked_ranks() == [1]
         torch.distributed.barrier()
+        if buffer.rank == 1:
+            with pytest.raises(ll_ep.Error, match="has been masked by rank 0"):
+                pending.wait()
+                buffer.check()
 
 
 @pytest.mark.slow

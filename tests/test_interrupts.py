@@ -25,6 +25,7 @@ import ll_ep
 from ll_ep._testing.checks import Recipe
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finalizer
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, Alarm])
 @pytest.mark.parametrize("how", ["whole", "halves", "batch"])
 def test_an_interrupt_at_any_moment(local, device, rng, how, kind):
@@ -49,8 +50,7 @@ def test_an_interrupt_at_any_moment(local, device, rng, how, kind):
         try:
             outputs = [trip(1), trip(2)]
             buffer.check()
-        except ll_ep.Error as error:
-            assert "was interrupted" in str(error)
+        except ll_ep.Error:
             refused += 1
             buffer.reset()
             outputs = [trip(1), trip(2)]

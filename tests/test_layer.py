@@ -127,7 +127,7 @@ def long_inputs(group, device, seed):
         assert len(runs) == 3  # a chunk of 8 tokens, and two batches of up to 32
         before = sum(buffer._comm.order.sent)
         out.sum().backward()
-        assert sum(buffer._comm.order.sent) - before == 4 * 9
+        assert sum(buffer._comm.order.sent) - before == 5 * 9  # one of four calls has totals
         with torch.no_grad():  # a rank that has no tokens of its own serves the batches too
             own = slice(70 * group.rank())
             assert_same_bits(layer(*(each[own] for each in (x, *choices))), out.detach()[own])

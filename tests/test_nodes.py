@@ -254,6 +254,10 @@ def test_failed_experts_spoil_the_tokens_that_chose_their_node(relayed, rng):
     for out, batch in zip(wait_all([*sent, exchange.pending(failed)]), everyones, strict=True):
         on_node = (batch.topk_idx >= NODES.experts_of(6).start).any(1, True)
         assert_same_bits(out, expected(batch).masked_fill(on_node, torch.nan))
+    for buffer, batch in zip(buffers[:6], everyones, strict=False):
+        if (batch.topk_idx >= NODES.experts_of(6).start).any():
+            with pytest.raises(ll_ep.Error, match="its experts raised"):
+                buffer.check()
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ FENCES = {
     "paths/put.h": ["release"],
     "sync/arrivals.h": ["acquire"],
     "sync/credits.h": ["acquire", "release.gpu"],
-    "sync/failures.h": ["release", "release"],
+    "sync/failures.h": ["release", "release", "acquire", "release"],
     "sync/overlap.h": ["acquire"],
     "sync/probes.h": ["release", "release", "acquire", "release", "acquire"],
     "sync/readers.h": ["sc", "acquire", "acquire"],

@@ -97,6 +97,7 @@ def late_through_no_fault_of_its_own(group, device, on_timeout, seed):
         if buffer.rank == 3:
             buffer._comm.region("lost")[1:3] = 1
             buffer.dispatch(*batch.to(device), async_op=True)
+            buffer._comm.unmask_all()  # or they would take it that they have been masked
         else:
             sent = buffer.dispatch(*batch.to(device), async_op=True)
             time.sleep(buffer.rank * 0.5)  # so that rank 0's own clock would run out first

@@ -27,9 +27,8 @@ enum PeerState : u8 {
 // A lost peer can still write the combines that it had credit for. Until those slots come round
 // again, it writes only where its own outputs belong.
 DEVICE PeerState state_of_lost(const Rank& me, int peer, u32 epoch) {
-  if (has_halted(me)) return UNTRUSTED;
-  if (MASKING) return MASKED;
   const u64 lost = load_flag(at<u64>(me.heap, heap::LOST, peer));
+  if (MASKING) return lost & LEFT_BEHIND ? UNTRUSTED : MASKED;
   return lost != 0 && epoch - u32(lost) >= SLOTS ? UNTRUSTED : MISSING;
 }
 

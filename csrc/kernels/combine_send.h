@@ -49,9 +49,7 @@ struct OutputTargets {
       rows[peer] = nullptr;
       if (IN_PLACE) row_numbers[peer] = nullptr;
     });
-    wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch, int outstanding) {
-      // This call's receive would take the outputs of one that the host has lost sight of.
-      if (outstanding > args.outstanding) halt(me, me.index, OUT_OF_TURN);
+    wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch) {
       if (is_overwritten) halt(me, me.index, SLOT_OVERWRITTEN);
       if (!is_recipient(me, args, peer)) return;
       const OutputRange& range = ranges[peer / MIN_THREADS];
@@ -176,8 +174,12 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   if (has_left() || !ends_send(args)) return;
   signal_arrival(me, COMBINE, targets.send,
                  in_place && !targets.is_cut_off() ? blocks() : copy_blocks);
-  if (IN_PLACE && args.held_slots && block() == 0 && thread() == 0)
-    clear_marks(me, args.held_slots);
+  if (block() != 0 || thread() != 0) return;
+  if (IN_PLACE && args.held_slots) clear_marks(me, args.held_slots);
+  // This call's receive would take the outputs of one that its host does not know to be
+  // outstanding.
+  const int outstanding = targets.send.epoch - targets.send.combines;
+  if (__builtin_expect(outstanding > args.outstanding, 0)) halt(me, me.index, OUT_OF_TURN);
 }
 
 // The copies come last, where no peer waits for them.

@@ -66,7 +66,8 @@ struct DispatchTargets {
 DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
                           const DispatchTargets& targets, Sorter& sorter) {
   const SendState& send = targets.send;
-  const CallIdentity identity = CallIdentity::load(me, args);  // in flight during the sort
+  CallIdentity identity = {};
+  if (is_bookkeeping_thread()) identity = CallIdentity::load(me, args);  // in flight in the sort
   ManifestTarget manifest = {};
   const auto locate = [&] {
     if (!stays_after_wait()) return manifest;
@@ -224,7 +225,7 @@ DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {
     prefetch(args.routes.ids + thread() * args.routes.id_bytes);
   }
   if (HAS_PUT_PEERS) targets.packer.begin(args.routes);
-  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32, int) {});
+  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32) {});
   send_routing(me, args, targets, sorter);
   if (block() >= args.first_copy_block) send_tokens(me, args, targets);
   if (!has_left()) signal_arrival(me, DISPATCH, targets.send, blocks());

@@ -18,7 +18,7 @@ DEVICE void write_totals(const Rank& me, const TotalsSend& args, const Tally& ta
     for (int i = 0; i < Sorter::AUDIENCES; ++i) bitmap_in(head, 32 * word)[i] = {};
   }
   if (lane() != 0) return;
-  *totals_of(head) = {CallIdentity::load(me, args.empty).header(me, args.empty, 0), tally.tokens};
+  *header_of(head) = CallIdentity::load(me, args.empty).header(me, args.empty, tally.tokens);
   if (RELAYS) *node_header_of(head) = {};
 }
 
@@ -32,7 +32,7 @@ DEVICE void dispatch_totals_send(const Rank& me, const TotalsSend& args) {
   if (block() == 0 && thread() == 0) {
     *at<float>(args.empty.plan, plan::GLOBAL_SCALE) = global_scale_of(args.empty);
   }
-  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32, int) {});
+  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32) {});
   sync_block();
   if (!stays_after_wait()) return;
   const SendState& send = targets.send;

@@ -19,7 +19,7 @@ struct CallIdentity {
 
   static DEVICE CallIdentity load(const Rank& me, const DispatchSend& args) {
     return {args.origin ? *at<u32>(args.origin, plan::SERIAL) : args.tag,
-            *at<u32>(me.heap, heap::SKIPS)};
+            u32(load_flag(at<u64>(me.heap, heap::SKIPS)))};
   }
 
   DEVICE ManifestHeader header(const Rank& me, const DispatchSend& args, u32 first_place) const {

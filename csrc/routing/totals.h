@@ -16,10 +16,6 @@ namespace ll_ep {
 // The plan's NEXT_ROWS has a line for each expert of a packed result, and this one for a dense one.
 constexpr int TOKEN_LINE = LOCAL_EXPERTS;
 
-DEVICE TotalsHeader* totals_of(u8* manifest) {
-  return at<TotalsHeader>(manifest, manifest::HEADER);
-}
-
 // What a batch has for one peer. It lives in shared memory.
 struct Tally {
   u32 rows[LOCAL_EXPERTS], tokens;
@@ -74,7 +70,8 @@ DEVICE void take_totals(const Rank& me, Manifests& manifests, u32 signature) {
   sync_block();
   if (wave() == 0) {
     running_totals<WORLD>(manifests.starts[BY_TOKEN], WORLD, 0, [&](int source) {
-      return manifests.size(source, BY_ENTRY) ? totals_of(manifests.of(me, source))->tokens : 0;
+      return manifests.size(source, BY_ENTRY) ? header_of(manifests.of(me, source))->first_place
+                                              : 0;
     });
   }
   sync_block();

@@ -11,6 +11,7 @@ namespace ll_ep {
 // A block's view of a send, in shared memory.
 struct SendState {
   u32 epoch;
+  u32 combines;       // that this rank had received when a combine's send began
   Peer peers[WORLD];  // those that are lost have NO_PATH
 
   // Calls visit(path), unless the peer is lost.
@@ -39,8 +40,7 @@ RARE bool rule_out_credit(const Rank& me, Kind kind, int peer, bool expired) {
 }
 
 // Waits until each peer has received the call that last used this one's slot, and then calls
-// opened(peer, path, epoch, outstanding), where the last counts this rank's earlier calls that it
-// has yet to receive. A barrier and stays_after_wait() must follow.
+// opened(peer, path, epoch). A barrier and stays_after_wait() must follow.
 template <class Opened>
 DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened opened) {
   const bool is_first_block = block() == 0;
@@ -58,15 +58,17 @@ DEVICE void wait_for_credit(const Rank& me, Kind kind, SendState& send, Opened o
     with_path(me, index, peer, [&](auto path) {
       if (is_first_block) path.attach_credit(DISPATCH, dispatches);
       if (is_first_block) path.attach_credit(COMBINE, combines);
-      opened(index, path, epoch, int(epoch - (kind == DISPATCH ? dispatches : combines)));
+      opened(index, path, epoch);
     });
     if (index == 0) send.epoch = epoch;
+    if (index == 0 && kind == COMBINE) send.combines = combines;
     copy_peer(send.peers[index], peer);
     return true;
   };
   const auto drops = [&](int index, bool expired) {
     if (!rule_out_credit(me, kind, index, expired)) return false;
     if (index == 0) send.epoch = epoch_of(me, kind, SEND);
+    if (index == 0 && kind == COMBINE) send.combines = epoch_of(me, COMBINE, RECEIVE);
     send.peers[index].path = NO_PATH;
     return true;
   };

@@ -44,7 +44,7 @@ struct WaitClock {
 
 // What one thread knows of a peer that keeps it waiting.
 struct PeerWait {
-  bool expired;
+  bool is_due, expired;
   u64 heartbeat, heard_ns;
 
   // A peer that is itself waiting sends heartbeats, and each one moves its deadline.
@@ -70,23 +70,22 @@ DEVICE void send_heartbeat(const Rank& me, u64 timeout_ns) {
 }
 
 template <class Awaits>
-RARE void do_chores(const Rank& me, const bool (&is_due)[WATCHED], PeerWait (&waits)[WATCHED],
-                    WaitClock& clock, u64 elapsed_ns, Awaits awaits) {
+RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns,
+                    Awaits awaits) {
   // The host lowers the timeout to cut waits short.
   const u64 timeout_ns = interrupted() ? 0 : load_flag(at<u64>(me.status, status::TIMEOUT_NS));
   if (clock.advance(elapsed_ns, timeout_ns)) send_heartbeat(me, timeout_ns);
   for (int i = 0; i < WATCHED; ++i) {
-    if (is_due[i]) waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
+    if (waits[i].is_due) waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
   }
 }
 
 // The chores that only a network needs.
 template <class Awaits>
-RARE void probe_awaited(const Rank& me, const bool (&is_due)[WATCHED], PeerWait (&waits)[WATCHED],
-                        u64 waited_ns, Awaits awaits) {
+RARE void probe_awaited(const Rank& me, PeerWait (&waits)[WATCHED], u64 waited_ns, Awaits awaits) {
   const u64 beat_period_ns = load_flag(at<u64>(me.status, status::TIMEOUT_NS)) / BEATS_PER_TIMEOUT;
   for (int i = 0; i < WATCHED; ++i) {
-    if (!is_due[i] || waits[i].expired) continue;
+    if (!waits[i].is_due || waits[i].expired) continue;
     waits[i].expired = probe_while_waiting(me, awaits(watched_peer(i)), waited_ns, beat_period_ns);
   }
 }
@@ -128,8 +127,10 @@ DEVICE void keep_polling(const Rank& me, bool (&is_due)[WATCHED], int due, IsRea
     may_drop = elapsed_ns >= chores_ns;
     if (!may_drop) continue;
     if (leaves(elapsed_ns)) return;
-    do_chores(me, is_due, waits, clock, elapsed_ns, awaits);
-    if constexpr (HAS_PUT_PEERS) probe_awaited(me, is_due, waits, clock.waited_ns, awaits);
+    // What a call takes by reference lives in memory, which the first look must not pay for.
+    for (int i = 0; i < WATCHED; ++i) waits[i].is_due = is_due[i];
+    do_chores(me, waits, clock, elapsed_ns, awaits);
+    if constexpr (HAS_PUT_PEERS) probe_awaited(me, waits, clock.waited_ns, awaits);
     chores_ns = elapsed_ns + CHORE_PERIOD_NS;
   }
 }

@@ -211,7 +211,7 @@ class HeapLayout:
 
     def _manifest(self) -> RegionTable:
         table, relays = RegionTable(alignment=16), self.topology.relays
-        table.add("header", _size(structs.TotalsHeader))  # which begins with a ManifestHeader
+        table.add("header", _size(structs.ManifestHeader))
         table.add("node_header", relays * _size(structs.NodeHeader))
         table.add("starts", 4, self.local_experts + 1)  # of each expert's entries
         # Of the tokens for the peer, and on the relay route of those for its node.

@@ -102,7 +102,9 @@ class PlannedRow:
 class ManifestHeader:
     """What a dispatch tells each peer about the call as a whole."""
 
-    first_place: U32  # in the sender's combine inbox, for this peer's outputs
+    # In the sender's combine inbox, for this peer's outputs. A batch's totals have no outputs, and
+    # say here how many tokens go to this peer in all rounds.
+    first_place: U32
     signature: U32
     note: U32  # any word of the caller's
     global_scale: U32  # its bits
@@ -110,14 +112,6 @@ class ManifestHeader:
     tag: U32  # the caller's, or the serial of the dispatch whose routing this one repeats
     position: U32  # equal on ranks that are at the same place in their sequences of calls
     plan: U32  # stands for its address, by which the sender's own receive knows the call
-
-
-@struct
-class TotalsHeader:
-    """Takes the header's place in the manifests that open a batch."""
-
-    call: ManifestHeader
-    tokens: U32  # that go to this peer in all rounds
 
 
 @struct

@@ -25,7 +25,6 @@ from .access import CLOSED, Access
 from .graphs import Graphs
 from .order import CallOrder, Sent
 from .programs import Programs
-from .runs import Run
 from .status import Reports, Status
 from .streams import StreamChain
 
@@ -164,12 +163,8 @@ class Comm:
             self.serve_peers(before=max(dropped) + 1)
 
     def _serve(self, sent: Sent) -> None:
-        if isinstance(sent, Run):
-            return sent.finish()
         try:
-            for call in self.order.outstanding[sent.kind]:
-                if call.number <= sent.number:
-                    call.relay_once(call.stream)
+            sent.serve(self.order)
         except BaseException:
             self.status.interrupt(KINDS[sent.kind])
             raise

@@ -65,7 +65,7 @@ class Exchange:
         self.kernels = Kernels(comm, layout, max_sms, max_send_sms, self.expert_table)
         self.runtime = self.kernels.runtime
         self.halves = Halves(comm, self.runtime)
-        self._in_place = InPlace(comm, layout, self.kernels, self.halves)
+        self.in_place = InPlace(comm, layout, self.kernels, self.halves)
         self.spec = cache(partial(OutputSpec, layout, self.device, len(self.experts)))
         self.new_rows = torch.empty(0, dtype=self.shape.dtype, device=self.device).new_empty
         self.new_bytes = torch.empty(0, dtype=torch.uint8, device=self.device).new_empty
@@ -103,7 +103,7 @@ class Exchange:
 
     def combine_input(self, handle: Handle) -> torch.Tensor:
         """The room in the heap for the outputs of a dispatch's experts."""
-        return self.comm.access.run(COMBINE, self._in_place.combine_input, handle)
+        return self.comm.access.run(COMBINE, self.in_place.combine_input, handle)
 
     def wait(self, call: Call[T], on_its_stream: bool = False) -> T:
         """Launches the receive of a deferred call, unless that has happened."""
@@ -149,7 +149,7 @@ class Exchange:
         stream = home if schedule.stream is None else schedule.stream
         if stream != home:
             self.runtime.keep([handle.plan, *request.tensors, *outputs], stream)
-        waits = self._in_place.waits_for_readers(handle, stream)
+        waits = self.in_place.waits_for_readers(handle, stream)
         both = partial(self.whole.dispatch, request, handle, outputs, waits)
         self.halves.run_whole(DISPATCH, both, home, stream)
         return Call(DISPATCH, handle, Received(handle, outputs), None)
@@ -165,7 +165,7 @@ class Exchange:
             targets = [new() for new in spec.allocators] if is_callers and not wanted else outputs
             if stream != home:
                 self.runtime.keep([handle.plan, *targets], stream)
-            waits = self._in_place.waits_for_readers(handle, stream)
+            waits = self.in_place.waits_for_readers(handle, stream)
             self.kernels.receive_dispatch(stream, handle, targets, signature, waits, records_ranges)
 
         def send(stream: int) -> None:
@@ -200,18 +200,18 @@ class Exchange:
         if not (spec.by_rank and request.may_stay_in_place and "rank" in self.layout.in_place):
             return [data(), scales(), ids(), weights()]
         routes = (ids(), weights())  # first, since a slot that has been taken stays so
-        return [*self._in_place.rows(handle), *routes]
+        return [*self.in_place.rows(handle), *routes]
 
     def start_combine(self, request: CombineRequest, schedule: Schedule) -> Call[torch.Tensor]:
         """For a caller that has its turn already."""
         handle, out = request.handle, request.out
         if request.fp8:
             self.require_compiled(FP8)
-        self._in_place.require_unspent(handle)
+        self.in_place.require_unspent(handle)
         self.halves.admit(COMBINE, schedule)
         home, size = self.runtime.stream(), (handle.tokens, self.shape.hidden)
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
-        read = self._in_place.input_to_read(request)
+        read = self.in_place.input_to_read(request)
         by_rank, payload = handle.spec.by_rank, request.payload
         mode = _mode(request.by_token, by_rank, request.fp8, read, request.by_node, payload)
         if not (
@@ -225,8 +225,8 @@ class Exchange:
         both = partial(self.whole.combine, request, mode, sums)
         self.halves.run_whole(COMBINE, both, home, stream)
         if handle.spent:
-            self._in_place.take_back(handle)
-            self._in_place.release(handle)
+            self.in_place.take_back(handle)
+            self.in_place.release(handle)
         return Call(COMBINE, handle, sums, None)
 
     def _combine_in_halves(
@@ -250,7 +250,7 @@ class Exchange:
                 self.runtime.keep([handle.plan, later.weights, later.ids, target, out], stream)
             self.kernels.receive_combine(stream, later, mode, target)
             if releases:
-                self._in_place.release(handle)
+                self.in_place.release(handle)
             if wanted and out is not None and out is not sums:
                 out.copy_(sums)
 
@@ -267,7 +267,7 @@ class Exchange:
             call.relay = partial(self.halves.launch, COMBINE, relay)
         self.halves.start(call, send, home, schedule)
         if releases:
-            self._in_place.take_back(handle)
+            self.in_place.take_back(handle)
         return call
 
     def check_repeat(self, plans: tuple[torch.Tensor, ...], x: torch.Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +17,7 @@ T = TypeVar("T")
 Receive = Callable[[int, bool], None]  # given a stream, and whether anybody wants the result
 
 
-class Sent:
+class Sent(ABC):
     """A call or a batch whose first send has been launched."""
 
     kind: int
@@ -34,6 +35,10 @@ class Sent:
     def is_dropped(self) -> bool:
         return self.claim is not None and self.claim() is None
 
+    @abstractmethod
+    def serve(self, order: "CallOrder") -> None:
+        """Takes the further steps that peers wait for."""
+
 
 @dataclass(eq=False)
 class Call(Sent, Generic[T]):
@@ -45,6 +50,11 @@ class Call(Sent, Generic[T]):
     receive: Receive | None  # None once it has been launched
     observer: Callable[[Handle, int], AbstractContextManager[None]] | None = None
     relay: Callable[[int], None] | None = None  # launches the step before the receive, on a stream
+
+    def serve(self, order: "CallOrder") -> None:
+        for call in order.outstanding[self.kind]:  # relays count their calls
+            if call.number <= self.number:
+                call.relay_once(call.stream)
 
     def relay_once(self, stream: int) -> None:
         relay, self.relay = self.relay, None

@@ -10,7 +10,7 @@ from .._errors import Error
 from .._jit import Runtime
 from . import reports
 from .access import CLOSED
-from .order import Sent
+from .order import CallOrder, Sent
 
 if TYPE_CHECKING:
     from .comm import Comm
@@ -37,6 +37,9 @@ class Run(Sent, Generic[T]):
     def begin(self) -> None:
         next(self._steps)
         self._comm.order.note_run(self)
+
+    def serve(self, order: CallOrder) -> None:
+        self.finish()
 
     def finish(self) -> None:
         """Runs in the turn of its kind of call."""

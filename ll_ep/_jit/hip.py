@@ -1,6 +1,7 @@
 """The HIP runtime: loads the kernels on an AMD GPU and launches them on torch's stream."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,6 +53,10 @@ class HipRuntime(GpuRuntime):
         if stream != 0:
             self._call("hipStreamGetCaptureInfo", stream, status, number)
         return 1 + number.value if status.value else 0
+
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        """Nothing here tells when a graph is gone, and a replay must not find its heap freed."""
+        return lambda: True
 
     def new_event(self) -> int:
         with torch.cuda.device(self._index):
