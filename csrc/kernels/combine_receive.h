@@ -33,7 +33,7 @@ DEVICE PeerState state_of_lost(const Rank& me, int peer, u32 epoch) {
 }
 
 DEVICE PeerState state_of_arrived(u32 tag, u32 own_tag) {
-  if (differing_field(tag, own_tag) != NO_FIELD) return UNTRUSTED;
+  if (are_unlike(tag, own_tag)) return UNTRUSTED;
   return combine_tag::WITHHELD.in(tag) == NOT_WITHHELD ? DELIVERED : MISSING;
 }
 
@@ -44,10 +44,11 @@ DEVICE u32 own_tag_of(const CombineReceive& args) {
 // Tells the host why a peer whose combine has arrived did not deliver.
 DEVICE void report_undelivered(const Rank& me, const CombineReceive& args, int peer, u32 tag) {
   const Field field = differing_field(tag, own_tag_of(args));
-  if (field != NO_FIELD) return report(me, status::MISMATCHED, peer, field);
+  const bool differs = field != NO_FIELD;
   const bool was_needed = size_in(*at<u32>(args.plan, plan::SENT_TAGS, peer), BY_TOKEN) > 0;
-  if (was_needed && peer != me.index)
-    report(me, status::WITHHELD, peer, combine_tag::WITHHELD.in(tag));
+  if (!differs && (!was_needed || peer == me.index)) return;
+  report(me, differs ? status::MISMATCHED : status::WITHHELD, peer,
+         differs ? field : combine_tag::WITHHELD.in(tag));
 }
 
 // Where the outputs from each peer are, in shared memory.

@@ -159,6 +159,12 @@ DEVICE void send_row_numbers(const Rank& me, const CombineSend& args, const Outp
   }
 }
 
+// This call's receive would take the outputs of one that its host does not know to be outstanding.
+DEVICE void check_turn(const Rank& me, const CombineSend& args, const SendState& send) {
+  const int outstanding = send.epoch - send.combines;
+  if (__builtin_expect(outstanding > args.outstanding, 0)) halt(me, me.index, OUT_OF_TURN);
+}
+
 template <Format FORMAT, bool SUMMING>
 DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   SHARED OutputTargets targets;
@@ -172,14 +178,12 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   const bool copies = !in_place || HAS_PUT_PEERS;
   const int copy_blocks = copies ? send_outputs<FORMAT, SUMMING>(me, args, targets, outputs) : 0;
   if (has_left() || !ends_send(args)) return;
+  if (block() == 0 && is_bookkeeping_thread()) check_turn(me, args, targets.send);
   signal_arrival(me, COMBINE, targets.send,
                  in_place && !targets.is_cut_off() ? blocks() : copy_blocks);
-  if (block() != 0 || thread() != 0) return;
-  if (IN_PLACE && args.held_slots) clear_marks(me, args.held_slots);
-  // This call's receive would take the outputs of one that its host does not know to be
-  // outstanding.
-  const int outstanding = targets.send.epoch - targets.send.combines;
-  if (__builtin_expect(outstanding > args.outstanding, 0)) halt(me, me.index, OUT_OF_TURN);
+  if (IN_PLACE && args.held_slots && block() == 0 && thread() == 0) {
+    clear_marks(me, args.held_slots);
+  }
 }
 
 // The copies come last, where no peer waits for them.

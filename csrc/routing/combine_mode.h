@@ -12,9 +12,12 @@ DEVICE u64 stride_of(const CombineMode& mode) {
 
 DEVICE u32 tag_of(const CombineMode& mode, u32 serial, Withheld withheld) {
   using namespace combine_tag;
-  return (SERIAL.pack(serial) & SERIAL.mask()) | PAYLOAD.pack(mode.payload) |
-         LISTING.pack(mode.listing) | BY_NODE.pack(mode.by_node) | QUANTIZED.pack(mode.fp8) |
-         INPUT.pack(mode.input) | WITHHELD.pack(withheld);
+  return (SERIAL.pack(serial) & SERIAL.mask()) | mode.tag | WITHHELD.pack(withheld);
+}
+
+DEVICE bool are_unlike(u32 tag, u32 other) {
+  using namespace combine_tag;
+  return ((tag ^ other) & ~(INPUT.mask() | WITHHELD.mask() | CONFLICT.mask())) | CONFLICT.in(tag);
 }
 
 // The first argument of the combine in which two tags differ, or NO_FIELD.

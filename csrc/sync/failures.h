@@ -30,7 +30,7 @@ constexpr u64 GRACES_PER_TIMEOUT = 8;
 
 DEVICE Deadline& deadline_of(const Rank& me) { return *at<Deadline>(me.heap, heap::DEADLINE); }
 
-DEVICE void set_deadline(const Rank& me, int culprit, u64 grace_ns) {
+RARE void set_deadline(const Rank& me, int culprit, u64 grace_ns) {
   replace_flag(&deadline_of(me).culprit, 0, culprit + 1);
   release_fence();  // whoever sees the time must see the culprit
   replace_flag(&deadline_of(me).time_ns, 0, now_ns() + grace_ns);

@@ -44,17 +44,18 @@ struct WaitClock {
 
 // What one thread knows of a peer that keeps it waiting.
 struct PeerWait {
-  bool is_due, expired;
+  int awaited;  // whose heartbeats count, or NOBODY once the wait for this peer is over
+  bool expired;
   u64 heartbeat, heard_ns;
 
   // A peer that is itself waiting sends heartbeats, and each one moves its deadline.
-  DEVICE void review(const Rank& me, int peer, u64 waited_ns, u64 timeout_ns) {
-    const u64 latest = load_flag(at<u64>(me.heap, heap::HEARTBEATS, peer));
+  DEVICE void review(const Rank& me, u64 waited_ns, u64 timeout_ns) {
+    const u64 latest = load_flag(at<u64>(me.heap, heap::HEARTBEATS, awaited));
     if (latest != heartbeat) heartbeat = latest, heard_ns = waited_ns;
     // One that has failed may yet send what its host has enqueued, but then stops.
-    const u64 blamed = load_flag(at<u64>(me.heap, heap::BLAMES, peer));
+    const u64 blamed = load_flag(at<u64>(me.heap, heap::BLAMES, awaited));
     if (blamed) set_deadline(me, blamed - 1, timeout_ns / GRACES_PER_TIMEOUT);
-    expired = (MASKING && has_dropped_this_rank(me, peer)) || is_overdue(me) ||
+    expired = (MASKING && has_dropped_this_rank(me, awaited)) || is_overdue(me) ||
               waited_ns >= lesser(heard_ns + timeout_ns, MAX_TIMEOUTS * timeout_ns);
   }
 };
@@ -69,24 +70,17 @@ DEVICE void send_heartbeat(const Rank& me, u64 timeout_ns) {
              [&](int peer) { return is_put_peer(me, peer) || is_lost(me, peer); });
 }
 
-template <class Awaits>
-RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns,
-                    Awaits awaits) {
+// One copy serves all waits of a kernel. Even code that never runs costs time, as it is fetched.
+RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns) {
   // The host lowers the timeout to cut waits short.
   const u64 timeout_ns = interrupted() ? 0 : load_flag(at<u64>(me.status, status::TIMEOUT_NS));
   if (clock.advance(elapsed_ns, timeout_ns)) send_heartbeat(me, timeout_ns);
-  for (int i = 0; i < WATCHED; ++i) {
-    if (waits[i].is_due) waits[i].review(me, awaits(watched_peer(i)), clock.waited_ns, timeout_ns);
-  }
-}
-
-// The chores that only a network needs.
-template <class Awaits>
-RARE void probe_awaited(const Rank& me, PeerWait (&waits)[WATCHED], u64 waited_ns, Awaits awaits) {
-  const u64 beat_period_ns = load_flag(at<u64>(me.status, status::TIMEOUT_NS)) / BEATS_PER_TIMEOUT;
-  for (int i = 0; i < WATCHED; ++i) {
-    if (!waits[i].is_due || waits[i].expired) continue;
-    waits[i].expired = probe_while_waiting(me, awaits(watched_peer(i)), waited_ns, beat_period_ns);
+  for (PeerWait& wait : waits) {
+    if (wait.awaited == NOBODY) continue;
+    wait.review(me, clock.waited_ns, timeout_ns);
+    if (!HAS_PUT_PEERS || wait.expired) continue;
+    const u64 beat_period_ns = timeout_ns / BEATS_PER_TIMEOUT;
+    wait.expired = probe_while_waiting(me, wait.awaited, clock.waited_ns, beat_period_ns);
   }
 }
 
@@ -127,10 +121,9 @@ DEVICE void keep_polling(const Rank& me, bool (&is_due)[WATCHED], int due, IsRea
     may_drop = elapsed_ns >= chores_ns;
     if (!may_drop) continue;
     if (leaves(elapsed_ns)) return;
-    // What a call takes by reference lives in memory, which the first look must not pay for.
-    for (int i = 0; i < WATCHED; ++i) waits[i].is_due = is_due[i];
-    do_chores(me, waits, clock, elapsed_ns, awaits);
-    if constexpr (HAS_PUT_PEERS) probe_awaited(me, waits, clock.waited_ns, awaits);
+    for (int i = 0; i < WATCHED; ++i)
+      waits[i].awaited = is_due[i] ? awaits(watched_peer(i)) : NOBODY;
+    do_chores(me, waits, clock, elapsed_ns);
     chores_ns = elapsed_ns + CHORE_PERIOD_NS;
   }
 }

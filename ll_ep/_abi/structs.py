@@ -102,6 +102,7 @@ class PlannedRow:
 class ManifestHeader:
     """What a dispatch tells each peer about the call as a whole."""
 
+    alignment = 16
     # In the sender's combine inbox, for this peer's outputs. A batch's totals have no outputs, and
     # say here how many tokens go to this peer in all rounds.
     first_place: U32
@@ -357,7 +358,7 @@ class CombineMode:
     fp8: Flag
     input: Byte  # 0, or 1 + the slot of the combine input that peers read in place
     by_node: Flag  # relays sum each token's rows
-    payload: Byte = 0
+    tag: U32  # all that these options put in the combine's tag
 
 
 @struct
@@ -378,9 +379,9 @@ class CombineSend:
     plan: Bytes
     y: ConstBytes
     mode: CombineMode
-    pitch: U32  # from one row of y to the next
     failed: Flag  # there is no y, and peers are told so
     recipients: Byte
+    pitch: U32  # from one row of y to the next
     keeps_own_rows: Flag = False  # the receive reads them from y
     outstanding: Byte = 0  # earlier combines, as far as the host knows
     held_slots: Byte = 0  # in place, a bit for each that this combine gives back

@@ -4,13 +4,14 @@ A launch copies them, so those of a decode step are made once and then overwritt
 host half as long. They are used in the turn of their kind of call; see `Access`.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from .._abi import structs
 from .._abi.batch_outputs import BatchSpec
-from .._abi.bits import SIGNATURE
+from .._abi.bits import SIGNATURE, WORDS
 from .._abi.constants import Recipients, Step
 from .._abi.layout import HeapLayout
 from .._abi.outputs import OutputSpec
@@ -37,6 +38,16 @@ def signature_of(request: DispatchRequest, rows_slot: int | None = None) -> int:
 
 def totals_signature(whole: DispatchRequest) -> int:
     return signature_of(whole) ^ (Step.ROUND_STEP ^ Step.TOTALS_STEP) << SIGNATURE["STEP"].shift
+
+
+@functools.cache
+def combine_mode(
+    listing: int, by_rank: bool, fp8: bool, input_: int, by_node: bool, payload: int
+) -> CombineMode:
+    told = {"LISTING": listing, "QUANTIZED": fp8, "INPUT": input_, "BY_NODE": by_node}
+    fields = (told | {"PAYLOAD": payload}).items()
+    tag = sum(value << WORDS["combine_tag"][name].shift for name, value in fields)
+    return CombineMode(listing, by_rank, fp8, input_, by_node, tag)
 
 
 class DispatchArguments:

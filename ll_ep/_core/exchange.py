@@ -26,7 +26,7 @@ from .._results import Pending, Received
 from .._tensors import is_aligned
 from .._version import __version__
 from . import nvtx
-from .arguments import Outputs, signature_of
+from .arguments import Outputs, combine_mode, signature_of
 from .comm import Comm
 from .halves import Halves
 from .handle import Handle
@@ -39,7 +39,6 @@ from .whole_calls import WholeCalls
 
 T = TypeVar("T")
 _NUMBERS = itertools.count()
-_mode = cache(CombineMode)
 
 
 class Exchange:
@@ -213,7 +212,7 @@ class Exchange:
         sums = out if out is not None and is_aligned(out) else self.new_rows(size)
         read = self.in_place.input_to_read(request)
         by_rank, payload = handle.spec.by_rank, request.payload
-        mode = _mode(request.by_token, by_rank, request.fp8, read, request.by_node, payload)
+        mode = combine_mode(request.by_token, by_rank, request.fp8, read, request.by_node, payload)
         if not (
             self.whole.takes_combine(request, schedule) and self.whole.can_write(request, sums)
         ):

@@ -218,7 +218,9 @@ class Kernels:
             structs.CombineRelay(plan, mode),
         )
         self._launch(COMBINE, "combine_relay", work, handle.tokens, share, stream, args)
-        send = structs.CombineSend(plan, 0, mode, 0, failed=False, recipients=Recipients.ALL_PEERS)
+        send = structs.CombineSend(
+            plan, 0, mode, failed=False, recipients=Recipients.ALL_PEERS, pitch=0
+        )
         self._post(COMBINE, share, stream, structs.CombinePost(send, self._comm.posting))
 
     def spreads_sums(self, tokens: int, share: int) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from .._abi import structs
-from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS, Listing
+from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS, Listing, Payload
 from .._abi.layout import HeapLayout
 from .._abi.outputs import OutputSpec
 from .._abi.structs import CombineMode
 from .._tensors import overlap
 from . import grids
-from .arguments import CombineArguments, DispatchArguments, Outputs
+from .arguments import CombineArguments, DispatchArguments, Outputs, combine_mode
 from .handle import Handle
 from .kernels import Kernels
 from .requests import CombineRequest, DispatchRequest, Schedule
@@ -76,7 +76,9 @@ class WholeCalls:
 
     def prepare_combine(self, tokens: int) -> tuple[Launch, Any, Any]:
         args = CombineArguments(self._layout)
-        args.prepare(CombineMode(Listing.BY_ENTRY, False, False, 0, False), tokens)
+        args.prepare(
+            combine_mode(Listing.BY_ENTRY, False, False, 0, False, Payload.OUTPUTS), tokens
+        )
         launch = self._combine_launch(args.whole, grids.combine_send, tokens, None)
         return launch, args.whole.send, args.whole.receive
 
