@@ -187,6 +187,7 @@ DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
   begin_overlap(IS_ROUND && args.overlaps);
 
   // These loads are in flight during the wait.
+  prefetch_arrivals(me, COMBINE);
   Terms<OWN> terms = {};
   if (const PieceCursor first(Mover::PIECES); first.row < args.tokens)
     terms.load(me, args, first.row);

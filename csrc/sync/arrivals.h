@@ -2,6 +2,7 @@
 #pragma once
 
 #include "paths/path.h"
+#include "platform/data.h"
 #include "sync/counters.h"
 #include "sync/failures.h"
 #include "sync/signals.h"
@@ -58,6 +59,15 @@ struct Arrival {
     return {epoch, with_path(me, index, peer, collect)};
   }
 };
+
+// For a receive that has other loads to wait for before its first poll.
+DEVICE void prefetch_arrivals(const Rank& me, Kind kind) {
+  each_watched_peer([&](int peer) {
+    prefetch((const u8*)progress_counter(me.heap, kind, RECEIVE));
+    prefetch((const u8*)arrival_counter(me.heap, kind, peer, 0));
+    prefetch((const u8*)(me.peers + peer));
+  });
+}
 
 // Waits until it can call either arrived(peer, epoch, tag) or absent(peer, epoch) for each peer. A
 // relay waits only for those of its own node. A receive that needs nothing of this rank's send
