@@ -168,6 +168,8 @@ def test_replays_honour_a_mask_set_after_the_capture(local, rng):
     for _ in range(3):
         for out, batch in graph.replay()[:3]:
             assert_same_bits(out, expected(without(batch, SMALL, [3])))
+    with pytest.raises(ll_ep.Error, match="rank 3 has been masked"):
+        buffers[3].check()
 
 
 @pytest.mark.gpu

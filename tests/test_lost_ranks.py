@@ -30,6 +30,7 @@ from schedules import Experts
 import ll_ep
 from ll_ep import moe
 
+TIMEOUTS = {"cpu": 1, "cuda": 4}  # processes that share a GPU take turns, with other tests' too
 mappings = pytest.mark.parametrize("unmapped", [False, True])
 
 
@@ -90,7 +91,7 @@ def dying_among_its_sends(group, device, seed):
     """Rank 3 has the most tokens, and only rank 0 hears of that."""
     everyones = batches(SMALL, np.random.default_rng(seed), [3, 10, 5, 40])
     for method in ("batch", "layer"):
-        with join(group, SMALL, device, on_timeout="mask", timeout=1) as buffer:
+        with join(group, SMALL, device, on_timeout="mask", timeout=TIMEOUTS[device]) as buffer:
             batch, layer = everyones[buffer.rank], moe.MoE(buffer, Experts(buffer, 1))
             if buffer.rank == 3:
                 trips, (x, ids, _) = moe._trips.Trips(buffer, layer.tag), batch.to(device)
@@ -121,7 +122,7 @@ def test_survivors_agree_on_what_follows(device, seed):
 
 
 def killed_in_a_batch(group, device, seed, options, victim):
-    rng, timeout = np.random.default_rng(seed), 1
+    rng, timeout = np.random.default_rng(seed), TIMEOUTS[device]
     buffer = join(group, SMALL, device, timeout=timeout, **options)
     recv = buffer.dispatch_any(*batches(SMALL, rng, [60] * 4)[buffer.rank].to(device))
     y = answer(buffer, recv)

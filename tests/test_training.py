@@ -76,8 +76,7 @@ class Pair:
         self.model = Model(seed, buffer.num_experts, buffer)
         self.whole = Model(seed, buffer.num_experts).to(buffer.device)
         self.ddp = DistributedDataParallel(self.model, process_group=group)
-        if optimizer is torch.optim.AdamW:  # a small gradient's rounding must not become a step
-            options["eps"] = 1e-3
+        options["eps"] = 1e-3  # a small gradient's rounding must not become a step
         self.optimizer, self.whole_optimizer = (
             optimizer(each.parameters(), lr=0.02, **options) for each in (self.model, self.whole)
         )
