@@ -22,7 +22,7 @@ from ll_ep._abi.topology import relayed
 from ll_ep._cli.workload import MODELS
 from ll_ep._compiled import operators
 from ll_ep._engines import deep_ep
-from ll_ep._engines.calls import AT_ONCE, ROUTER_WEIGHTS, telling
+from ll_ep._engines.calls import AT_ONCE, ROUTER_WEIGHTS, TAG, telling
 from ll_ep._engines.engine import ENGINES, SGLANG, VLLM
 from ll_ep._engines.variables import Variables
 from ll_ep._testing.checks import distinct
@@ -196,6 +196,21 @@ def failing(group, seed):
 
 def test_errors_between_ranks_name_the_variables(seed):
     check_ranks(2, failing, seed)
+
+
+def in_different_layers(group, seed):
+    deep_ep.serve(VLLM)
+    rng, rank = np.random.default_rng(seed), group.rank()
+    trip = Trip(join(group, PAIR, "cpu"), PAIR, batches(PAIR, rng)[rank])
+    with telling(TAG, 7):
+        trip.dispatch().combine().verify()
+    with telling(TAG, 8 + rank):  # through the shortcut that the first call has prepared
+        trip.dispatch()
+    assert_advice(deep_ep.raise_reported, "in different layers")
+
+
+def test_the_tag_of_an_engines_layer_reaches_the_dispatch(seed):
+    check_ranks(2, in_different_layers, seed)
 
 
 @pytest.mark.gpu
