@@ -104,7 +104,9 @@ def closed_during_a_wait(group, device, closer, seed):
     else:
         signal.signal(signal.SIGALRM, handler)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
-    with pytest.raises(ll_ep.Error, match="closed"):
+    # On a GPU the handler runs between calls, so its close() waits for the kernel and raises.
+    message = "gave up waiting" if (closer, device) == ("signal", "cuda") else "closed"
+    with pytest.raises(ll_ep.Error, match=message):
         buffer.dispatch(*batch)
         buffer.check()
     assert all("signal handler" in refusal for refusal in refusals)
