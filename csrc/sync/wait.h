@@ -70,7 +70,7 @@ DEVICE void send_heartbeat(const Rank& me, u64 timeout_ns) {
              [&](int peer) { return is_put_peer(me, peer) || is_lost(me, peer); });
 }
 
-// One copy serves all waits of a kernel. Even code that never runs costs time, as it is fetched.
+// This is no template, so that one copy serves all waits of a kernel and the kernel stays short.
 RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns) {
   // The host lowers the timeout to cut waits short.
   const u64 timeout_ns = interrupted() ? 0 : load_flag(at<u64>(me.status, status::TIMEOUT_NS));
