@@ -111,7 +111,7 @@ DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrive
 // PTX's memory model asks for a release fence here. It would wait for the stores of the result, at
 // 0.4 us a call, though only the loads from the slot need to be ordered. Those have completed: each
 // value was stored, or has decided a branch, before the barrier. An asynchronous load would break
-// that, so tests/test_ptx.py allows none.
+// that, so tests/csrc/test_ptx.py allows none.
 DEVICE void return_credit(const Rank& me, Kind kind) {
   const u64 share = share_of(blocks());
   sync_block();

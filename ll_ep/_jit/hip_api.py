@@ -1,4 +1,4 @@
-"""The calls that are made to HIP's library. tests/test_hip.py compares them with its headers."""
+"""The calls that are made to HIP's library. A test compares them with its headers."""
 
 import ctypes
 import functools

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from helpers import poison_allocators
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 MPI_FLAGS = ["--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
 MPIRUN = ["mpirun", *MPI_FLAGS, "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
@@ -36,7 +36,8 @@ TRANSPORTS = [
 
 
 def environment(**extra):
-    paths = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    folders = [ROOT, *sorted((ROOT / "tests").glob("[a-z]*/"))]
+    paths = [*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "GLOO_SOCKET_IFNAME": "lo",

@@ -134,7 +134,7 @@ def every_case(group, csrc, seed):
 
 def test_dead_and_slow_peers(tmp_path, seed):
     csrc = shutil.copytree(CSRC, tmp_path / "csrc")
-    shutil.copy(ROOT / "tests/hostile.h", csrc / "transport/copy.h")
+    shutil.copy(ROOT / "tests/support/hostile.h", csrc / "transport/copy.h")
     check_ranks(1, every_case, csrc, seed)
 
 

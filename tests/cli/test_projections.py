@@ -50,7 +50,7 @@ def test_the_documented_projections_are_its_own(project):
 
 
 def test_it_reads_a_report_of_the_first_release(project):
-    path = ROOT / "tests/reports/format-1.json"
+    path = ROOT / "tests/support/reports/format-1.json"
     one_node, two_nodes = project(path, "--ranks", 4, 16)
     kernels = json.loads(path.read_text())["results"][0]["us"]["round_trip"]["p50"]
     assert kernels < int(one_node[2]) < kernels + 6 < int(two_nodes[2])

@@ -20,7 +20,7 @@ def on_rig(ranks, per_host, *command, mps=True, **variables):
 
 
 def assert_job(job, per_host, statuses, seed, **options):
-    command = [sys.executable, ROOT / "tests/rig.py", job, len(statuses)]
+    command = [sys.executable, ROOT / "tests/support/rig.py", job, len(statuses)]
     result = on_rig(len(statuses), per_host, *command, LL_EP_TEST_SEED=str(seed), **options)
     assert f"statuses {statuses}" in result.stdout, result.stdout + result.stderr
     return result.stdout
