@@ -2,8 +2,8 @@
 
 from . import _lazy, reference
 from ._buffer import Buffer
+from ._calls.results import Pending, Received, Stats, Traffic
 from ._errors import ConfigMismatch, Error, PeerTimeout, RoutingError
-from ._results import Pending, Received, Stats, Traffic
 from ._version import __version__
 
 __all__ = [

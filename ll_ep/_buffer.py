@@ -5,34 +5,73 @@ import math
 import sys
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 import torch
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from . import _autograd, _expert_map, _groups, _sizes
-from ._abi.constants import MAX_TAG
+from . import _groups
+from ._abi.constants import COMBINE
 from ._abi.shape import Shape, whole_number
-from ._arguments import combine_request, dispatch_request, identity_for
-from ._autograd import needs_gradient
-from ._batch_calls import BatchCalls, Rows, outside_graph
-from ._compiled import traced
-from ._compiled.operators import Port
-from ._core.batches import Batches
-from ._core.comm import HURRIED_SECONDS, Comm
-from ._core.connect import connect
-from ._core.exchange import Exchange
-from ._core.handle import BatchHandle, Handle
-from ._core.owner import CommOwner
-from ._core.requests import DEFERRED
-from ._core.topology import predicted_topology
+from ._calls import (
+    AT_ONCE,
+    DEFERRED,
+    Batch,
+    Combine,
+    CombineOptions,
+    Dispatch,
+    DispatchOptions,
+    Exchange,
+    Handle,
+    Pending,
+    Received,
+    autograd,
+    combine_weights,
+    dispatch_again,
+    operators,
+    sizes,
+    traced,
+)
+from ._calls.autograd import needs_gradient
+from ._calls.results import Stats, Traffic
+from ._comm import HURRIED_SECONDS, Comm, CommOwner, Settings, connect
+from ._comm.expert_map import table_of
+from ._comm.topology import predicted_topology
 from ._errors import Error
-from ._results import BatchReceived, Pending, Received, Stats, Traffic
-from ._settings import Settings
+from ._tensors import aligned, for_kernel
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Rows = Tensor | tuple[Tensor, Tensor]
 
 
-class Buffer(BatchCalls, CommOwner):
+class _Sizes(TypedDict):
+    num_experts: int
+    hidden: int
+    top_k: int
+    max_tokens: int
+
+
+class BufferArguments(_Sizes, total=False):
+    """The keyword arguments of `Buffer`."""
+
+    dtype: torch.dtype
+    device: torch.device | str | int | None
+    transport: str
+    timeout: float
+    on_timeout: Literal["raise", "mask"]
+    unmapped: bool | Iterable[int]
+    in_place: str | Iterable[str]
+    max_sms: int | None
+    max_send_sms: int | None
+    expert_map: Tensor | None
+    ranks_per_node: int | None
+    route: Literal["direct", "relay"]
+
+
+class Buffer(CommOwner):
     """One rank's share of the memory through which tokens reach their experts and come back.
 
     Making one is collective, and all ranks then issue the same sequence of calls.
@@ -57,9 +96,11 @@ class Buffer(BatchCalls, CommOwner):
         route: "direct" puts to each peer on another node, and "relay" once to each node.
     """
 
+    _deferred = DEFERRED  # the schedule of `async_op`
+
     def __init__(
         self,
-        group: Any = None,
+        group: "ProcessGroup | Any | None" = None,
         *,
         num_experts: int,
         hidden: int,
@@ -74,7 +115,7 @@ class Buffer(BatchCalls, CommOwner):
         in_place: str | Iterable[str] = (),
         max_sms: int | None = None,
         max_send_sms: int | None = None,
-        expert_map: torch.Tensor | None = None,
+        expert_map: Tensor | None = None,
         ranks_per_node: int | None = None,
         route: Literal["direct", "relay"] = "direct",
     ) -> None:
@@ -100,14 +141,16 @@ class Buffer(BatchCalls, CommOwner):
         self._adopt(connect(ranks, checked), checked, ranks)
 
     @classmethod
-    def local(cls, world_size: int, **arguments: Any) -> list[Self]:
+    def local(cls, world_size: int, **arguments: Unpack[BufferArguments]) -> list[Self]:
         """All ranks in this process. Send on each with `async_op=True`, then wait on each."""
         return cls._in_process(Settings.of(world_size, **arguments))
 
     @staticmethod
-    def heap_bytes(world_size: int, *, staging: bool = False, **arguments: Any) -> int:
+    def heap_bytes(
+        world_size: int, *, staging: bool = False, **arguments: Unpack[BufferArguments]
+    ) -> int:
         """What each rank will allocate. Pass `staging=True` if any peer will be unmapped."""
-        arguments.update(device="cpu", transport="auto")  # neither affects the size
+        arguments.update({"device": "cpu", "transport": "auto"})  # neither affects the size
         settings = Settings.of(world_size, **arguments)
         return settings.heap(predicted_topology(settings, staging)).nbytes
 
@@ -119,32 +162,31 @@ class Buffer(BatchCalls, CommOwner):
         layout: str = "expert",
         alignment: int = 1,
         bound: int | None = None,
-        **arguments: Any,
+        **arguments: Unpack[BufferArguments],
     ) -> int:
         """What `dispatch` will allocate on the rank with the most experts, for any tokens.
 
         With a `bound`, what `dispatch_any` will.
         """
-        arguments.update(device="cpu", transport="auto")
+        arguments.update({"device": "cpu", "transport": "auto"})
         settings = Settings.of(world_size, **arguments)
         heap = settings.layout(predicted_topology(settings, staging=False))
-        if bound is None:
-            return _sizes.of_dispatch(heap, quant, layout, alignment)
-        return _sizes.of_batch(heap, quant, layout, alignment, bound)
+        options = DispatchOptions(quant, layout, alignment, is_batch=bound is not None)
+        return sizes.result_bytes(heap, options, bound)
 
     def _adopt(self, comm: Comm, settings: Settings, group: _groups.Group) -> None:
         """Returns once every rank has compiled, so that nobody's wait covers a compiler."""
         self._own(comm)
         self._group, self._map_size = group, settings.expert_map_size
-        parts = (comm, settings.layout(comm.topology), settings.max_sms, settings.expert_table)
+        heap, limits = settings.layout(comm.topology), (settings.max_sms, settings.max_send_sms)
         try:
-            self._exchange = group.attempt(lambda: Exchange(*parts, settings.max_send_sms))
+            self._exchange = group.attempt(
+                lambda: Exchange(comm, heap, *limits, settings.expert_table)
+            )
         except BaseException:
             self.close()
             raise
-        self._port, self._batches = Port(self._exchange), Batches(self._exchange)
-        # The options of the last dispatch that a shortcut can repeat, and the spec of its result.
-        self._usual: tuple[Any, Any] = (None, None)
+        self._order = operators.admit(self._exchange)
 
     @property
     def rank(self) -> int:
@@ -194,19 +236,45 @@ class Buffer(BatchCalls, CommOwner):
         return self._exchange.layout.heap.nbytes
 
     @overload
-    def dispatch(self, *args: Any, async_op: Literal[True], **kwargs: Any) -> Pending[Received]: ...
-
-    @overload
-    def dispatch(self, *args: Any, async_op: Literal[False] = False, **kwargs: Any) -> Received: ...
-
-    def dispatch(  # type: ignore[misc]
+    def dispatch(
         self,
         x: Rows,
-        topk_idx: torch.Tensor,
-        topk_weights: torch.Tensor | None = None,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
         *,
         quant: str | None = None,
-        global_scale: torch.Tensor | None = None,
+        global_scale: Tensor | None = None,
+        layout: str = "expert",
+        alignment: int = 1,
+        out: Rows | None = None,
+        tag: int = 0,
+        async_op: Literal[False] = False,
+    ) -> Received: ...
+
+    @overload
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
+        layout: str = "expert",
+        alignment: int = 1,
+        out: Rows | None = None,
+        tag: int = 0,
+        async_op: Literal[True],
+    ) -> Pending[Received]: ...
+
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
         layout: str = "expert",
         alignment: int = 1,
         out: Rows | None = None,
@@ -218,9 +286,11 @@ class Buffer(BatchCalls, CommOwner):
         Args:
             x: `[T, H]`, with T from 0 to `max_tokens` and free on each rank.
                 Or `(data, scales)`, quantized already, which pass through untouched.
+                Such a pair may also have one scale for each token.
             topk_idx: int64 or int32 `[T, K]`. A negative id chooses no expert.
             topk_weights: float32 `[T, K]`, kept for `combine`.
-            quant: "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8" or "nvfp4".
+            quant: "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8" or "nvfp4". Or "opaque", for a pair
+                whose 32-bit scales only pass through.
             global_scale: NVFP4's, as one float32 on the device. None means 1.
             layout: Of the result: "expert", "packed" or "rank".
             alignment: In a packed result, each expert starts at a multiple of this many rows.
@@ -229,46 +299,161 @@ class Buffer(BatchCalls, CommOwner):
                 of step then get an error, and not each other's experts.
             async_op: Only send. `wait()` on the result receives.
         """
-        options = (quant, global_scale, layout, alignment, out)
-        if is_grad_enabled() and needs_gradient(x, topk_weights):
-            return self._dispatch_with_gradient((x, topk_idx, topk_weights), options, tag, async_op)
-        if is_compiling():
-            sent = traced.dispatch(self._port, x, (topk_idx, topk_weights), *options, tag)
-            return sent if async_op else sent.wait()
-        is_usual = not async_op and out is None and global_scale is None and type(alignment) is int
-        is_usual = is_usual and type(tag) is int and 0 <= tag <= MAX_TAG
-        if is_usual and (usual := self._usual)[0] == (quant, layout, alignment):
-            recv = self._exchange.shortcuts.dispatch(usual[1], x, topk_idx, topk_weights, tag)
-            if recv is not None:
-                return recv
-        exchange = self._open()
-        request = dispatch_request(exchange, x, topk_idx, topk_weights, *options)
-        request.identity = identity_for(tag)
-        if async_op:
-            return exchange.pending(exchange.dispatch(request, DEFERRED))
-        recv = exchange.dispatch(request).result
-        if is_usual and request.scales is None and not request.spec.by_rank:
-            self._usual = ((quant, layout, alignment), request.spec)
-        return recv
-
-    @outside_graph
-    def _dispatch_with_gradient(
-        self, inputs: tuple[Any, Any, Any], options: tuple[Any, ...], tag: int, async_op: Any
-    ) -> Any:
-        named = dict(
-            zip(("quant", "global_scale", "layout", "alignment", "out"), options, strict=True)
+        options = DispatchOptions(quant, layout, alignment)
+        return self._dispatch(
+            options, x, topk_idx, topk_weights, global_scale, tag, out, None, async_op
         )
-        call = functools.partial(self.dispatch, *inputs, **named, tag=tag, async_op=async_op)
-        return _autograd.dispatch(self._batches, call, inputs[0], inputs[2], named["out"])
 
-    def combine_input(self, recv: Received) -> torch.Tensor:
+    @overload
+    def dispatch_any(
+        self,
+        x: Rows,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
+        layout: str = "packed",
+        alignment: int = 1,
+        bound: int | None = None,
+        tag: int = 0,
+        async_op: Literal[False] = False,
+    ) -> Received: ...
+
+    @overload
+    def dispatch_any(
+        self,
+        x: Rows,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
+        layout: str = "packed",
+        alignment: int = 1,
+        bound: int | None = None,
+        tag: int = 0,
+        async_op: Literal[True],
+    ) -> Pending[Received]: ...
+
+    def dispatch_any(
+        self,
+        x: Rows,
+        topk_idx: Tensor,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
+        layout: str = "packed",
+        alignment: int = 1,
+        bound: int | None = None,
+        tag: int = 0,
+        async_op: bool = False,
+    ) -> Received | Pending[Received]:
+        """Dispatches any number of tokens, which pass through the heap in rounds of `max_tokens`.
+
+        The other arguments are those of `dispatch`.
+
+        Args:
+            layout: "packed", or "dense" for one row for each token that chose this rank.
+            bound: The most tokens that any rank has, the same on all. With it the result has room
+                for any routing, and a graph can hold the call. With None the host waits once, and
+                the result has its exact size.
+            async_op: Only begin. `wait()` does the rest, if need be from copies of the inputs.
+        """
+        options = DispatchOptions(quant, layout, alignment, is_batch=True)
+        # The size of an exact result depends on the peers, so no graph can have it.
+        send = self._dispatch if bound is not None else self._dispatch_outside_graph
+        return send(options, x, topk_idx, topk_weights, global_scale, tag, None, bound, async_op)
+
+    def _dispatch(
+        self,
+        options: DispatchOptions,
+        x: Rows,
+        ids: Tensor,
+        weights: Tensor | None,
+        global_scale: Tensor | None,
+        tag: int,
+        out: Rows | None,
+        bound: int | None,
+        async_op: bool,
+    ) -> Received | Pending[Received]:
+        exchange, arguments = self._exchange, (options, x, ids, weights, global_scale, tag, out)
+        if is_grad_enabled() and needs_gradient(x, weights):
+            again = functools.partial(self._dispatch, *arguments, bound, async_op)
+            return autograd.dispatch(exchange, again, x, weights, out)
+        if is_compiling():
+            return traced.dispatch(exchange, self._order, *arguments, bound, async_op)
+        if options.is_batch:
+            call: Dispatch = Batch(
+                exchange, options, x, ids, weights, global_scale, tag, bound=bound
+            )
+        else:
+            call = Dispatch(exchange, *arguments)
+        return call.start(self._deferred).pending() if async_op else call.start(AT_ONCE).outcome()
+
+    _dispatch_outside_graph = traced.outside_graph(_dispatch)
+
+    @overload
+    def dispatch_again(
+        self,
+        x: Rows,
+        recv: Received,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
+        async_op: Literal[False] = False,
+    ) -> Received: ...
+
+    @overload
+    def dispatch_again(
+        self,
+        x: Rows,
+        recv: Received,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
+        async_op: Literal[True],
+    ) -> Pending[Received]: ...
+
+    @traced.outside_graph
+    def dispatch_again(
+        self,
+        x: Rows,
+        recv: Received,
+        topk_weights: Tensor | None = None,
+        *,
+        quant: str | None = None,
+        global_scale: Tensor | None = None,
+        async_op: bool = False,
+    ) -> Received | Pending[Received]:
+        """Sends other rows the way that those of an earlier dispatch went.
+
+        The result is row for row like `recv`. It has the same weights, unless others are given.
+        """
+        exchange, origin = self._open(), self._handle_of(recv)
+        if topk_weights is None and recv._trace:
+            topk_weights = recv._trace.weights
+
+        def send() -> Received | Pending[Received]:
+            options = DispatchOptions(quant)
+            call = dispatch_again(exchange, options, x, origin, topk_weights, global_scale)
+            return call.start(self._deferred).pending() if async_op else call.start().outcome()
+
+        if is_grad_enabled() and needs_gradient(x, topk_weights):
+            return autograd.dispatch(exchange, send, x, topk_weights, out=None)
+        return send()
+
+    def combine_input(self, recv: Received) -> Tensor:
         """A tensor in the heap for the experts to write their outputs for `recv` into.
 
         Given it as `y`, `combine` copies nothing for mapped peers, which read it in place.
         `recv` must then be combined exactly once, and that hands the tensor back.
         """
         exchange, handle = self._exchange, self._handle_of(recv)
-        if isinstance(handle, BatchHandle):
+        if handle.spec.is_batch:
             raise Error("a batch's rows are never in place; pass combine an ordinary tensor")
         if handle.spec.layout not in exchange.layout.in_place:
             raise Error(
@@ -277,29 +462,45 @@ class Buffer(BatchCalls, CommOwner):
             )
         if is_compiling():  # the compiler decides where the experts write
             return recv.x.new_empty(handle.spec.y.size, dtype=self.dtype)
-        return exchange.combine_input(handle)
+        return self._comm.access.run(COMBINE, exchange.in_place.combine_input, handle)
 
     @overload
     def combine(
-        self, *args: Any, async_op: Literal[True], **kwargs: Any
-    ) -> Pending[torch.Tensor]: ...
-
-    @overload
-    def combine(
-        self, *args: Any, async_op: Literal[False] = False, **kwargs: Any
-    ) -> torch.Tensor: ...
-
-    def combine(  # type: ignore[misc]
         self,
-        y: torch.Tensor,
+        y: Tensor,
         recv: Received,
-        topk_weights: torch.Tensor | None = None,
+        topk_weights: Tensor | None = None,
         *,
         reduce: str = "exact",
         quant: str | None = None,
-        out: torch.Tensor | None = None,
+        out: Tensor | None = None,
+        async_op: Literal[False] = False,
+    ) -> Tensor: ...
+
+    @overload
+    def combine(
+        self,
+        y: Tensor,
+        recv: Received,
+        topk_weights: Tensor | None = None,
+        *,
+        reduce: str = "exact",
+        quant: str | None = None,
+        out: Tensor | None = None,
+        async_op: Literal[True],
+    ) -> Pending[Tensor]: ...
+
+    def combine(
+        self,
+        y: Tensor,
+        recv: Received,
+        topk_weights: Tensor | None = None,
+        *,
+        reduce: str = "exact",
+        quant: str | None = None,
+        out: Tensor | None = None,
         async_op: bool = False,
-    ) -> torch.Tensor | Pending[torch.Tensor]:
+    ) -> Tensor | Pending[Tensor]:
         """Returns the experts' rows to their tokens, and sums this rank's to `[T, H]`.
 
         Args:
@@ -313,38 +514,72 @@ class Buffer(BatchCalls, CommOwner):
             out: Where to put the result.
             async_op: Only send. `wait()` on the result receives.
         """
-        if is_grad_enabled() and (getattr(recv, "_trace", None) or needs_gradient(y, topk_weights)):
-            return self._combine_with_gradient(y, recv, topk_weights, reduce, quant, out, async_op)
-        if type(recv) is BatchReceived:
-            return self._combine_batch(y, recv, (topk_weights, reduce, quant, out), async_op)
-        if is_compiling():
-            options = (reduce, quant, async_op)
-            sent = traced.combine(self._port, y, self._handle_of(recv), topk_weights, options, out)
-            return sent if async_op else sent.wait()
+        exchange, handle = self._exchange, self._handle_of(recv)
+        arguments = (CombineOptions(reduce, quant), handle, y, topk_weights, out)
+        if is_grad_enabled() and (recv._trace or needs_gradient(y, topk_weights)):
+            again = functools.partial(self._combine, *arguments, async_op)
+            return autograd.combine(exchange, again, y, recv, topk_weights, quant, out, async_op)
+        if not is_compiling():
+            return self._combine(*arguments, async_op)
+        if handle.host_summary is not None:  # each exact size would be compiled anew
+            return torch.compiler.disable(self._combine)(*arguments, async_op)
+        return traced.combine(exchange, self._order, *arguments, async_op)
+
+    def _combine(
+        self,
+        options: CombineOptions,
+        handle: Handle,
+        y: Tensor,
+        weights: Tensor | None,
+        out: Tensor | None,
+        async_op: bool,
+    ) -> Tensor | Pending[Tensor]:
+        call = Combine(self._exchange, options, handle, y, weights, out)
+        return call.start(self._deferred).pending() if async_op else call.start(AT_ONCE).outcome()
+
+    @overload
+    def combine_weights(
+        self, values: Tensor, recv: Received, *, async_op: Literal[False] = False
+    ) -> Tensor: ...
+
+    @overload
+    def combine_weights(
+        self, values: Tensor, recv: Received, *, async_op: Literal[True]
+    ) -> Pending[Tensor]: ...
+
+    @traced.outside_graph
+    def combine_weights(
+        self, values: Tensor, recv: Received, *, async_op: bool = False
+    ) -> Tensor | Pending[Tensor]:
+        """Returns a value for each choice to its token: float32 `[T, K]`, with 0 for no expert.
+
+        Args:
+            values: Such as the gradients of `recv.row_weights`, or by rank of `recv.topk_weights`.
+            recv: What any dispatch returned.
+            async_op: Only send. `wait()` on the result does the rest.
+        """
         exchange, handle = self._open(), self._handle_of(recv)
-        if not async_op and quant is None and reduce == "exact":
-            sums = exchange.shortcuts.combine(handle, y, topk_weights, out)
-            if sums is not None:
-                return sums
-        request = combine_request(exchange, handle, y, topk_weights, reduce, quant, out)
-        if async_op:
-            return exchange.pending(exchange.combine(request, DEFERRED))
-        return exchange.combine(request).result
+        form = (handle.spec.labels, (torch.float32,), self.device, "the size of recv's weights")
 
-    @outside_graph
-    def _combine_with_gradient(
-        self, y: Any, recv: Received, weights: Any, reduce: str, quant: Any, out: Any, async_op: Any
-    ) -> Any:
-        self._handle_of(recv)
-        options = {"reduce": reduce, "quant": quant, "out": out, "async_op": async_op}
-        call = functools.partial(self.combine, y, recv, weights, **options)
-        return _autograd.combine(self._batches, call, y, recv, weights, (quant, out, async_op))
+        def send() -> Tensor | Pending[Tensor]:
+            own, by_rank = (
+                aligned(for_kernel("values", values, *form)),
+                handle.spec.layout == "rank",
+            )
+            if by_rank:  # the plan does not say which choices are this rank's
+                own = own.where(recv._ids >= 0, 0)
+            call = combine_weights(exchange, handle, own, sums_ranks=by_rank)
+            return call.start(self._deferred).pending() if async_op else call.start().outcome()
 
-    def set_expert_map(self, expert_map: torch.Tensor) -> None:
+        if is_grad_enabled() and needs_gradient(values):
+            return autograd.refuse_weights(send, values)
+        return send()
+
+    def set_expert_map(self, expert_map: Tensor) -> None:
         """Replaces the expert map with one of the same shape, in stream order, also in graphs."""
         if (table := self._open().expert_table) is None:
             raise Error("set_expert_map() needs a buffer that was made with an expert_map")
-        table.copy_(_expert_map.table_of(expert_map, self.num_experts, self._map_size))
+        table.copy_(table_of(expert_map, self.num_experts, self._map_size))
 
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
@@ -417,6 +652,6 @@ class Buffer(BatchCalls, CommOwner):
         if not isinstance(recv, Received):
             fix = "its wait()" if isinstance(recv, Pending) else "dispatch"
             raise TypeError(f"recv is a {type(recv).__name__}; pass what {fix} returns")
-        if recv._handle.owner != self._port.key:
+        if recv._handle.owner != self._exchange.key:
             raise ValueError("recv is from another buffer; combine it on the one that returned it")
         return recv._handle

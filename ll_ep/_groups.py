@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ._devices import check_device
-from ._errors import Error
+from ._errors import Error, Explained, PeerFailed
 
 T = TypeVar("T")
 
@@ -41,12 +41,15 @@ class Group:
         try:
             result = _explaining(step)
         except Exception as error:
-            self.all_gather((None, f"{type(error).__name__}: {error}"))
+            problem, fix = (
+                (error.problem, error.fix) if isinstance(error, Explained) else (error, "")
+            )
+            self.all_gather((None, (f"{type(error).__name__}: {problem}", fix)))
             raise
         outcomes = self.all_gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure:
-                raise Error(f"rank {rank} failed with {failure}")
+                raise PeerFailed(f"rank {rank} failed with {failure[0]}", fix=failure[1])
         return [result for result, _ in outcomes]
 
     def attempt(self, step: Callable[[], T]) -> T:

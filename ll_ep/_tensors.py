@@ -52,32 +52,31 @@ def for_kernel(
     meaning: str,
     strides: tuple[int, ...] | None = None,
 ) -> torch.Tensor:
-    """A tensor that a kernel can read or write, for one that passes `check_tensor`."""
-    if strides is None and ordinary_address(tensor, size, dtypes, device):
-        return tensor
-    if type(tensor) is not torch.Tensor:
+    """A tensor that a kernel can read or write, for one that passes `check_tensor`.
+
+    Each question to a tensor takes 0.1 us, so a plain, contiguous one gets as few as can be.
+    """
+    if type(tensor) is torch.Tensor and tensor.dtype in dtypes and tensor.device == device:
+        try:
+            actual, storage = tensor.shape, tensor.untyped_storage()
+            start = storage.data_ptr()
+            if (
+                (
+                    actual == size
+                    or (len(actual) == 2 == len(size) and size[0] < 0 and actual[1] == size[1])
+                )
+                and 0 < start <= tensor.data_ptr() <= start + storage.nbytes() - tensor.nbytes
+                and tensor.is_contiguous()
+                and not tensor.is_neg()
+                and (strides is None or tensor.stride() == strides)
+            ):
+                return tensor
+        except RuntimeError:  # it is sparse or nested, or has no storage
+            pass
+    elif type(tensor) is not torch.Tensor:
         tensor = unwrapped(name, tensor)
     check_tensor(name, tensor, size, dtypes, device, meaning, strides)
     return with_memory(name, tensor)
-
-
-def ordinary_address(
-    tensor: Any, size: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
-) -> int:
-    """That of a plain, contiguous tensor of this form, or else 0. It asks as few questions as it
-    can, since they take 0.1 us each."""
-    if type(tensor) is not torch.Tensor or tensor.dtype not in dtypes or tensor.device != device:
-        return 0
-    try:
-        actual, storage, address = tensor.shape, tensor.untyped_storage(), tensor.data_ptr()
-        if actual != size and not (len(actual) == 2 and size == (-1, actual[1])):
-            return 0
-        is_inside = (
-            0 < (start := storage.data_ptr()) <= address <= start + storage.nbytes() - tensor.nbytes
-        )
-        return address if is_inside and tensor.is_contiguous() and not tensor.is_neg() else 0
-    except RuntimeError:  # it is sparse or nested, or has no storage
-        return 0
 
 
 def strides_of(tensor: Any) -> tuple[int, ...] | None:
@@ -128,12 +127,8 @@ def with_memory(name: str, tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def is_aligned(tensor: torch.Tensor) -> bool:
-    return tensor.data_ptr() % ALIGNMENT == 0
-
-
 def require_aligned(name: str, tensor: torch.Tensor) -> None:
-    if not is_aligned(tensor):
+    if tensor.data_ptr() % ALIGNMENT:
         raise ValueError(f"{name} starts at {tensor.data_ptr():#x}; pass a 16-byte aligned tensor")
 
 
@@ -145,7 +140,8 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor | None) -> bool:
-    """Whether two contiguous tensors have memory in common."""
+    """Whether a contiguous tensor may have memory in common with another."""
     if second is None:
         return False
-    return -first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes
+    extent = second.nbytes if second.is_contiguous() else second.untyped_storage().nbytes()
+    return -first.nbytes < first.data_ptr() - second.data_ptr() < extent

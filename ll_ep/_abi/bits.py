@@ -64,4 +64,8 @@ WORDS = {
         TOKENS=(19, "MAX_BATCH_TOKENS"), BOUNDED=(1, "1"), REFUSAL=(2, "ROUTING_CHANGED")
     ),
 }
-SIGNATURE, BATCH_NOTE = WORDS["signature"], WORDS["batch_note"]
+
+
+def pack(word: str, **values: int) -> int:
+    """One of `WORDS`, in which the other fields are zero."""
+    return sum(value << WORDS[word][name].shift for name, value in values.items())

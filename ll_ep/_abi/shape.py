@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .._errors import BadArgument
+
 LIMITS = {"world_size": 256, "num_experts": 4096, "hidden": 32768, "top_k": 32, "max_tokens": 4096}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -22,7 +24,8 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name}={value!r} is not an integer; pass one from {least} to {most}")
     if not least <= value <= most:
-        raise ValueError(f"{name}={value} is out of range; pass a value from {least} to {most}")
+        fix = f"pass a value from {least} to {most}"
+        raise BadArgument.of(name, operator.index(value), "is out of range", fix)
     return operator.index(value)
 
 

@@ -50,9 +50,9 @@ def struct(description: type[T]) -> type[T]:
     return STRUCTS[-1]
 
 
-def blank(structure: type[T]) -> T:
-    """One of zeros."""
-    return structure()
+def blank(structure: type[T], **fields: Any) -> T:
+    """One of zeros, but for some fields."""
+    return structure(**fields)
 
 
 def fields_of(structure: Any) -> list[str]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from .._abi.constants import LAYOUTS
 from .._abi.layout import HeapLayout
 from .._abi.topology import ALL_MAPPED
-from .._core.topology import predicted_topology
+from .._comm.settings import Settings
+from .._comm.topology import predicted_topology
 from .._devices import fp8_on
 from .._errors import Error
 from .._jit import Program, amdgpu, cache, cpu
-from .._settings import Settings
 from . import options
 from .output import announce, for_shell, say
 from .workload import Workload

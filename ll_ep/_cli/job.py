@@ -19,9 +19,9 @@ import torch.multiprocessing
 from .. import _groups
 from .._abi.shape import Shape
 from .._buffer import Buffer
+from .._comm.settings import Settings
 from .._devices import check_device
 from .._errors import Error
-from .._settings import Settings
 from .._transports import Site
 from .output import guarded
 

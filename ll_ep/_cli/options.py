@@ -10,10 +10,9 @@ from typing import NoReturn
 from .._abi.constants import LAYOUTS
 from .._abi.formats import FORMATS
 from .._abi.shape import DTYPES
-from .._arguments import REDUCTIONS
-from .._batch_arguments import BATCH_LAYOUTS
 from .._buffer import Buffer
-from .._settings import ROUTES
+from .._calls.options import BATCH_LAYOUTS, REDUCTIONS
+from .._comm.settings import ROUTES
 from .._testing.checks import Dispatch, Recipe
 from .._transports import TRANSPORTS
 from .._version import __version__

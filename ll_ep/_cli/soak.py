@@ -16,7 +16,7 @@ import torch
 from .. import reference
 from .._abi.shape import Shape
 from .._buffer import Buffer
-from .._results import Pending, Received
+from .._calls import Pending, Received
 from .._testing import checks
 from .._testing.clock import delay
 from .job import Job

@@ -1,55 +1,66 @@
-"""Rewords errors for an engine's user, who has flags and variables but cannot call a buffer."""
+"""Words errors for an engine's user, who has flags and variables but cannot call a buffer."""
 
-import re
-
+from .._errors import (
+    AboutArgument,
+    ConfigMismatch,
+    Explained,
+    HeapTooLarge,
+    PeerFailed,
+    PeerTimeout,
+    TooManyTokens,
+)
 from .engine import Engine
 
-_RESTART = "restart the server, and report this if it happens again"
+_ROUTE_VARIABLES = "LL_EP_ROUTE and LL_EP_REDUCE"
+_VARIABLES = {"transport": "LL_EP_TRANSPORT", "route": _ROUTE_VARIABLES, "reduce": "LL_EP_REDUCE"}
 
 
-def _rewordings(engine: Engine) -> list[tuple[str, str]]:
-    """Each pattern that is found is replaced, in this order."""
-    limit, fewer = engine.token_limit, engine.fewer_tokens
-    return [
-        (
-            r"\(timeout=(\S+) s\)(.*) If all ranks are alive.*",
-            r"(LL_EP_TIMEOUT=\1)\2 Look for the cause in the other ranks' logs, and restart the "
-            "server. If a rank was only slow, for instance compiling, raise LL_EP_TIMEOUT",
-        ),
-        (r"num_max_dispatch_tokens_per_rank=(\d+);.*", rf"{limit} is \1; {fewer}"),
-        (r"^max_tokens=(\d+) is out of range; pass", rf"{limit}=\1 is out of range; set"),
-        (r"free some memory.*", f"lower {engine.memory_share}"),
-        (
-            r"do not fit num_rdma_bytes=\d+;.*",
-            "do not fit the heap that the engine has asked for; unset LL_EP_ROUTE and "
-            "LL_EP_REDUCE, or choose the deepep_v2 backend",
-        ),
-        (r"^transport is ", "LL_EP_TRANSPORT is "),
-        (r"^route is ", "The route, which LL_EP_ROUTE and LL_EP_REDUCE set, is "),
-        (r"^transport='(\w+)'", r"LL_EP_TRANSPORT=\1"),
-        (r"; Buffer\.local\(.*", ""),
-        (
-            r'^route="relay" cannot go on without a rank(.*);.*',
-            r"Relays cannot go on without a rank\1; unset LL_EP_ROUTE and LL_EP_REDUCE, or drop "
-            "--enable-fault-tolerance",
-        ),
-        (
-            r'^route="relay" (needs nodes.*);.*',
-            r"The relay route \1; give each host as many ranks, or set LL_EP_ROUTE=direct",
-        ),
-        (r"(different reduce, .*); pass the same value", r"\1; set the same LL_EP_REDUCE"),
-        (
-            r"; pass the group that started it, or another transport",
-            "; set another LL_EP_TRANSPORT",
-        ),
-        # What is left of advice for programmers means that the engine has misused the buffer.
-        (r";[^;\n]*(\w\(\)|make the buffer).*", f"; {_RESTART}"),
-    ]
-
-
-def reword(error: Exception, engine: Engine) -> None:
+def advise(error: Explained, engine: Engine) -> None:
     """In place, so that its type and its traceback stay."""
-    if len(error.args) == 1 and isinstance(message := error.args[0], str):
-        for pattern, replacement in _rewordings(engine):
-            message = re.sub(pattern, replacement, message)
-        error.args = (message,)
+    error.args = (_message(error, engine),)
+
+
+def _message(error: Explained, engine: Engine) -> str:
+    match error:
+        case PeerTimeout(seconds=float(seconds)):
+            return (
+                f"{error.problem}; look for the cause in the other ranks' logs, and restart the "
+                "server. If a rank was only slow, for instance compiling, raise LL_EP_TIMEOUT from "
+                f"{seconds:g}"
+            )
+        case TooManyTokens(name="num_max_dispatch_tokens_per_rank", tokens=tokens, limit=limit):
+            return (
+                f"x has {tokens} tokens but {engine.token_limit} is {limit}; {engine.fewer_tokens}"
+            )
+        case HeapTooLarge():
+            return f"{error.problem}; lower {engine.memory_share}"
+        case PeerFailed():
+            return f"{error.problem}; see the error on that rank"
+        case ConfigMismatch(field=field) if field in _VARIABLES:
+            return f"{error.problem}; set the same {_VARIABLES[field]} on every rank"
+        case AboutArgument() if message := _about_argument(error, engine):
+            return message
+        case Explained(fix=fix) if fix:  # the engine has misused the buffer
+            return f"{error.problem}; restart the server, and report this if it happens again"
+    return error.problem
+
+
+def _about_argument(error: AboutArgument, engine: Engine) -> str | None:
+    match error.name:
+        case "max_tokens":
+            return f"{engine.token_limit}={error.value} {error.reason}; lower it"
+        case "transport":
+            return f"LL_EP_TRANSPORT={error.value} {error.reason}; set another, or unset it"
+        case "num_rdma_bytes":
+            return (
+                f"the heap that the engine has asked for {error.reason}; unset {_ROUTE_VARIABLES}, "
+                "or choose the deepep_v2 backend"
+            )
+        case "on_timeout":
+            return f"--enable-fault-tolerance {error.reason}; drop it, or unset {_ROUTE_VARIABLES}"
+        case "route":
+            return (
+                f"the {error.value} route {error.reason}; give each host as many ranks, or set "
+                "LL_EP_ROUTE=direct"
+            )
+    return None

@@ -9,12 +9,7 @@ from typing import Any
 import torch
 
 from .._abi.constants import SLOTS
-from .._abi.formats import Format
-from .._abi.outputs import OutputSpec
-from .._arguments import weights_in
-from .._core.exchange import Exchange
-from .._core.handle import Handle
-from .._core.requests import CombineRequest, DispatchRequest
+from .._calls import Combine, CombineOptions, Dispatch, Exchange, Handle
 from ..compat.deep_ep._translation import Translation
 
 ROUTER_WEIGHTS: ContextVar[torch.Tensor | None] = ContextVar("router weights", default=None)
@@ -37,31 +32,34 @@ class SummingTranslation(Translation):
 
     def __init__(self, exchange: Exchange, by_node: bool) -> None:
         super().__init__(exchange)
-        self._by_node = by_node and exchange.layout.topology.relays
+        self.options = CombineOptions(
+            "node" if by_node and exchange.layout.topology.relays else "local"
+        )
         self._sent_weights: deque[torch.Tensor] = deque(maxlen=SLOTS)
-        self.combine_shortcut = lambda *arguments: None
 
-    def dispatch_shortcut(self, spec: OutputSpec, x: Any, topk_idx: Any, tag: int) -> None:
-        return None
-
-    def dispatch_request(
-        self, x: Any, topk_idx: Any, format_: Format, global_scale: Any
-    ) -> DispatchRequest:
-        request = super().dispatch_request(x, topk_idx, format_, global_scale)
+    def dispatch(
+        self,
+        x: Any,
+        topk_idx: Any,
+        quant: str | None,
+        global_scale: Any,
+        tag: int,
+        weights: Any = None,
+    ) -> Dispatch:
         if (weights := ROUTER_WEIGHTS.get()) is None:
             raise _cannot_sum("dispatches without its router weights")
-        request.weights = weights_in(self.exchange, len(request.x), weights)
+        call = super().dispatch(x, topk_idx, quant, global_scale, tag, weights)
         self._sent_weights.append(weights)
-        return request
+        return call
 
-    def combine_request(
+    def combine(
         self, handle: Handle, x: Any, topk_idx: Any, topk_weights: Any, zero_copy: bool, out: Any
-    ) -> CombineRequest:
-        request = super().combine_request(handle, x, topk_idx, topk_weights, zero_copy, out)
+    ) -> Combine:
+        call = super().combine(handle, x, topk_idx, topk_weights, zero_copy, out)
         if not any(topk_weights.data_ptr() == sent.data_ptr() for sent in self._sent_weights):
             raise _cannot_sum("combines with other router weights than it dispatched with")
-        request.weights, request.by_token, request.by_node = None, True, self._by_node
-        return request
+        call.weights = None
+        return call
 
 
 def _cannot_sum(deed: str) -> ValueError:

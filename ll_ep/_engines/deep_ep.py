@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._abi.topology import ALL_MAPPED, relayed
-from .._core.exchange import Exchange
-from .._core.status import Reports
+from .._calls import Exchange
+from .._comm import Reports
+from .._errors import Explained
 from .._version import __version__ as _our_version
 from ..compat import deep_ep as shim
 from ..compat.deep_ep._alias import import_as_deep_ep
@@ -42,8 +43,8 @@ def _advising(function: Callable[..., Any]) -> Callable[..., Any]:
     def advised(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
-        except (RuntimeError, ValueError) as error:
-            advice.reword(error, _EngineHeap.engine)
+        except Explained as error:
+            advice.advise(error, _EngineHeap.engine)
             raise
 
     return advised

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from .._arguments import REDUCTIONS
-from .._settings import MAX_TIMEOUT, ROUTES
+from .._calls.options import REDUCTIONS
+from .._comm.settings import MAX_TIMEOUT, ROUTES
 from .._transports import TRANSPORTS
 
 _TRANSPORTS = ["auto", *dict.fromkeys(name for names in TRANSPORTS.values() for name in names)]

@@ -88,7 +88,7 @@ class Runtime(ABC):
         return 0
 
     def new_event(self) -> Any:
-        return None
+        return 0
 
     def mark(self, event: Any, stream: int) -> None:  # noqa: B027
         """Lets `follow` wait for what `stream` now holds."""

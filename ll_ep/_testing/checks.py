@@ -8,7 +8,7 @@ import torch
 
 from .. import reference
 from .._buffer import Buffer
-from .._results import Received
+from .._calls import Received
 from .tokens import Tokens
 
 Expert = Callable[[int, torch.Tensor], torch.Tensor]
@@ -108,9 +108,9 @@ class Arrivals:
         by_expert = self._rows_by_expert()
         self.sizes = list(map(len, by_expert))
         self.rows = torch.cat([torch.zeros(0, dtype=torch.int64), *by_expert])
-        rows, capacity = self.rows.to(buffer.device), recv._spec.rows[-1]
+        rows, capacity = self.rows.to(buffer.device), recv._handle.spec.rows[-1]
         self.index = (rows // capacity, rows % capacity) if recv.x.ndim == 3 else (rows,)
-        scales = [] if recv.scales is None else [recv._spec.scales_by_row(recv.scales)]
+        scales = [] if recv.scales is None else [recv._handle.spec.scales_by_row(recv.scales)]
         self.parts = [self._fetch(tensor) for tensor in (recv.x, *scales)]
         self.origins = self._fetch(torch.stack([recv.src_rank, recv.src_token], -1))
 
@@ -154,7 +154,7 @@ class Arrivals:
 
     def outputs(self, expert: Expert, recipe: Recipe) -> torch.Tensor:
         """The `y` for the result."""
-        buffer, recv, spec = self.buffer, self.recv, self.recv._spec.y
+        buffer, recv, spec = self.buffer, self.recv, self.recv._handle.spec.y
         y = buffer.combine_input(recv) if recipe.combine_input else spec.allocate(buffer.device)
         if not len(self.rows):
             return y

@@ -11,7 +11,7 @@ from .._buffer import Buffer
 
 def _launch(buffer: Buffer, name: str, arguments: Any) -> None:
     kernels = buffer._open().kernels
-    kernels.launchers[DISPATCH][name](1, 1, kernels.runtime.stream(), False, arguments)
+    kernels.by_name[DISPATCH][name](1, 1, kernels.runtime.stream(), False, arguments)
 
 
 def delay(buffer: Buffer, nanoseconds: torch.Tensor) -> None:

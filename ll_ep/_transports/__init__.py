@@ -5,7 +5,7 @@ import logging
 import torch
 
 from .._devices import platform_of
-from .._errors import Error, name_ranks
+from .._errors import UnusableTransport, name_ranks
 from .._groups import Group
 from .base import Heap, Site, Transport
 from .cuda_ipc import CudaIpc
@@ -47,4 +47,6 @@ def choose(
             "transport %s is unsuitable%s: %s", kind.name, where, first
         )
         reasons.append(f"\n  {kind.name}{where}: {first}")
-    raise Error(f"transport={name!r} cannot connect these ranks:{''.join(reasons)}")
+    fix = "Buffer.local(world_size, ...) makes ranks in one" if name == "local" else ""
+    reason = f"cannot connect these ranks:{''.join(reasons)}"
+    raise UnusableTransport.of("transport", name, reason, fix)

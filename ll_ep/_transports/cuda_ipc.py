@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from .._abi.shape import ceil_div
-from .._errors import heap_does_not_fit
+from .._errors import HeapTooLarge
 from . import descriptors, gpus
 from .base import Heap
 
@@ -38,7 +38,7 @@ class CudaIpc(gpus.Ipc):
         def create() -> int:
             status, handle = driver.cuMemCreate(size, properties, 0)
             if status:
-                raise heap_does_not_fit(size, self.device, status.name)
+                raise HeapTooLarge.of(size, self.device, status.name)
             descriptor = int(
                 checked(driver.cuMemExportToShareableHandle(hold(handle), shareable, 0))
             )

@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from .._abi.shape import round_up
-from .._errors import Error, heap_does_not_fit
+from .._errors import Error, HeapTooLarge
 from .._jit.hip_api import CONSTANTS, IpcHandle, call, get
 from . import gpus
 from .base import Heap
@@ -21,7 +21,7 @@ class HipIpc(gpus.Ipc):
                 return get("hipExtMallocWithFlags", round_up(nbytes, _PAGE), CONSTANTS[kind])
             except Error as error:
                 failure = error
-        raise heap_does_not_fit(nbytes, self.device, failure)
+        raise HeapTooLarge.of(nbytes, self.device, failure)
 
     def allocate(self, nbytes: int) -> Heap:
         group, addresses = self.group, [0] * self.group.size

@@ -5,7 +5,7 @@ import mmap
 import torch
 
 from .._devices import outside_pools
-from .._errors import heap_does_not_fit
+from .._errors import HeapTooLarge
 from .base import Heap, Transport
 
 
@@ -14,7 +14,7 @@ def map_memory(descriptor: int, nbytes: int, flags: int) -> torch.Tensor:
     try:
         return torch.frombuffer(mmap.mmap(descriptor, nbytes, flags), dtype=torch.uint8)
     except OSError as error:
-        raise heap_does_not_fit(nbytes, "cpu", error) from error
+        raise HeapTooLarge.of(nbytes, "cpu", error) from error
 
 
 def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
@@ -23,7 +23,7 @@ def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
     try:
         return outside_pools(device, lambda: torch.empty(nbytes, dtype=torch.uint8, device=device))
     except torch.OutOfMemoryError as error:
-        raise heap_does_not_fit(nbytes, device, "out of memory") from error
+        raise HeapTooLarge.of(nbytes, device, "out of memory") from error
 
 
 def heaps(memories: list[torch.Tensor]) -> list[Heap]:
@@ -37,7 +37,7 @@ class Local(Transport):
 
     def obstacle(self) -> str | None:
         if self.group.size > 1:
-            return "it serves one process; Buffer.local(world_size, ...) makes ranks in one"
+            return "it serves one process"
         return None
 
     def allocate(self, nbytes: int) -> Heap:

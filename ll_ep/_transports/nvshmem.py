@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .._abi.shape import round_up
-from .._errors import Error, heap_does_not_fit
+from .._errors import Error, HeapTooLarge
 from .._jit import Runtime, cache
 from . import gpus, libraries, networks, nvshmem_settings, ticks
 from .base import Heap, Transport
@@ -177,14 +177,14 @@ class Nvshmem(Transport):
             growth = step and round_up(nbytes, step)
             # NVSHMEM ends the process if the GPU runs out.
             if (free := min(self.group.all_gather(checked(driver.cuMemGetInfo())))) < growth:
-                raise heap_does_not_fit(
+                raise HeapTooLarge.of(
                     nbytes,
                     self.device,
                     f"a rank has {free / 1e6:.0f} MB free, and NVSHMEM takes multiples of "
                     f"NVSHMEM_CUMEM_GRANULARITY, {step / 1e6:.0f} MB",
                 )
             if not (address := api.align(ALIGNMENT, nbytes)):
-                raise heap_does_not_fit(nbytes, self.device, "NVSHMEM_SYMMETRIC_SIZE is too small")
+                raise HeapTooLarge.of(nbytes, self.device, "NVSHMEM_SYMMETRIC_SIZE is too small")
             return address
 
         with self._in_context():

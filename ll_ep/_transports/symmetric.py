@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .._errors import Error
+from .._errors import Error, UnusableTransport
 from .._groups import Group
 
 ALIGNMENT = 512
@@ -18,10 +18,12 @@ def already_runs(library: str, group: Group, is_running: Callable[[], bool]) -> 
     """Collective: whether the library runs on all ranks. It must not on only some."""
     running = group.share(is_running)
     if any(running) and not all(running):
-        raise Error(
-            f"{library} already runs on rank {running.index(True)} but not on rank "
-            f"{running.index(False)}; pass the group that started it, or another transport"
+        reason = (
+            f"cannot start, as {library} already runs on rank {running.index(True)} but not on "
+            f"rank {running.index(False)}"
         )
+        fix = "pass the group that started it, or another transport"
+        raise UnusableTransport.of("transport", library.lower(), reason, fix)
     return all(running)
 
 

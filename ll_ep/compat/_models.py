@@ -11,7 +11,7 @@ from .._abi.shape import DTYPES
 from ..moe import Weights, down_gemm, up_gemm
 from ..moe._experts import run_experts
 from ..moe._held import Held, Parts
-from ..moe._product import GPT_OSS, Between
+from ..moe._product import GPT_OSS, GemmOptions
 from ..moe._training.tensor import local
 from ..moe._weights import FP8, Fp4Weights
 
@@ -102,7 +102,7 @@ class LocalExperts(nn.Module):
         self.module, self._first, self._dtype = module, own.start, dtype
         quantizes = quant is not None and gains_from_fp8(module)
         activation = _fused_activation(module)
-        self._between = Between(activation, True, quantizes) if activation else None
+        self._between = GemmOptions(activation, True, quantizes=quantizes) if activation else None
 
     def _parts(self, name: str) -> Parts:
         module = self.module

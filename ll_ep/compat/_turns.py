@@ -21,7 +21,7 @@ from .._buffer import Buffer
 from .._errors import Error
 from .._groups import wrap
 from ..moe import MoE
-from ..moe._trips import Trips
+from ..moe._round_trips import RoundTrips
 from ._waiters import Waiter, Waiters
 
 _BYTE = 0xFF
@@ -198,10 +198,10 @@ class Turns:
         channel: Any = self._channel
         if self._were_reset():  # users know only of the models' buffers
             channel.reset()
-        trips = Trips(channel)
+        trips = RoundTrips(channel)
         trips.raise_fatal()
         recv = trips.announce(word, Purpose.TURN)
-        words = recv._notes() if reads else []
+        words = recv._handle.notes() if reads else []
         trips.raise_fatal()
         return words
 

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.choices import choices_of, first_choices, merged_weights
+from .._abi.constants import Purpose
+from .._calls import Batch, DispatchOptions, Received
+from .._calls.choices import choices_of, first_choices, merged_weights
 from .._errors import Error
-from .._results import Received
 from .._tensors import unwrapped
+from ._round_trips import RoundTrips
 from ._training.replicas import require_no_replicas
 from ._training.tensor import local
-from ._trips import Trips
+
+_INPUTS = DispatchOptions(layout="packed", is_batch=True, purpose=Purpose.LAYER_INPUTS)
 
 
 def _through_experts(
@@ -43,7 +46,7 @@ def _through_experts(
 
 
 def _chunk_gradients(
-    trips: Trips,
+    trips: RoundTrips,
     experts: nn.Module,
     parameters: Sequence[Tensor],
     chunk: Sequence[Tensor],
@@ -51,13 +54,16 @@ def _chunk_gradients(
     expert_table: Tensor | None,
 ) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
     x, ids, weights, grad_out = chunk
-    recv = trips.dispatch_inputs(x, ids, first, expert_table)
-    chosen, _ = choices_of(trips.exchange, recv._handle)  # after the expert map
+    exchange = trips.exchange
+    again = Batch(exchange, _INPUTS, x, ids, tag=trips.tag, bound=exchange.shape.max_tokens)
+    again.first_token, again.expert_table = first, expert_table  # that of the forward pass
+    recv = trips.result_of(again)
+    chosen, _ = choices_of(exchange, recv._handle)  # after the expert map
     back = trips.dispatch_gradients(grad_out, recv, merged_weights(chosen, weights))
-    computed = trips.attempt(lambda: _through_experts(experts, parameters, recv, back))
+    computed = trips.attempt(_through_experts, experts, parameters, recv, back)
     # After a failure the combines still go out, and tell the peers of it.
     grad_row_weights, grad_rows, grads = computed or (None, None, [])
-    grad_x = trips.combine_batch(recv, lambda: grad_rows, first_choices(chosen))
+    grad_x = trips.combine(recv, grad_rows, first_choices(chosen)).outcome()
     return grad_x, trips.combine_weights(recv, grad_row_weights), grads
 
 
@@ -69,9 +75,8 @@ class Routed(torch.autograd.Function):
         """`tensors` are x, the ids, the weights and the experts' parameters."""
         out, ctx.chunks = run()
         table = layer.buffer._exchange.expert_table
-        ctx.expert_table = (
-            None if table is None else table.clone()
-        )  # the next layer may set another
+        # The next layer may set another map.
+        ctx.expert_table = None if table is None else table.clone()
         ctx.layer, ctx.parameters = layer, tensors[3:]
         ctx.save_for_backward(*tensors)
         return out
@@ -85,9 +90,9 @@ class Routed(torch.autograd.Function):
             raise Error(f"quant={layer.quant!r} has no gradient; train with quant=None")
         size, totals = layer.buffer.max_tokens, [torch.zeros_like(p) for p in ctx.parameters]
         by_chunk = []
-        with Trips(layer.buffer, layer.tag) as trips:
+        with RoundTrips(layer.buffer, layer.tag) as trips:
             if ctx.parameters:
-                trips.attempt(lambda: require_no_replicas(ctx.expert_table))
+                trips.attempt(require_no_replicas, ctx.expert_table)
             for first in range(0, ctx.chunks * size, size):
                 chunk = [tensor[first : first + size] for tensor in inputs]
                 *own, grads = _chunk_gradients(

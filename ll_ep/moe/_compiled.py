@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._buffer import Buffer
+from .._calls.operators import operator
 from ._training.tensor import ExpertShard
 
 
@@ -25,11 +26,11 @@ _ORDERS: dict[torch.device, Tensor] = {}
 def key_for(layer: Opaque, buffer: Buffer) -> str:
     """An operator's arguments can only be tensors and plain values."""
     key = f"layer {next(_NUMBERS)}"
-    _LAYERS[key], _ORDERS[buffer.device] = layer, buffer._port.order
+    _LAYERS[key], _ORDERS[buffer.device] = layer, buffer._order
     return key
 
 
-def _run(
+def _layer(
     order: Tensor,
     key: str,
     x: Tensor,
@@ -43,14 +44,12 @@ def _run(
         return _LAYERS[key]._routed(x, ids, weights, chunks)
 
 
-def _operator(name: str, *tags: torch.Tag) -> Any:
-    operator = torch.library.custom_op(f"ll_ep::{name}", _run, mutates_args=["order"], tags=tags)
-    operator.register_fake(lambda order, key, x, *_: x.new_empty(x.shape))
-    return operator
+def _fake_layer(order: Tensor, key: str, x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
-_IN_GRAPHS = _operator("layer")
-_BETWEEN_GRAPHS = _operator("layer_between_graphs", torch.Tag.cudagraph_unsafe)
+_IN_GRAPHS = operator("layer", _layer, _fake_layer)
+_BETWEEN_GRAPHS = operator("layer_between_graphs", _layer, _fake_layer, torch.Tag.cudagraph_unsafe)
 
 
 def can_trace(experts: nn.Module, *inputs: Any) -> bool:
@@ -80,8 +79,8 @@ def routed(
     chunks: int | None,
     can_replay: bool,  # it needs nothing of the host, whatever the other ranks do
 ) -> Tensor:
-    operator = _IN_GRAPHS if can_replay else _BETWEEN_GRAPHS
+    run = _IN_GRAPHS if can_replay else _BETWEEN_GRAPHS
     x, ids, weights = batch
     if weights.dtype in (torch.bfloat16, torch.float16):  # out here, the compiler fuses the cast
         weights = weights.float()
-    return operator(_ORDERS[device], key, x, ids, weights, _tensors_of(experts), chunks)
+    return run(_ORDERS[device], key, x, ids, weights, _tensors_of(experts), chunks)

@@ -1,18 +1,13 @@
 """A rank's experts as a module."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 from ._gemm import Input, as_weights, check_activation, result_dtype, run_gemm
 from ._held import Held, Parts
-from ._product import Between
-from ._repeats import Repeat, repeatable
+from ._product import GemmOptions
 from ._rows import Rows
 from ._weights import FLOATS, Weights, in_steps
-
-_REPEATS: dict[Any, Repeat] = {}  # all layers of a model share them
 
 
 class Experts(nn.Module):
@@ -66,21 +61,14 @@ class Experts(nn.Module):
 
     def forward(self, x: Input, rows: Rows, out: torch.Tensor | None = None) -> torch.Tensor:
         """The outputs for `x`, unweighted. The arguments are those of the GEMMs."""
-        how = Between(self.activation, self._gated, self.quant is not None)
-        return run_experts(x, rows, out, self.up.parts(), self.down.parts(), how)
+        first = GemmOptions(self.activation, self._gated, quantizes=self.quant is not None)
+        return run_experts(x, rows, out, self.up.parts(), self.down.parts(), first)
 
 
 def run_experts(
-    x: Input, rows: Rows, out: torch.Tensor | None, up: Parts, down: Parts, how: Between
+    x: Input, rows: Rows, out: torch.Tensor | None, up: Parts, down: Parts, first: GemmOptions
 ) -> torch.Tensor:
-    call = repeatable(x, rows, out, up, down, how)
-    if call and (repeat := _REPEATS.get(call.form)):
-        return repeat(call)
-    launches: list[Any] = []
-    first, second = up.weights(), down.weights()
-    inner = run_gemm(x, first, rows, None, **how._asdict(), launches=launches)
-    dtype = result_dtype(x[0] if isinstance(x, tuple) else x, first, rows, None)
-    out = run_gemm(inner, second, rows, out, first=False, dtype=dtype, launches=launches)
-    if call and len(launches) == 2 and launches[0].kernel:
-        _REPEATS[call.form] = Repeat(*launches)
-    return out
+    inner, dtype = run_gemm(first, x, up, rows, None, None), None
+    if isinstance(inner, tuple):  # in FP8, which does not tell the result's dtype
+        dtype = result_dtype(x[0] if isinstance(x, tuple) else x, up, rows, None)
+    return run_gemm(GemmOptions(is_first=False, dtype=dtype), inner, down, rows, None, out)

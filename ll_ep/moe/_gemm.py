@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from .._abi.shape import ceil_div
+from .._calls import Received
 from .._devices import fp8_of, multiplies_fp8
 from .._errors import Error
-from .._results import Received
-from . import _plain
-from ._product import ACTIVATIONS, GPT_OSS, Product
+from . import _launch_cache, _plain
+from ._held import Parts
+from ._product import ACTIVATIONS, GPT_OSS, GemmOptions, Product
 from ._rows import Rows, SortedRows, check_rows
 from ._weights import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
 
@@ -35,7 +36,8 @@ def up_gemm(
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2" or None.
         out: Where to put the result. Rows that belong to no expert are left as they are.
     """
-    return run_gemm(x, weights, rows, out, activation=activation)
+    check_activation(activation, gated=False)
+    return run_gemm(GemmOptions(activation), x, Parts.of(weights), rows, None, out)
 
 
 def gate_up_gemm(
@@ -50,7 +52,8 @@ def gate_up_gemm(
 
     `activation` may also be gpt-oss's "swiglu_oai", whose gates and ups are interleaved.
     """
-    return run_gemm(x, weights, rows, out, activation=activation, gated=True)
+    check_activation(activation, gated=True)
+    return run_gemm(GemmOptions(activation, gated=True), x, Parts.of(weights), rows, None, out)
 
 
 def down_gemm(
@@ -65,7 +68,7 @@ def down_gemm(
 
     After `row_weights=recv.row_weights`, give `combine` weights of 1.
     """
-    return run_gemm(x, weights, rows, out, row_weights=row_weights, first=False)
+    return run_gemm(GemmOptions(is_first=False), x, Parts.of(weights), rows, row_weights, out)
 
 
 def as_weights(weights: Any) -> Weights:
@@ -99,39 +102,49 @@ def _check_input(x: Any, weights: Weights) -> tuple[torch.Tensor, torch.Tensor |
 
 
 def result_dtype(
-    x: torch.Tensor, weights: Weights, rows: Any, out: Any, default: torch.dtype | None = None
+    x: torch.Tensor, weights: Parts, rows: Any, out: Any, default: torch.dtype | None = None
 ) -> torch.dtype:
     """All that are not FP8 agree on it."""
-    own = weights.scales if isinstance(weights, IntegerWeights) else weights.values
+    own = weights.tensors["scales" if weights.kind is IntegerWeights else "values"]
     parts = {"x": x, "weights": own, "out": out}
     found = {name: t.dtype for name, t in parts.items() if getattr(t, "dtype", None) in FLOATS}
     if len(set(found.values())) > 1:
         raise TypeError(f"the dtypes are {found}; convert them to one")
-    default = default or (rows._spec.shape.dtype if isinstance(rows, Received) else torch.bfloat16)
+    if default is None:
+        default = rows._handle.spec.shape.dtype if isinstance(rows, Received) else torch.bfloat16
     return next(iter(found.values()), default)
 
 
 def run_gemm(
-    x: Any,
-    weights: Any,
-    rows: Any,
-    out: torch.Tensor | None,
-    *,
-    activation: str | None = None,
-    gated: bool = False,
-    row_weights: torch.Tensor | None = None,
-    first: bool = True,
-    quantizes: bool = False,  # the result, into a pair, except for a gradient or without FP8
-    dtype: torch.dtype | None = None,  # of the result, where the arguments do not tell
-    launches: list[Any] | None = None,  # gets that of the kernel, if there is one
+    options: GemmOptions, x: Any, weights: Parts, rows: Any, row_weights: Any, out: Any
 ) -> Any:
+    """The result, or if the options quantize it, perhaps a pair."""
+    call = _launch_cache.describe(options, x, weights, rows, row_weights, out)
+    if call and (cached := _launch_cache.find(call[0])):
+        return cached(call[1], call[2], out)
+
+    product, needs_gradient = _checked(options, x, weights, rows, row_weights, out)
+    if needs_gradient or not (product.x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
+        _plain.multiply(product)
+    elif product.weights.shape[0] and product.out.numel():
+        launch = _kernel_launcher()(product)
+        if call and launch.kernel:
+            _launch_cache.keep(call[0], launch)
+    return product.out if product.out_scales is None else (product.out, product.out_scales)
+
+
+def _checked(
+    options: GemmOptions, x: Any, parts: Parts, rows: Any, row_weights: Any, out: Any
+) -> tuple[Product, bool]:
+    """Also allocates the result, and says whether that needs a gradient."""
+    activation, gated, first, quantizes, dtype = options
     check_activation(activation, gated)
-    weights = as_weights(weights)
+    weights = parts.weights()
     x, scales = _check_input(x, weights)
     experts, width, _ = weights.shape
     if gated and width % 2:
         raise ValueError(f"weights has {width} outputs; pass a gate and an up half of equal size")
-    groups, dtype = check_rows(rows, x, experts), result_dtype(x, weights, rows, out, dtype)
+    groups, dtype = check_rows(rows, x, experts), result_dtype(x, parts, rows, out, dtype)
     fan_out = rows.top_k if first and isinstance(rows, SortedRows) else 1
     size = (*x.shape[:-2], x.shape[-2] * fan_out, width // 2 if gated else width)
     if row_weights is not None:
@@ -150,14 +163,7 @@ def run_gemm(
     elif out is None:  # a gradient must not pass through what an unused row happens to hold
         out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
     operands = (x, scales, weights, groups, fan_out)
-    product = Product(*operands, gated, activation, row_weights, dtype, out, out_scales)
-    if traced or not (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
-        _plain.multiply(product)
-    elif experts and out.numel():
-        launch = _kernel_launcher()(product)
-        if launches is not None:
-            launches.append(launch)
-    return out if out_scales is None else (out, out_scales)
+    return Product(*operands, gated, activation, row_weights, dtype, out, out_scales), traced
 
 
 def _kernel_launcher() -> Any:

@@ -1,6 +1,6 @@
 """Weights inside a module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -20,11 +20,17 @@ class Parts(NamedTuple):
     numbers: tuple[tuple[str, int], ...] = ()
 
     @staticmethod
-    def of(weights: Weights) -> "Parts":
+    def of(weights: Any) -> "Parts":
+        """Of `Weights`, or of their values alone."""
+        if not isinstance(weights, Weights):
+            return Parts(Weights, {"values": weights})
         fields = vars(weights).items()
         tensors = {name: each for name, each in fields if not isinstance(each, int)}
         numbers = tuple((name, each) for name, each in fields if name not in tensors)
         return Parts(type(weights), tensors, numbers)
+
+    def operands(self) -> Iterator[Any]:
+        return map(self.tensors.get, ("values", "scales", "bias", "factors"))
 
     def weights(self) -> Weights:
         return self.kind(**self.tensors, **dict(self.numbers))  # type: ignore[arg-type]

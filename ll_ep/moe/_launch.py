@@ -103,6 +103,7 @@ class Launch(NamedTuple):
     kernel: Any  # compiled, or None under Triton's interpreter
     grid: tuple[int, int, int]
     operands: tuple[Operand, Matrices, Result]
+    rows: Runs | Order
     capacity: int
     constants: Constants
 
@@ -236,4 +237,4 @@ def multiply(p: Product) -> Launch:
         options |= {"maxnreg": tiling.registers, "launch_pdl": gpu.starts_early}
     with torch.cuda.device_of(p.x):
         compiled = kernel[across, down](operands, groups, capacity, constants, **options)
-    return Launch(compiled, (across, down, 1), operands, capacity, constants)
+    return Launch(compiled, (across, down, 1), operands, groups, capacity, constants)

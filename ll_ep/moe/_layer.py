@@ -1,6 +1,5 @@
 """Dispatch, experts and combine as one module."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,31 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._abi.constants import MAX_BATCH_TOKENS, MAX_TAG
+from .._abi.constants import MAX_BATCH_TOKENS, MAX_TAG, Purpose
 from .._abi.shape import ceil_div, whole_number
 from .._buffer import Buffer
-from .._core.order import Call
-from .._results import BatchReceived, Received
-from .._tensors import check_tensor, ordinary_address, strides_of, unwrapped, with_memory
+from .._calls import Batch, Dispatch, DispatchOptions, Received
+from .._tensors import for_kernel, strides_of, unwrapped
 from . import _compiled, _notes
 from ._backward import Routed
 from ._experts import Experts
+from ._round_trips import AT_ONCE, DEFERRED, RoundTrips
 from ._shares import declare_layer, declare_share
 from ._tags import next_tag
-from ._trips import Trips
 from ._weights import FLOATS
 
 _QUANTS = (None, "fp8", "fp8_pow2")
+_FORWARD = Purpose.LAYER_FORWARD
 _LEAST_CHUNKS = 4  # in a batch
 
 
 def _contiguous(name: str, given: Any, *form: Any) -> Tensor:
-    """`form` is `check_tensor`'s."""
-    if ordinary_address(given, *form[:-1]):
-        return given
-    tensor = unwrapped(name, given, differentiable=True)
-    check_tensor(name, tensor, *form, strides_of(tensor))  # type: ignore[call-arg]
-    return with_memory(name, tensor).contiguous()
+    """`form` is `for_kernel`'s."""
+    tensor = given if type(given) is Tensor else unwrapped(name, given, differentiable=True)
+    return for_kernel(name, tensor, *form, strides_of(tensor)).contiguous()  # type: ignore[call-arg]
 
 
 class MoE(nn.Module):
@@ -152,7 +148,7 @@ class MoE(nn.Module):
         # Other experts may rely on the size of a chunk's result, or give bits that depend on it.
         takes_batches = type(self.experts) is Experts and self._layout == "packed"
         takes_batches = takes_batches and not (is_fixed or self.overlap)
-        with Trips(self.buffer, self.tag) as trips:
+        with RoundTrips(self.buffer, self.tag) as trips:
             for done in itertools.count(1):
                 first = (done - 1) * size
                 chunk = [*batch, out]
@@ -169,7 +165,7 @@ class MoE(nn.Module):
                     break
         return out, done
 
-    def _in_batches(self, trips: Trips, tensors: Sequence[Tensor], first: int) -> int:
+    def _in_batches(self, trips: RoundTrips, tensors: Sequence[Tensor], first: int) -> int:
         """Runs the tokens from `first` on, and returns how many chunks they come to.
 
         A chunk's result has room for all ranks' tokens. With even routing, a batch of as many
@@ -177,10 +173,13 @@ class MoE(nn.Module):
         """
         size, chunks = self.buffer.max_tokens, 0
         most = size * min(max(self.buffer.world_size, _LEAST_CHUNKS), MAX_BATCH_TOKENS // size)
+        options = DispatchOptions(self.quant, "packed", is_batch=True, purpose=_FORWARD)
         for start in itertools.count(first, most):
-            *choices, out = (tensor[start : start + most] for tensor in tensors)
-            recv = trips.dispatch_batch(*choices, quant=self.quant, first=start)
-            trips.combine_batch(recv, functools.partial(self._expert_outputs, recv), out=out)
+            x, ids, weights, out = (tensor[start : start + most] for tensor in tensors)
+            batch = Batch(trips.exchange, options, x, ids, weights, tag=self.tag, bound=None)
+            batch.first_token = start
+            recv = trips.result_of(batch)
+            trips.combine(recv, trips.attempt(self._expert_outputs, recv), out=out).outcome()
             trips.raise_fatal()
             chunks += ceil_div(recv._handle.bound, size)
             if recv._handle.bound < most:  # on every rank
@@ -189,42 +188,40 @@ class MoE(nn.Module):
 
     def _round_trip(
         self,
-        trips: Trips,
+        trips: RoundTrips,
         chunk: Sequence[Tensor],
         first_token: int,
         note: _notes.Note,
         beside: Callable[[], None] | None,
     ) -> Received:
         """Every send goes ahead of the work that does not depend on it."""
-        if not (self.overlap or beside or first_token):
-            *choices, out = chunk
-            recv = trips.dispatch_at_once(
-                *choices, quant=self.quant, layout=self._layout, note=note.word()
+        schedule = DEFERRED if self.overlap or beside else AT_ONCE
+        micro_batches, dispatches = {0: chunk}, []
+        if self.overlap:
+            halves = zip(*(tensor.tensor_split(2) for tensor in chunk), strict=True)
+            micro_batches = dict(enumerate(halves, start=1))
+        for number, (x, ids, weights, out) in micro_batches.items():
+            options = DispatchOptions(
+                self.quant, self._layout, purpose=_FORWARD, micro_batch=number
             )
-            trips.combine_at_once(recv, functools.partial(self._expert_outputs, recv), out)
-            return recv
-        halves = (tensor.tensor_split(2 if self.overlap else 1) for tensor in chunk)
-        parts, sent = list(zip(*halves, strict=True)), []
-        for number, part in enumerate(parts, start=1 if self.overlap else 0):
-            fields = {"note": note.word(), "micro_batch": number, "first_token": first_token}
-            fields["first_turn"] = first_token
-            sent.append(self._dispatch(trips, *part[:3], deferred=True, **fields))
-            first_token += len(part[0])
+            call = Dispatch(trips.exchange, options, x, ids, weights, tag=self.tag, is_checked=True)
+            call.first_token, call.note = first_token, note.word()
+            call.start(schedule)
+            dispatches.append((call, out))
+            first_token += x.shape[0]
         if beside:
             trips.attempt(beside)
-        returning = []
-        for call, part in zip(sent, parts, strict=True):
-            recv = trips.exchange.wait(call)
-            outputs = functools.partial(self._expert_outputs, recv)
-            returning.append(trips.combine(recv, outputs, out=part[3], deferred=True))
-        for combine in returning:
-            trips.exchange.wait(combine)
-        return sent[0].result
 
-    def _dispatch(self, trips: Trips, *choices: Tensor, **options: Any) -> Call[Received]:
-        return trips.dispatch(*choices, quant=self.quant, layout=self._layout, **options)
+        combines = []
+        for call, out in dispatches:
+            recv = call.wait() if schedule.deferred else call.result
+            y = trips.attempt(self._expert_outputs, recv)
+            combines.append(trips.combine(recv, y, out=out, schedule=schedule))
+        for combine in combines if schedule.deferred else ():
+            combine.wait()
+        return dispatches[0][0].result
 
     def _expert_outputs(self, recv: Received) -> Tensor:
-        in_place = self._in_place and not isinstance(recv, BatchReceived)
+        in_place = self._in_place and not recv._handle.spec.is_batch
         out = self.buffer.combine_input(recv) if in_place else None
         return self.experts((recv.x, recv.scales), recv, out)

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from .._abi.constants import Purpose
+from .._calls import Received
 from .._errors import Error, name_ranks
-from .._results import Received
-from ._trips import Trips
+from ._round_trips import RoundTrips
 
 
 class Note(NamedTuple):
@@ -17,7 +17,7 @@ class Note(NamedTuple):
         return 1 << 3 | self.takes_batches << 2 | self.more << 1 | self.unread
 
 
-def agree(trips: Trips, recv: Received) -> Note:
+def agree(trips: RoundTrips, recv: Received) -> Note:
     """Waits for a chunk's dispatch, and returns what all ranks do next."""
     notes = _read(recv)
     trips.raise_fatal()
@@ -38,5 +38,5 @@ def agree(trips: Trips, recv: Received) -> Note:
 
 def _read(recv: Received) -> dict[int, Note]:
     """Those of the ranks that sent one."""
-    words = enumerate(recv._notes())
+    words = enumerate(recv._handle.notes())
     return {rank: Note(bool(w & 2), bool(w & 1), bool(w & 4)) for rank, w in words if w}

@@ -35,12 +35,12 @@ def activated(y: torch.Tensor, function: Callable[[torch.Tensor], torch.Tensor])
     return function(y if y.is_cuda else y.double()).float()
 
 
-class Between(NamedTuple):
-    """What happens to the rows between an expert's two GEMMs."""
-
-    activation: str | None
-    gated: bool
-    quantizes: bool
+class GemmOptions(NamedTuple):
+    activation: str | None = None
+    gated: bool = False
+    is_first: bool = True  # of an expert's two. With sorted rows it reads a row for each token
+    quantizes: bool = False  # the result, into a pair, except for a gradient or without FP8
+    dtype: torch.dtype | None = None  # of the result, where the arguments do not tell
 
 
 class Product(NamedTuple):

@@ -13,6 +13,7 @@ from helpers import (
     batches,
     expected,
     send_all,
+    tune,
     wait_all,
 )
 from shims import HOOK, each, local_shims, trips_for
@@ -46,7 +47,7 @@ def send_and_overwrite(method, *args, **kwargs):
 def test_the_inputs_of_batches(local, device, rng, options, most, bound):
     buffers = local(SMALL, device, **options)
     for buffer in buffers:
-        buffer._exchange.kernels.few_tokens = 2  # so that a combine would read its own rows from y
+        tune(buffer, few_tokens=2)  # so that a combine would read its own rows from y
     pair, scaled = Recipe("fp8", prequantized=True), Recipe("nvfp4", global_scale=3.0)
     for recipe in (pair, scaled, Recipe()):
         everyones = batches(SMALL, rng, [most, 3, 0, most])

@@ -22,9 +22,9 @@ from helpers import (
 from processes import check_ranks
 
 import ll_ep
-from ll_ep._abi.batch_outputs import BatchSpec
 from ll_ep._abi.constants import MAX_BATCH_TOKENS
-from ll_ep._core.requests import BORROWING
+from ll_ep._abi.outputs import OutputSpec
+from ll_ep._calls import BORROWING
 from ll_ep._testing.checks import Recipe, distinct
 
 networks = pytest.mark.parametrize("options", [{}, {"unmapped": True}, RELAY], ids=str)
@@ -63,7 +63,7 @@ def test_more_tokens_than_any_batch(local, device, rng):
 @networks
 @pytest.mark.parametrize("bound", [None, 8, 30])
 def test_a_result_that_does_not_fit(local, device, rng, monkeypatch, options, bound):
-    buffers, allocators = local(SMALL, device, **options), BatchSpec.allocators
+    buffers, allocators = local(SMALL, device, **options), OutputSpec.allocators
 
     def too_large_on_rank_1(spec):
         if spec.plan is buffers[1]._exchange.layout.plan and spec.rows[0] > 0:
@@ -71,7 +71,7 @@ def test_a_result_that_does_not_fit(local, device, rng, monkeypatch, options, bo
         return allocators.func(spec)
 
     with monkeypatch.context() as patch:
-        patch.setattr(BatchSpec, "allocators", property(too_large_on_rank_1))
+        patch.setattr(OutputSpec, "allocators", property(too_large_on_rank_1))
         sent = send_batches(buffers, batches(SMALL, rng, [bound or 30] * 4), bound=bound)
         assert_refused_by_rank_1(buffers, sent, torch.OutOfMemoryError, r"\d+ rows", "no room")
     assert_batch_trip(buffers, batches(SMALL, rng), bound=20)
@@ -80,7 +80,7 @@ def test_a_result_that_does_not_fit(local, device, rng, monkeypatch, options, bo
 def test_a_void_batch_combines_to_nan(local, device, rng, monkeypatch):
     buffers, everyones = local(PAIR, device), batches(PAIR, rng, [20, 20], unrouted=0)
     on_device = [batch.to(device) for batch in everyones]
-    buffers[1]._batches.deferred = BORROWING  # as if another stream wrote during the call
+    buffers[1]._deferred = BORROWING  # as if another stream wrote during the call
     sent = send_batches(buffers, on_device)
     on_device[1].topk_idx.fill_(0)
     received = wait_all(sent)
@@ -158,7 +158,7 @@ def stops_in_mid_batch(group, layout, seed):
         (pending,) = send_batches([buffer], everyones, Recipe(layout=layout))
         if buffer.rank == 1:
             for _ in range(5):
-                buffer._comm.order.runs[0]._step()
+                buffer._comm.order.batches[0].step()
         else:
             recv = pending.wait()
             ids = recv.expert_ids if layout == "packed" else recv.topk_idx.amax(1)
@@ -197,7 +197,7 @@ def test_what_is_refused_before_anything_is_sent(local, rng):
         (lambda: buffer.dispatch_any(wide, ids, quant="opaque"), "1 to 2 words"),
         (lambda: buffer.dispatch_any(x, ids), "has not been sent by rank 1"),
         (lambda: buffer.dispatch_again(x[1:], recv), "earlier dispatch had 20"),
-        (lambda: buffer.dispatch_again(x, plain), "needs a result of dispatch_any"),
+        (lambda: buffer.dispatch_again(x, plain), "earlier dispatch had"),
         (lambda: buffer.combine(recv.x[1:], recv), "y has shape"),
         (lambda: buffer.combine_weights(recv.row_weights[1:], recv), "values has shape"),
         (lambda: buffer.combine_input(recv), "never in place"),
@@ -205,7 +205,7 @@ def test_what_is_refused_before_anything_is_sent(local, rng):
         with pytest.raises((TypeError, ValueError, ll_ep.Error), match=message):
             call()
     outstanding = send_all(buffers, short)
-    with pytest.raises(ll_ep.Error, match=r"call wait\(\) on that first"):
+    with pytest.raises(ll_ep.Error, match=r"call wait\(\) on the earliest first"):
         send_batches(buffers, everyones)
     wait_all(outstanding)
     assert_batch_trip(buffers, everyones)

@@ -224,7 +224,7 @@ def test_result_bytes_are_what_a_call_allocates(local, device, rng):
     buffers, sizes = local(SMALL, device), vars(SMALL)
     for how, layout in ((Recipe("fp8", layout="packed", alignment=8), "packed"), (DENSE, "dense")):
         recv = wait_all(send_batches(buffers, uneven(SMALL, rng), how, bound=40))[0]
-        tensors = [*recv._tensors, recv._handle.plans, recv._handle.plan]
+        tensors = recv._tensors()
         taken = sum(t.untyped_storage().nbytes() for t in tensors if t is not None)
         options = {"quant": how.quant, "layout": layout, "alignment": how.alignment}
         assert ll_ep.Buffer.result_bytes(**sizes, **options, bound=40) == taken

@@ -126,7 +126,7 @@ def test_dequantize_takes_a_few_rows_at_a_time(local, rng, monkeypatch, layout):
         recv = wait_all(send_all(buffers, crowded(SMALL, rng, [0, 1, 2]), recipe))[0]
         whole, most = recv.dequantize(), 15 * SMALL.hidden
         with monkeypatch.context() as patch:
-            patch.setattr("ll_ep._results._DEQUANTIZED_AT_ONCE", most)
+            patch.setattr("ll_ep._calls.results._DEQUANTIZED_AT_ONCE", most)
             patch.setattr(reference, "dequantize", measuring)
             assert_same_bits(recv.dequantize(), whole)
         assert max(sizes) <= most < whole.numel()

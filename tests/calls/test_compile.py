@@ -16,6 +16,7 @@ from helpers import (
     batches,
     expected,
     join,
+    launched_by,
     round_trip,
     tokens,
     wait_all,
@@ -61,6 +62,44 @@ def test_a_whole_layer_compiles_for_any_number_of_tokens(local, device, rng, rec
             out, counts = layer(recipe.dispatch_arguments(batch, device))
         assert_same_bits(out, recipe.expected(buffer, batch, distinct))
         assert counts.tolist() == [int((batch.topk_idx == e).any(1).sum()) for e in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "async_op"),
+    [
+        (Recipe(layout="packed", alignment=8), False),
+        (Recipe("fp8", True, layout="dense"), True),
+    ],
+    ids=["packed", "dense"],
+)
+def test_a_batch_with_a_bound_compiles_whole(local, device, rng, recipe, async_op):
+    (buffer,) = local(ALONE, device)
+
+    @whole
+    def layer(arguments, bound):
+        recv = buffer.dispatch_any(**arguments, bound=bound, async_op=async_op)
+        recv = recv.wait() if async_op else recv
+        out = buffer.combine(answer(buffer, recv), recv, async_op=async_op)
+        return out.wait() if async_op else out, recv.src_token
+
+    with torch._dynamo.config.patch(recompile_limit=4):  # so bounds share their graphs
+        for count, bound in ((5, 8), (21, 30), (33, 40), (9, 50), (40, 41), (2, 60)):
+            batch = tokens(ALONE, count, rng)
+            out, sources = layer(recipe.dispatch_arguments(batch, device), bound)
+            assert_same_bits(out, recipe.expected(buffer, batch, distinct))
+            assert len(sources) >= bound
+
+
+def test_a_compiled_call_launches_what_an_eager_one_does(local, device, rng, monkeypatch):
+    (buffer,), batch = local(ALONE, device), tokens(ALONE, 8, rng).to(device)
+    names = launched_by(buffer, monkeypatch)
+
+    def layer(x, ids, weights):
+        recv = buffer.dispatch(x, ids, weights)
+        return buffer.combine(recv.x, recv)
+
+    assert_same_bits(whole(layer)(*batch), layer(*batch))
+    assert names == ["dispatch_whole", "combine_whole"] * 2
 
 
 @pytest.mark.slow

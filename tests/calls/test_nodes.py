@@ -25,6 +25,7 @@ from helpers import (
     return_all,
     round_trip,
     send_all,
+    tune,
     unguarded,
     wait_all,
 )
@@ -34,8 +35,8 @@ import ll_ep
 from ll_ep import reference
 from ll_ep._abi.constants import Posting
 from ll_ep._abi.shape import Shape
+from ll_ep._calls import DEFERRED, Combine, CombineOptions
 from ll_ep._cli.bench.volume import Volume
-from ll_ep._core.requests import DEFERRED, CombineRequest
 from ll_ep._testing.checks import Recipe, distinct
 
 DEEPSEEK = {"num_experts": 256, "hidden": 7168, "top_k": 8, "max_tokens": 128}
@@ -90,7 +91,7 @@ def test_each_kind_of_row_can_overflow_staging(local, device, rng):
 def test_a_large_combine_posts_before_it_serves_mapped_peers(local, device, rng):
     buffers = local(NODES, device, ranks_per_node=3, in_place=IN_PLACE)
     for buffer in buffers:
-        buffer._comm.posting, buffer._exchange.kernels.many_tokens = Posting.BY_WAVE, 4
+        tune(buffer, posting=Posting.BY_WAVE, many_tokens=4)
     for how in [None, *RECIPES]:
         assert_round_trip(buffers, batches(NODES, rng), how)
         assert_round_trip(buffers, crowded(NODES, rng, [12, 13, 14, 15]), how)
@@ -250,8 +251,8 @@ def test_failed_experts_spoil_the_tokens_that_chose_their_node(relayed, rng):
     received = wait_all(send_all(buffers, everyones))
     exchange = buffers[6]._exchange
     sent = return_all(buffers[:6], received[:6])
-    failed = exchange.combine(CombineRequest(received[6]._handle, None), DEFERRED)
-    for out, batch in zip(wait_all([*sent, exchange.pending(failed)]), everyones, strict=True):
+    failed = Combine(exchange, CombineOptions(), received[6]._handle, None, is_checked=True)
+    for out, batch in zip(wait_all([*sent, failed.start(DEFERRED)]), everyones, strict=True):
         on_node = (batch.topk_idx >= NODES.experts_of(6).start).any(1, True)
         assert_same_bits(out, expected(batch).masked_fill(on_node, torch.nan))
     for buffer, batch in zip(buffers[:6], everyones, strict=False):

@@ -208,7 +208,7 @@ def test_bad_options(local, device, rng):
         ({"quant": "nvfp4", "global_scale": 2.0}, TypeError, "global_scale is a float"),
         ({"quant": "nvfp4", "global_scale": one.repeat(2)}, ValueError, "one value"),
         ({"x": (data, scales.half())}, TypeError, "no known format"),
-        ({"x": (data, scales[:, :1])}, ValueError, r"x\[1\] has shape \[8, 1\]"),
+        ({"x": (data, scales.repeat(1, 2))}, ValueError, r"x\[1\] has shape \[8, 4\]"),
         ({"x": (data, scales), "quant": "nvfp4"}, TypeError, r"x\[0\] has dtype"),
         ({"out": recv.x}, TypeError, "out has dtype"),
         ({"quant": "fp8", "out": recv.x}, TypeError, r"pass \(data, scales\)"),
@@ -269,7 +269,7 @@ def test_a_limit_on_multiprocessors_bounds_every_grid(local, device, rng, monkey
     def spy(kernel):
         return lambda blocks, *rest: grids.add((blocks, rest[2])) or kernel(blocks, *rest)
 
-    for kernels in buffers[0]._exchange.kernels.launchers:
+    for kernels in buffers[0]._exchange.kernels.by_name:
         for name, kernel in kernels.items():
             monkeypatch.setitem(kernels, name, spy(kernel))
     assert_round_trip(buffers, batches(SMALL, rng, [8] * 4), "fp8")

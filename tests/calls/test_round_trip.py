@@ -17,6 +17,7 @@ from helpers import (
     round_trip,
     send_all,
     tokens,
+    tune,
     wait_all,
 )
 
@@ -176,7 +177,7 @@ def test_any_grid_gives_the_same_bits(local, device, rng, unmapped):
     buffers = local(shape, device, unmapped=unmapped)
     for blocks in ([1] * 8, [3] * 8, [21] * 8, [1, 2, 8, 9, 10, 11, 300, 2048]):
         for buffer, count in zip(buffers, blocks, strict=True):
-            buffer._exchange.kernels.processors = count
+            tune(buffer, budget=count)
         assert_round_trip(buffers, batches(shape, rng), "fp8")
 
 

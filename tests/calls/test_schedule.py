@@ -97,7 +97,7 @@ def test_impossible_orders_raise_and_lose_nothing(local, device, rng):
     with pytest.raises(ll_ep.Error, match="has not been sent by rank 1"):
         first[0].wait()
     first += send_all(buffers[1:], everyones)
-    with pytest.raises(ll_ep.Error, match="async_op=False is refused with 1 outstanding"):
+    with pytest.raises(ll_ep.Error, match="refused with 1 outstanding"):
         buffers[0].dispatch(*inputs)
     second = send_all(buffers, everyones)
     with pytest.raises(ll_ep.Error, match="refused with 2 outstanding"):

@@ -18,28 +18,19 @@ from helpers import (
     crowded,
     expected,
     lacking,
+    launched_by,
     return_all,
     send_all,
     tokens,
+    tune,
     unguarded,
     wait_all,
 )
 
 import ll_ep
+from ll_ep._calls import launches
+from ll_ep._calls.kernels import Launch
 from ll_ep._testing.checks import Arrivals, Recipe, distinct
-
-
-def launched_by(buffer, monkeypatch):
-    """A list that gets the name of each kernel that the buffer launches."""
-    names = []
-
-    def spy(name, kernel):
-        return lambda *arguments: names.append(name.removesuffix("_few")) or kernel(*arguments)
-
-    for kernels in buffer._exchange.kernels.launchers:
-        for name, kernel in kernels.items():
-            monkeypatch.setitem(kernels, name, spy(name, kernel))
-    return names
 
 
 def trip_with_one_synchronous(buffers, rank, everyones, recipe):
@@ -60,7 +51,7 @@ def trip_with_one_synchronous(buffers, rank, everyones, recipe):
 def test_every_option(local, device, rng, few_tokens):
     buffers = local(SMALL, device, in_place=IN_PLACE)
     for buffer in buffers:
-        buffer._exchange.kernels.few_tokens = few_tokens
+        tune(buffer, few_tokens=few_tokens)
     recipes = [*map(Recipe, QUANTS), *RECIPES, Recipe(layout="rank"), Recipe("fp8", True)]
     for rank, recipe in zip(itertools.cycle(range(4)), recipes):
         trip_with_one_synchronous(buffers, rank, batches(SMALL, rng), recipe)
@@ -131,14 +122,20 @@ def test_a_silent_peer_is_blamed_and_not_the_own_send(local, device, rng, monkey
 
 
 @pytest.mark.gpu
-def test_waiting_blocks_leave_room_for_what_they_wait_for(local, rng):
+def test_waiting_blocks_leave_room_for_what_they_wait_for(local, rng, monkeypatch):
     """Rank 1 sends on another stream, from blocks that fill a processor."""
     buffers, everyones = local(PAIR, "cuda", timeout=5), batches(PAIR, rng)
     trip_with_one_synchronous(buffers, 0, everyones, Recipe())  # loading a kernel would wait
     inputs, streams = [batch.to("cuda") for batch in everyones], [torch.cuda.Stream() for _ in "01"]
     for buffer in buffers:
-        count, buffer._comm.order.siblings = buffer._exchange.kernels.processors, []
-        buffer._exchange.whole.grid = lambda *_, count=count: (count, 3 * count, 1024)
+        buffer._comm.order.siblings = []
+        tune(buffer)
+
+    def filling_the_gpu(kernels, kind, name, halves, most_threads, arguments):
+        arguments.send_blocks = count = kernels.budget
+        return Launch(kernels.by_name[kind][name], 3 * count, 1024, False, arguments)
+
+    monkeypatch.setattr(launches, "_fused", filling_the_gpu)
 
     def on_each(call):
         torch.cuda.synchronize()

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 import ll_ep
 from ll_ep._abi.formats import PLAIN
+from ll_ep._calls import Combine, Dispatch
 from ll_ep._cli import main, soak
-from ll_ep._core.kernels import Kernels
 
 LL_EP = [sys.executable, "-m", "ll_ep"]
 SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
@@ -95,28 +95,28 @@ def test_verify_under_each_launcher(digest, device, launcher):
 
 
 @pytest.mark.parametrize(
-    ("region", "half", "message"),
+    ("region", "kind", "message"),
     [
         (
             "dispatch_inbox",
-            "receive_dispatch",
+            Dispatch,
             r"rank 2, expert \d+, token \d+ of rank \d, channel 5: got",
         ),
-        ("combine_inbox", "receive_combine", r"rank 2, token \d+, experts \[.*\], channel 5: got"),
+        ("combine_inbox", Combine, r"rank 2, token \d+, experts \[.*\], channel 5: got"),
     ],
 )
-def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, half, message):
-    receive = getattr(Kernels, half)
+def test_verify_fails_on_corrupted_data(cli, monkeypatch, device, region, kind, message):
+    address = kind._address_receive
 
-    def corrupting(kernels, *arguments):
-        comm, layout = kernels._comm, kernels._layout
+    def corrupting(call, table):
+        comm, layout = call.kernels.comm, call.kernels.layout
         if comm.rank == 2:
             area, row = layout.heap[region], layout.row_layouts[PLAIN]
             stride = row.token_stride if region == "dispatch_inbox" else row.stride
             comm.memory[area.offset + 10 : area.end : stride] ^= 4
-        return receive(kernels, *arguments)
+        address(call, table)
 
-    monkeypatch.setattr(Kernels, half, corrupting)
+    monkeypatch.setattr(kind, "_address_receive", corrupting)
     for mode in ("known", "reference"):
         flags = ["--transport=local", "--ranks=4", f"--device={device}", f"--mode={mode}"]
         output = cli(*VERIFY, *flags, "--quant=none", status=1)
@@ -199,13 +199,13 @@ def test_bench_as_in_a_model(cli, device, options):
 
 
 def test_stale_rows_fail_the_bench_as_in_a_model(cli, monkeypatch, device):
-    send, first_rows = Kernels.send_dispatch, {}
+    send, first_rows = Dispatch.send, {}
 
-    def stale(kernels, stream, request, handle):
-        request.x = first_rows.setdefault(kernels._comm.rank, request.x)
-        send(kernels, stream, request, handle)
+    def stale(call, schedule):
+        call.rows = first_rows.setdefault(call.kernels.comm.rank, call.rows)
+        send(call, schedule)
 
-    monkeypatch.setattr(Kernels, "send_dispatch", stale)
+    monkeypatch.setattr(Dispatch, "send", stale)
     flags = ["--method=model", "--ranks=4", f"--device={device}", "--repeats=1"]
     assert "timed round trip 1 is wrong" in cli(*BENCH, *flags, status=1).err
 

@@ -29,6 +29,8 @@ from schedules import Experts
 
 import ll_ep
 from ll_ep import moe
+from ll_ep._abi.constants import Purpose
+from ll_ep._calls import DEFERRED, Dispatch, DispatchOptions
 
 TIMEOUTS = {"cpu": 1, "cuda": 4}  # processes that share a GPU take turns, with other tests' too
 mappings = pytest.mark.parametrize("unmapped", [False, True])
@@ -94,13 +96,15 @@ def dying_among_its_sends(group, device, seed):
         with join(group, SMALL, device, on_timeout="mask", timeout=TIMEOUTS[device]) as buffer:
             batch, layer = everyones[buffer.rank], moe.MoE(buffer, Experts(buffer, 1))
             if buffer.rank == 3:
-                trips, (x, ids, _) = moe._trips.Trips(buffer, layer.tag), batch.to(device)
-                more = moe._notes.Note(True, False, False).word()
+                x, ids, _ = batch.to(device)
                 if method == "batch":
                     send_batches([buffer], everyones)
                     buffer._comm.order.restart()
                 else:
-                    trips.dispatch(x[:8], ids[:8], layout="packed", deferred=True, note=more)
+                    options = DispatchOptions(layout="packed", purpose=Purpose.LAYER_FORWARD)
+                    call = Dispatch(buffer._exchange, options, x[:8], ids[:8], tag=layer.tag)
+                    call.note = moe._notes.Note(True, False, False).word()
+                    call.start(DEFERRED)
                 buffer._comm.synchronize()
             hide_last_dispatch(buffer, 3 if buffer.rank else None)
             if buffer.rank == 3:

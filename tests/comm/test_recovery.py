@@ -126,7 +126,7 @@ def test_a_result_that_does_not_fit_is_refused_before_anything_is_sent(
         trips = each(trips_for(shims, PAIR, rng), "dispatch")
         recv = wait_all(send_all(buffers, everyones))[0]
         with monkeypatch.context() as patch:
-            patch.setattr(OutputSpec, "allocators", property(lambda spec: [out_of_memory] * 4))
+            patch.setattr(OutputSpec, "allocators", property(lambda spec: [out_of_memory] * 5))
             for exchange in (buffers[0]._exchange, next(iter(shims[0]._by_key.values())).exchange):
                 patch.setattr(exchange, "new_rows", out_of_memory)
             for call in (

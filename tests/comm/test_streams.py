@@ -20,6 +20,7 @@ from helpers import (
     return_all,
     round_trip,
     send_all,
+    tune,
     unguarded,
     wait_all,
 )
@@ -77,7 +78,7 @@ def crossing_calls(buffers, gemms, rng, recipe):
 
 def each_with_the_whole_gpu(buffers):
     for buffer in unguarded(buffers):
-        buffer._comm.sharers = 1
+        tune(buffer, budget=buffer._exchange.runtime.processors)
     return buffers
 
 

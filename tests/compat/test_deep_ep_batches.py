@@ -208,7 +208,7 @@ def elastic(group, device, transport, early, ranks_per_node, seed):
     for cap, expand, waits in itertools.product((16, 400), (False, True), (False, True)):
         fp8 = bool(rng.integers(2))
         elastic_trip(buffer, everyones_tokens(rng, cap), cap, expand, waits, fp8, ranks_per_node)
-    assert len(buffer._batches_by_shape) == 1  # no cap has compiled anything
+    assert len(set(buffer._for_batches.values())) == 1  # no cap has compiled anything
 
     x, ids, _ = batches(SHAPE, rng, [17, 0, 0, 0])[buffer.rank_idx].to(buffer._comm.device)
     kind, message = (ll_ep.Error, "rank 0 had") if buffer.rank_idx else (ValueError, "per_rank=16")

@@ -121,7 +121,9 @@ def test_calls_have_nvtx_ranges_on_request(local, rng, monkeypatch):
     for switch in ("0", "1"):
         monkeypatch.setenv("LL_EP_NVTX", switch)
         assert_round_trip(local(ALONE, "cuda"), batches(ALONE, rng))
-    assert ranges == ["ll_ep.dispatch", "ll_ep.wait", "ll_ep.combine", "ll_ep.wait"]
+    assert ranges == [
+        f"ll_ep.{k}.{step}" for k in ("dispatch", "combine") for step in ("send", "wait")
+    ]
 
 
 def imports_of(path):
@@ -142,8 +144,9 @@ def file_of(module):
 def test_imports_form_no_circle_and_the_core_knows_no_interface():
     graph = {path: set(imports_of(path)) for path in (ROOT / "ll_ep").rglob("*.py")}
     graphlib.TopologicalSorter(graph).prepare()
-    below = [path for path in graph if path.parent.name in ("_abi", "_core", "_jit", "_transports")]
-    above = {"_buffer.py", "_compiled", "_cli", "_testing", "compat", "moe"}
+    core = ("_abi", "_calls", "_comm", "_jit", "_transports")
+    below = [path for path in graph if path.parent.name in core]
+    above = {"_buffer.py", "_cli", "_testing", "compat", "moe"}
     assert below and not [used for path in below for used in graph[path] if above & set(used.parts)]
     assert not [path for path in CSRC.rglob("*.*") if "deep" in path.read_text().lower()]
 

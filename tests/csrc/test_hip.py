@@ -129,7 +129,7 @@ def with_a_wave_of_32_in_mind(group, folder, seed):
     csrc = shutil.copytree(CSRC, folder / "csrc")
     text = (csrc / "rows/gpu.h").read_text()
     (csrc / "rows/gpu.h").write_text(text.replace("lane() ^ step", "lane() % 32 ^ step"))
-    ll_ep._core.programs.Program = functools.partial(Program, csrc=csrc)
+    ll_ep._comm.programs.Program = functools.partial(Program, csrc=csrc)
     with pytest.raises(AssertionError, match="dispatch on rank"):
         emulated(
             group, "gfx950", 64, dataclasses.replace(SMALL, hidden=1024), [Recipe("fp8")], seed

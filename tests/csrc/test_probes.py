@@ -123,7 +123,7 @@ def a_rank_that_has_finished_is_left_alone(seed):
 
 
 def every_case(group, csrc, seed):
-    ll_ep._core.programs.Program = partial(Program, csrc=csrc)
+    ll_ep._comm.programs.Program = partial(Program, csrc=csrc)
     a_dead_peer_is_named(seed, unmapped=True)
     a_dead_peer_is_named(seed, **RELAY)
     one_that_dies_after_sending_is_named_and_not_the_slow_one(seed)

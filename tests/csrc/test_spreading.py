@@ -10,7 +10,7 @@ import torch
 from helpers import batches, wait_all
 
 from ll_ep._abi.shape import Shape
-from ll_ep._core.programs import Programs
+from ll_ep._comm.programs import Programs
 from ll_ep._jit.base import CSRC, Program
 
 SHAPE = Shape(world_size=8, num_experts=256, hidden=128, top_k=8, max_tokens=1024)
@@ -81,7 +81,7 @@ def test_every_send_serves_all_peers_throughout(logged, method, dispatch, combin
     )
     assert_spread(served)
     received = wait_all(sent)
-    ys = [torch.empty(recv._spec.y.size, dtype=SHAPE.dtype) for recv in received]
+    ys = [torch.empty(recv._handle.spec.y.size, dtype=SHAPE.dtype) for recv in received]
     sent, served = peers_served(
         buffers, lambda r: buffers[r].combine(ys[r], received[r], **combine, async_op=True)
     )

@@ -19,8 +19,8 @@ import ll_ep
 from ll_ep import reference
 from ll_ep._abi.shape import Shape
 from ll_ep._abi.topology import relayed
+from ll_ep._calls import operators
 from ll_ep._cli.workload import MODELS
-from ll_ep._compiled import operators
 from ll_ep._engines import deep_ep
 from ll_ep._engines.calls import AT_ONCE, ROUTER_WEIGHTS, TAG, telling
 from ll_ep._engines.engine import ENGINES, SGLANG, VLLM
@@ -102,7 +102,7 @@ def served(group, device, seed, reduce):
     deep_ep.serve(VLLM)
     assert importlib.import_module("deep_ep").Buffer is deep_ep.Buffer
     if reduce == "node":  # stands in for two hosts
-        ll_ep._settings.CommSettings.allows_mapping = lambda self, a, b: a // 2 == b // 2
+        ll_ep._comm.settings.CommSettings.allows_mapping = lambda self, a, b: a // 2 == b // 2
     buffer = join(group, SMALL, device)
     where = "nodes 2, route relay" if reduce == "node" else "nodes 1, route direct"
     line = rf"ll_ep {ll_ep.__version__} serves DeepEP V1 on 4 ranks: transport \w+, {where}, heap"
@@ -180,7 +180,7 @@ def failing(group, seed):
     deep_ep.serve(VLLM)
     rng, rank = np.random.default_rng(seed), group.rank()
     assert_advice(lambda: reconnect(transport="local"), "LL_EP_TRANSPORT=local cannot connect")
-    assert_advice(lambda: reconnect(transport=["auto", "shm"][rank]), "LL_EP_TRANSPORT is 'auto'")
+    assert_advice(lambda: reconnect(transport=["auto", "shm"][rank]), "the same LL_EP_TRANSPORT")
     assert_advice(lambda: reconnect(route=["direct", "relay"][rank]), "LL_EP_ROUTE")
     buffer = reconnect(reduce=["exact", "local"][rank])
     trip = Trip(buffer, PAIR, batches(PAIR, rng)[rank])
@@ -190,7 +190,7 @@ def failing(group, seed):
     if rank == 0:
         buffer._comm.status.limit_waits(0.2)
         trip.dispatch()
-        assert_advice(deep_ep.raise_reported, r"rank 1 in dispatch \(LL_EP_TIMEOUT=100\)")
+        assert_advice(deep_ep.raise_reported, r"rank 1 in dispatch .* LL_EP_TIMEOUT from 100")
     torch.distributed.barrier()
 
 
@@ -204,7 +204,7 @@ def in_different_layers(group, seed):
     trip = Trip(join(group, PAIR, "cpu"), PAIR, batches(PAIR, rng)[rank])
     with telling(TAG, 7):
         trip.dispatch().combine().verify()
-    with telling(TAG, 8 + rank):  # through the shortcut that the first call has prepared
+    with telling(TAG, 8 + rank):  # through the launches that the first call has prepared
         trip.dispatch()
     assert_advice(deep_ep.raise_reported, "in different layers")
 

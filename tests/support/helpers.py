@@ -126,11 +126,33 @@ def ignore_reports(buffers, monkeypatch):
         monkeypatch.setattr(buffer._comm.status, "raise_uncollected", lambda: None)
 
 
+def launched_by(buffer, monkeypatch):
+    """A list that gets the name of each kernel that the buffer launches."""
+    names = []
+
+    def spy(name, kernel):
+        return lambda *arguments: names.append(name.removesuffix("_few")) or kernel(*arguments)
+
+    for kernels in buffer._exchange.kernels.by_name:
+        for name, kernel in kernels.items():
+            monkeypatch.setitem(kernels, name, spy(name, kernel))
+    return names
+
+
+def tune(buffer, **values):
+    """Changes what a buffer's launches are made from: fields of its kernels, or of its comm."""
+    for name, value in values.items():
+        kernels = buffer._exchange.kernels
+        (owner,) = (each for each in (kernels, buffer._comm) if hasattr(each, name))
+        setattr(owner, name, value)
+    buffer._exchange.prepared.clear()
+
+
 def unguarded(buffers):
     """Lets in-process ranks wait for calls that have not been made, as processes can."""
     for buffer in buffers:
         buffer._comm.order.siblings = []
-        buffer._comm.sharers = buffer.world_size
+        tune(buffer, budget=buffer._exchange.kernels.budget_beside_siblings)
     return buffers
 
 

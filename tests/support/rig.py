@@ -32,6 +32,7 @@ from helpers import (
     return_all,
     round_trip,
     send_all,
+    tune,
     wait_all,
 )
 
@@ -45,9 +46,8 @@ def every_way(group, rng):
     for route in ("direct", "relay"):
         buffer = join(group, SMALL, "cuda", transport="nvshmem", route=route, in_place=IN_PLACE)
         assert sum(buffer._comm.mapped) == 2 and not buffer._comm.flushes
-        buffer._exchange.kernels.many_tokens = 6
         for flushes in (False, True):  # as on a GPU that does not order a NIC's writes
-            buffer._comm.flushes = flushes
+            tune(buffer, flushes=flushes, many_tokens=6)
             for how in [*RECIPES, Recipe(reduce="node" if route == "relay" else "exact")]:
                 assert_round_trip([buffer], batches(SMALL, rng), how)
             assert_round_trip([buffer], crowded(SMALL, rng, [0, 1, 2]))
@@ -142,7 +142,7 @@ def signals_add_and_then_set(group, rng):
         csrc = shutil.copytree(CSRC, Path(folder, "csrc"))
         header = csrc / "transport/nvshmem.h"
         header.write_text(header.read_text().replace("return !peer.heap;", "return false;"))
-        ll_ep._core.programs.Program = partial(Program, csrc=csrc)
+        ll_ep._comm.programs.Program = partial(Program, csrc=csrc)
         setting = count_wrong_round_trips(group, rng)
     print(f"wrong round trips: {adding} by adding, {setting} by setting")
 

@@ -25,6 +25,7 @@ from helpers import (
     crowded,
     return_all,
     send_all,
+    tune,
     unguarded,
 )
 from processes import run
@@ -97,14 +98,13 @@ def guard_the_gaps(buffer):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    ll_ep._core.programs.Program = partial(Program, csrc=Path(sys.argv[1]))
+    ll_ep._comm.programs.Program = partial(Program, csrc=Path(sys.argv[1]))
     options = {"device": "cpu", "timeout": 5, **json.loads(sys.argv[2])}
     buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), in_place=IN_PLACE, **options))
     for buffer in buffers:
         guard_the_gaps(buffer)
-        buffer._exchange.kernels.many_tokens = 6
-        buffer._comm.flushes = "HOSTILE_HIDES_PUTS" in os.environ
-        buffer._exchange.kernels.processors = 4 * (1 + buffer.rank)  # a different grid on each rank
+        tune(buffer, many_tokens=6, flushes="HOSTILE_HIDES_PUTS" in os.environ)
+        tune(buffer, budget=1 + buffer.rank)  # a different grid on each rank
     pool = ThreadPoolExecutor(len(buffers))
     ranks = as_completed([pool.submit(play, buffer, int(sys.argv[3])) for buffer in buffers])
     if error := next(filter(None, (rank.exception() for rank in ranks)), None):

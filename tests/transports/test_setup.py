@@ -31,8 +31,8 @@ def test_a_missing_package_is_named_with_its_fix():
 def as_nobody(group, folder, seed):
     with join(group, PAIR, "cpu") as buffer:  # imports all that nobody may be unable to read
         assert_round_trip([buffer], batches(PAIR, np.random.default_rng(seed)))
-    program = ll_ep._core.programs.Program
-    ll_ep._core.programs.Program = lambda *fields: program(*fields, Path(folder, "csrc"))
+    program = ll_ep._comm.programs.Program
+    ll_ep._comm.programs.Program = lambda *fields: program(*fields, Path(folder, "csrc"))
     os.environ.update(LL_EP_CACHE=f"{folder}/cache", TMPDIR=folder)
     tempfile.tempdir = folder
     os.setuid(65534)

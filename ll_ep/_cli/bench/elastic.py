@@ -56,8 +56,8 @@ class ElasticTrip:
     def _require_one_round(self) -> None:
         """Only such a call can be cut into a send and a receive, as ranks in one process need."""
         ids = self.batches[0].topk_idx
-        batches = self.buffers[0]._batches_for(self.x[0], ids, self.shape.num_experts)
-        if len(ids) > (most := batches.exchange.shape.max_tokens):
+        exchange = self.buffers[0]._exchange_for(self.x[0], ids, self.shape.num_experts)
+        if len(ids) > (most := exchange.shape.max_tokens):
             raise Unsuitable(
                 f"--shim sends {len(ids)} tokens in several rounds; pass --method processes, or "
                 f"at most --tokens {most}"

@@ -8,8 +8,8 @@ import torch
 
 from ... import moe, reference
 from ..._abi.shape import Shape
+from ..._calls import Received
 from ..._errors import Error
-from ..._results import Received
 from ...moe._weights import BLOCK, IntegerWeights, scaled
 from ..job import Job
 from ..setting import setting_of

@@ -9,7 +9,7 @@ import torch
 
 from ... import reference
 from ..._buffer import Buffer
-from ..._results import Received
+from ..._calls import Received
 from ..._testing import checks
 from ..._testing.checks import Recipe
 from ..workload import Tokens
@@ -57,7 +57,9 @@ class _Experts:
         if self._in_place:
             y = self._buffer.combine_input(recv)
         else:
-            y = self._y = recv._spec.y.allocate(recv.x.device) if self._y is None else self._y
+            y = self._y = (
+                recv._handle.spec.y.allocate(recv.x.device) if self._y is None else self._y
+            )
         arrivals = self._arrivals[token_set]
         if len(arrivals.rows):
             y[arrivals.index] = self._values(recv, arrivals.valid)
@@ -68,7 +70,7 @@ class _Experts:
     ) -> torch.Tensor:
         rows = valid(recv.x)
         if recv.scales is not None:
-            scales = valid(recv._spec.scales_by_row(recv.scales))
+            scales = valid(recv._handle.spec.scales_by_row(recv.scales))
             rows = recv._values(rows, scales)[:, : self._buffer.hidden]
         if recv.topk_idx is None or recv.topk_weights is None:
             return rows

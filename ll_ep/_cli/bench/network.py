@@ -22,12 +22,17 @@ def free_puts(buffers: Sequence[Buffer]) -> Iterator[None]:
     both slots hold the same calls from before."""
     postings = [buffer._comm.posting for buffer in buffers]
     for buffer in buffers:
-        buffer._comm.posting = Posting.SIGNAL_ONLY
+        _set_posting(buffer, Posting.SIGNAL_ONLY)
     try:
         yield
     finally:
         for buffer, posting in zip(buffers, postings, strict=True):
-            buffer._comm.posting = posting
+            _set_posting(buffer, posting)
+
+
+def _set_posting(buffer: Buffer, posting: Posting) -> None:
+    buffer._comm.posting = posting
+    buffer._exchange.prepared.clear()  # their launches have the old one
 
 
 def _gemm_lasting(microseconds: float, clock: GraphClock | HostClock, job: Job) -> Step:

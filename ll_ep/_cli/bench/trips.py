@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._buffer import Buffer
-from ..._core.requests import BORROWING
+from ..._calls import BORROWING
 from ..._testing import checks
 from ..._testing.checks import Recipe
 from ..workload import Tokens
@@ -38,7 +38,7 @@ class RoundTrip:
     ) -> None:
         self.buffers, self.recipe, self._method = buffers, recipe, method
         for buffer in buffers:  # they stand for synchronous batches, which copy no input
-            buffer._batches.deferred = BORROWING
+            buffer._deferred = BORROWING
         self.streams: Streams = ()
         self.inputs = [recipe.dispatch_arguments(batches[b.rank], b.device) for b in buffers]
         self.options = recipe.combine_arguments()

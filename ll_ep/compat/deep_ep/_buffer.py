@@ -11,12 +11,8 @@ import torch.distributed as dist
 
 from ... import _groups
 from ..._abi.shape import Shape, whole_number
-from ..._core.comm import Comm
-from ..._core.connect import connect
-from ..._core.exchange import Exchange
-from ..._core.handle import Handle
-from ..._core.order import Call
-from ..._core.requests import Identity, Schedule
+from ..._calls import AT_ONCE, DEFERRED, Call, Exchange, Handle
+from ..._comm import Comm, connect
 from ..._errors import Error
 from ..._tensors import for_kernel
 from . import _sizes
@@ -24,8 +20,8 @@ from ._events import EventHandle, EventOverlap
 from ._heap import require_rows
 from ._normal import NormalMode
 from ._roll_call import RollCall
-from ._statistics import observer_for
-from ._translation import Translation, format_for, handle_in
+from ._statistics import Statistics
+from ._translation import Translation, handle_in, quant_for
 
 Hook = Callable[[], None]
 _KEPT_SHAPES = 64  # of about 100 KB each. Every token cap is one
@@ -90,7 +86,6 @@ class Buffer(NormalMode):
         # A handle keeps its own translation, so only the latest few need to stay here.
         self._by_shape: dict[tuple[Any, ...], Translation] = {}
         self._by_key: weakref.WeakValueDictionary[str, Translation] = weakref.WeakValueDictionary()
-        self._usual: tuple[Any, ...] = (None,)  # the last options, their translation and their spec
         self.rank, self.group_size = comm.rank, settings.world_size
         self.num_rdma_bytes, self.enable_shrink = settings.nbytes, settings.masking
         self.low_latency_mode = True
@@ -112,7 +107,8 @@ class Buffer(NormalMode):
         return True
 
     def _for_shape(self, x: Any, topk_idx: Any, max_tokens: int, num_experts: int) -> Translation:
-        require_rows(x=x, topk_idx=topk_idx)
+        require_rows("x", x)
+        require_rows("topk_idx", topk_idx)
         key = (num_experts, x.shape[1], topk_idx.shape[1], max_tokens, x.dtype)
         if (translation := self._by_shape.get(key)) is None:
             layout = self._settings.layout(Shape(self.group_size, *key), self._comm.topology)
@@ -132,25 +128,37 @@ class Buffer(NormalMode):
             raise ValueError("handle is from another buffer; use it on the one that returned it")
         return translation
 
-    def _schedule(self, async_finish: bool, return_recv_hook: bool, observer: Any) -> Schedule:
+    def _start(
+        self,
+        call: Call[Any],
+        async_finish: bool,
+        return_recv_hook: bool,
+        statistics: Statistics | None,
+    ) -> tuple[EventOverlap, Hook | None]:
         if async_finish and return_recv_hook:
             raise ValueError("async_finish and return_recv_hook are both True; pass one of them")
-        if not async_finish or (side := self._side_stream) is None:
-            return Schedule(deferred=bool(return_recv_hook), observer=observer)
-        return Schedule(stream=side.cuda_stream, observer=observer)
-
-    def _completion(
-        self, exchange: Exchange, call: Call[Any], async_finish: bool, return_recv_hook: bool
-    ) -> tuple[EventOverlap, Hook | None]:
+        # Statistics are taken round the receive, which must then be a launch of its own.
+        schedule = DEFERRED if return_recv_hook or statistics else AT_ONCE
+        side = self._side_stream if async_finish else None
+        call.start(schedule._replace(stream=side.cuda_stream) if side else schedule)
+        if return_recv_hook:
+            return EventOverlap(), partial(self._hook, call, statistics)
+        if statistics:
+            self._hook(call, statistics)
         if not async_finish:
-            return EventOverlap(), partial(self._hook, exchange, call) if return_recv_hook else None
-        with torch.cuda.stream(self._side_stream):
+            return EventOverlap(), None
+        with torch.cuda.stream(side):
             return EventOverlap(EventHandle()), None
 
-    def _hook(self, exchange: Exchange, call: Call[Any]) -> None:
+    def _hook(self, call: Call[Any], statistics: Statistics | None) -> None:
         self._comm.notice_zeroing()
-        if self._comm.order.is_outstanding(call) or not self._comm.access.open:
-            exchange.wait(call, on_its_stream=True)
+        is_forgotten = not (call.is_received or self._comm.order.is_outstanding(call))
+        if is_forgotten and self._comm.access.open:
+            return
+        if statistics:
+            statistics.wait(call)
+        else:
+            call.wait(on_its_stream=True)
 
     def low_latency_dispatch(
         self,
@@ -170,23 +178,12 @@ class Buffer(NormalMode):
         x_global_scale: torch.Tensor | None = None,
     ) -> tuple[Any, ...]:
         """Returns `(recv_x, recv_count, handle, event, hook)`. A new shape compiles its kernels."""
-        sizes = (num_max_dispatch_tokens_per_rank, num_experts)
-        options = (sizes, use_fp8, round_scale, use_ue8m0, use_nvfp4)
+        quant = quant_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
+        shape = self._for_shape(x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
+        call = shape.dispatch(x, topk_idx, quant, x_global_scale, self._tag())
         costs, totals = dispatch_wait_recv_cost_stats, cumulative_local_expert_recv_stats
-        is_usual = not (async_finish or return_recv_hook) and costs is None and totals is None
-        if is_usual and options == self._usual[0]:
-            _, shape, spec = self._usual
-            if recv := shape.dispatch_shortcut(spec, x, topk_idx, self._tag()):
-                return *shape.dispatch_results(recv), EventOverlap(), None
-        format_, shape = format_for(*options[1:]), self._for_shape(x, topk_idx, *sizes)
-        exchange = shape.exchange
-        request = shape.dispatch_request(x, topk_idx, format_, x_global_scale)
-        request.identity = Identity(self._tag())
-        observer = observer_for(exchange, "dispatch", costs, totals)
-        call = exchange.dispatch(request, self._schedule(async_finish, return_recv_hook, observer))
-        if not use_nvfp4:
-            self._usual = (options, shape, request.spec)
-        completion = self._completion(exchange, call, async_finish, return_recv_hook)
+        statistics = Statistics.of(shape.exchange, "dispatch", costs, totals)
+        completion = self._start(call, async_finish, return_recv_hook, statistics)
         return *shape.dispatch_results(call.result), *completion
 
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
@@ -223,19 +220,12 @@ class Buffer(NormalMode):
                 "start SGLang without --enable-single-batch-overlap"
             )
         shape = self._for_handle(ours := handle_in(handle))
-        exchange, choices = shape.exchange, (topk_idx, topk_weights)
-        is_usual = not (async_finish or return_recv_hook or zero_copy)
-        has_choices = topk_idx is not None and topk_weights is not None
-        if is_usual and has_choices and combine_wait_recv_cost_stats is None:
-            sums = shape.combine_shortcut(ours, x, topk_weights, out, topk_idx)
-            if sums is not None:
-                return sums, EventOverlap(), None
-        request = shape.combine_request(ours, x, *choices, zero_copy, out)
-        observer = observer_for(exchange, "combine", combine_wait_recv_cost_stats)
-        call = exchange.combine(request, self._schedule(async_finish, return_recv_hook, observer))
+        call = shape.combine(ours, x, topk_idx, topk_weights, zero_copy, out)
+        statistics = Statistics.of(shape.exchange, "combine", combine_wait_recv_cost_stats)
+        completion = self._start(call, async_finish, return_recv_hook, statistics)
         if zero_copy:
             shape.forget_next_input()
-        return call.result, *self._completion(exchange, call, async_finish, return_recv_hook)
+        return call.result, *completion
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
@@ -249,9 +239,12 @@ class Buffer(NormalMode):
         comm.access.require()
         if comm.capturing():
             return
-        shapes: list[Any] = [*self._by_key.values(), *self._batches_by_key.values()]
-        for shape in shapes[:1]:  # any one of them reaches all calls
-            shape.exchange.drain()
+        exchanges = [
+            *(shape.exchange for shape in self._by_key.values()),
+            *self._for_batches.values(),
+        ]
+        for exchange in exchanges[:1]:  # any one of them reaches all calls
+            exchange.drain()
         comm.synchronize()
         if comm.masking and comm.region("lost").any():
             return

@@ -1,6 +1,7 @@
 """DeepEP V2's `ElasticBuffer`, and `EPBuffer`, which is its name from 2.5 on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -8,34 +9,41 @@ import torch
 from ... import _groups
 from ..._abi.constants import MAX_BLOCKS, Listing
 from ..._abi.shape import whole_number
-from ..._batch_arguments import check_bound, repeated_request
-from ..._core.batches import Batches
-from ..._core.comm import Comm
-from ..._core.connect import connect
-from ..._core.handle import BatchHandle
-from ..._core.requests import AT_ONCE, DEFERRED, BatchRequest, Identity, Schedule
-from ..._tensors import for_kernel
+from ..._calls import (
+    AT_ONCE,
+    DEFERRED,
+    Batch,
+    CombineOptions,
+    Handle,
+    Schedule,
+    dispatch_again,
+)
+from ..._calls.options import check_bound
+from ..._comm import Comm, connect
 from . import _batches, _sizes
 from ._events import EventHandle
 from ._heap import SharedHeap
+from ._statistics import checked_totals
 
-Begin = Callable[[Schedule], Callable[[], tuple[Any, ...]]]  # sends, and returns what does the rest
+Finish = Callable[[], tuple[Any, ...]]
+Begin = Callable[[Schedule], Finish]  # sends, and returns what does the rest
 
 
 class EPHandle:
     """The record of a dispatch. Its tensors are valid once the dispatch's results are."""
 
-    def __init__(self, batch: BatchHandle, topk_idx: torch.Tensor, cap: int, num_sms: int) -> None:
+    def __init__(self, batch: Handle, topk_idx: torch.Tensor, cap: int, num_sms: int) -> None:
         self._batch, spec = batch, batch.spec
         self.topk_idx, self.num_max_tokens_per_rank, self.num_sms = topk_idx, cap, num_sms
-        self.do_expand, self.expert_alignment = not spec.by_rank, spec.alignment
+        self.do_expand, self.expert_alignment = not spec.by_rank, spec.form.alignment
         self.num_experts = spec.shape.num_experts
         self.num_recv_tokens_per_expert_list = _batches.aligned_counts(batch)
 
     @property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
         """The running total of the tokens from each rank."""
-        return _batches.planned(self._batch, "starts")[Listing.BY_TOKEN, 1:]
+        world = self._batch.spec.shape.world_size
+        return self._batch.planned("starts", len(Listing), world + 1)[Listing.BY_TOKEN, 1:]
 
     @property
     def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:
@@ -47,7 +55,7 @@ class EPHandle:
         return self._by_expert("counts")
 
     def _by_expert(self, name: str) -> torch.Tensor:
-        return _batches.planned(self._batch, name)[: self._batch.spec.experts]
+        return self._batch.planned(name, self._batch.spec.experts)
 
 
 class ElasticBuffer(SharedHeap):
@@ -110,6 +118,9 @@ class ElasticBuffer(SharedHeap):
 
     def _adopt(self, comm: Comm, settings: Any, ranks: _groups.Group) -> None:
         super()._adopt(comm, settings, ranks)
+        self._all_sms = 1
+        if comm.device.type == "cuda":
+            self._all_sms = torch.cuda.get_device_properties(comm.device).multi_processor_count
         self.rank_idx, self.num_ranks = comm.rank, comm.world_size
         self.num_bytes, self.num_max_tokens_per_rank = settings.given_bytes, settings.max_tokens
         self.allow_hybrid_mode, self.allow_multiple_reduction = settings.route == "relay", True
@@ -134,9 +145,7 @@ class ElasticBuffer(SharedHeap):
 
     def get_theoretical_num_sms(self, num_experts: int, num_topk: int, *_: Any, **__: Any) -> int:
         """All of them, which is fastest. A smaller `num_sms` limits a call's sends."""
-        device = self._comm.device
-        is_gpu = device.type == "cuda"
-        return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
+        return self._all_sms
 
     def dispatch(
         self,
@@ -164,34 +173,36 @@ class ElasticBuffer(SharedHeap):
     ) -> Any:
         """Returns `(recv_x, recv_topk_idx, recv_topk_weights, handle, event)`."""
         if handle is None:
-            batches = self._batches_for(x, topk_idx, num_experts)
+            exchange = self._exchange_for(x, topk_idx, num_experts)
             cap, waits = num_max_tokens_per_rank, do_cpu_sync is not False
             cap = self.num_max_tokens_per_rank if cap is None else cap
             cap = check_bound(cap, "num_max_tokens_per_rank")
         elif topk_idx is not None or do_cpu_sync:
             raise ValueError("handle brings its own routing; leave topk_idx and do_cpu_sync out")
         else:
-            batches, cap, waits = self._batches_of(handle, EPHandle), handle._batch.bound, False
-        exchange, totals = batches.exchange, _totals(batches, cumulative_local_expert_recv_stats)
-        sms = self._sms(num_sms)
+            exchange, cap, waits = self._exchange_of(handle, EPHandle), handle._batch.bound, False
+        totals, sms = cumulative_local_expert_recv_stats, self._sms(num_sms)
+        if totals is not None:
+            totals = checked_totals(exchange, totals)
+        form = (
+            "packed" if do_expand else "dense",
+            expert_alignment or 1,
+            use_tma_aligned_col_major_sf,
+        )
+        options = _batches.options_for(x, *form, zeroes_padding=bool(do_zero_padding), send_sms=sms)
 
-        def request() -> BatchRequest:
-            rows = _batches.rows_of(exchange, x, use_tma_aligned_col_major_sf)
+        def begin(schedule: Schedule) -> Finish:
             if handle is not None:
-                return repeated_request(exchange, handle._batch, rows, topk_weights)
-            layout, alignment = "packed" if do_expand else "dense", expert_alignment or 1
-            new = _batches.request_for(exchange, rows, (topk_idx, topk_weights), layout, alignment)
-            new.bound, new.waits = None if waits and cap == 0 else cap, waits
-            new.bound_name, new.identity = "num_max_tokens_per_rank", Identity(self._tag())
-            return new
-
-        def begin(schedule: Schedule) -> Callable[[], tuple[Any, ...]]:
-            asked = request()
-            asked.form, asked.send_sms = asked.form._replace(zeroes_padding=do_zero_padding), sms
-            pending = batches.dispatch(asked, schedule)
+                batch = dispatch_again(exchange, options, x, handle._batch, topk_weights)
+            else:
+                arguments = (exchange, options, x, topk_idx, topk_weights, None, self._tag())
+                bound, name = None if waits and cap == 0 else cap, "num_max_tokens_per_rank"
+                batch = Batch(*arguments, bound=bound, is_exact=waits, bound_name=name)
+            call = batch.start(schedule)
+            receive = call.pending().wait if schedule.deferred else call.outcome
 
             def finish() -> tuple[Any, ...]:
-                recv = pending.wait()
+                recv = receive()
                 if totals is not None:
                     totals.add_(recv.counts)
                 weights = None if topk_weights is None else recv._weights
@@ -223,23 +234,18 @@ class ElasticBuffer(SharedHeap):
         defer_epilogue: bool = False,
     ) -> Any:
         """Returns each token's unweighted sum, its choices' `topk_weights`, and an event."""
-        batches, tensors = self._batches_of(handle, EPHandle), (x, topk_weights, bias)
-        sms = self._sms(num_sms or handle.num_sms)
+        exchange, tensors = self._exchange_of(handle, EPHandle), (x, topk_weights, bias)
         reduce = self._reduce("node" if self.allow_multiple_reduction else "exact")
-
-        def begin(schedule: Schedule) -> Callable[[], tuple[Any, ...]]:
-            return _batches.begin_combine(
-                batches, handle._batch, tensors, schedule, reduce=reduce, send_sms=sms
-            )
-
-        is_short = len(handle._batch.rounds) == 1 and topk_weights is None
+        options = CombineOptions(reduce, send_sms=self._sms(num_sms or handle.num_sms))
+        begin = partial(_batches.begin_combine, exchange, handle._batch, *tensors, options)
+        is_short = handle._batch.rounds == 1 and topk_weights is None
         events, inputs = (previous_event, previous_event_before_epilogue), (tensors, handle)
         return self._call(
             begin, inputs, events, async_with_compute_stream, defer_epilogue, is_short
         )
 
     def _sms(self, num_sms: Any) -> int:
-        return whole_number("num_sms", num_sms, 0, MAX_BLOCKS) or self.get_theoretical_num_sms(0, 0)
+        return whole_number("num_sms", num_sms, 0, MAX_BLOCKS) or self._all_sms
 
     def _call(
         self,
@@ -263,11 +269,3 @@ class ElasticBuffer(SharedHeap):
             return *results, event
         event.register_hook_after_wait(results if is_short else lambda: results)
         return event
-
-
-def _totals(batches: Batches, totals: Any) -> torch.Tensor | None:
-    if totals is None:
-        return None
-    exchange, name = batches.exchange, "cumulative_local_expert_recv_stats"
-    size = (len(exchange.experts),)
-    return for_kernel(name, totals, size, (torch.int32,), exchange.device, "[local experts]")

@@ -10,11 +10,8 @@ import torch
 
 from ... import _groups
 from ..._abi.shape import Shape
-from ..._core.batches import Batches
-from ..._core.comm import Comm
-from ..._core.exchange import Exchange
-from ..._core.handle import BatchHandle
-from ..._core.owner import CommOwner
+from ..._calls import Exchange, Handle
+from ..._comm import Comm, CommOwner
 from ..._devices import StreamLease
 from ._events import EventHandle, EventOverlap
 from ._sizes import HeapSettings
@@ -22,18 +19,17 @@ from ._sizes import HeapSettings
 T = TypeVar("T")
 
 
-def require_rows(**tensors: Any) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2:
-            found = getattr(tensor, "shape", type(tensor).__name__)
-            raise TypeError(f"{name} is {found}; pass a tensor with a row for each token")
+def require_rows(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2:
+        found = getattr(tensor, "shape", type(tensor).__name__)
+        raise TypeError(f"{name} is {found}; pass a tensor with a row for each token")
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(batch := getattr(value, "_batch", None), BatchHandle):
-        yield from batch.tensors
+    elif isinstance(batch := getattr(value, "_batch", None), Handle):
+        yield from _tensors_in((batch.plan, batch.plans, batch.sources))
     elif isinstance(value, tuple | list):
         for part in value:
             yield from _tensors_in(part)
@@ -43,8 +39,7 @@ class SharedHeap(CommOwner):
     def _adopt(self, comm: Comm, settings: HeapSettings, ranks: _groups.Group) -> None:
         self._own(comm)
         self._settings, self._ranks = settings, ranks
-        self._batches_by_shape: dict[tuple[Any, ...], Batches] = {}
-        self._batches_by_key: dict[str, Batches] = {}
+        self._for_batches: dict[Any, Exchange] = {}  # by their shapes, and by their keys
 
     # The engines' plug-ins override these three, given what DeepEP's arguments stand for.
     def _tag(self) -> int:
@@ -74,38 +69,36 @@ class SharedHeap(CommOwner):
         """Also raises what the kernels have reported and no call has raised."""
         self._close(math.inf, sys.exception())
 
-    def _batches_for(self, x: Any, topk_idx: Any, num_experts: Any) -> Batches:
-        """A new shape compiles its kernels. Quantized rows come back as bfloat16."""
+    def _exchange_for(self, x: Any, topk_idx: Any, num_experts: Any) -> Exchange:
+        """That of a batch. A new shape compiles its kernels. Quantized rows return as bfloat16."""
         is_pair = isinstance(x, tuple) and len(x) == 2
         data = x[0] if is_pair else x
-        require_rows(x=data, topk_idx=topk_idx)
-        self._comm.access.require()
-        key = (
-            num_experts,
-            data.shape[1],
-            topk_idx.shape[1],
-            torch.bfloat16 if is_pair else x.dtype,
-        )
-        if (batches := self._batches_by_shape.get(key)) is None:
-            shape = Shape(self._comm.world_size, *key[:3], max_tokens=1, dtype=key[3])
+        require_rows("x", data)
+        require_rows("topk_idx", topk_idx)
+        sizes = (num_experts, data.shape[1], topk_idx.shape[1])
+        dtype = torch.bfloat16 if is_pair else x.dtype
+        if (exchange := self._for_batches.get((sizes, dtype))) is None:
+            shape = Shape(self._comm.world_size, *sizes, max_tokens=1, dtype=dtype)
             layout = self._settings.layout_for_rounds(shape, self._comm.topology)
-            batches = self._batches_by_shape[key] = Batches(Exchange.on_shared(self._comm, layout))
-            self._batches_by_key[batches.exchange.key] = batches
-        return batches
+            exchange = Exchange.on_shared(self._comm, layout)
+            self._for_batches[sizes, dtype] = self._for_batches[exchange.key] = exchange
+        return exchange
 
-    def _batches_of(self, handle: Any, kind: type) -> Batches:
+    def _exchange_of(self, handle: Any, kind: type) -> Exchange:
         if not isinstance(handle, kind):
             raise TypeError(f"handle is a {type(handle).__name__}; pass what dispatch returned")
-        self._comm.access.require()
-        if (batches := self._batches_by_key.get(handle._batch.owner)) is None:  # type: ignore[attr-defined]
+        if (exchange := self._for_batches.get(handle._batch.owner)) is None:  # type: ignore[attr-defined]
             raise ValueError("handle is from another buffer; use it on the one that returned it")
-        return batches
+        return exchange
 
     def _enqueue(
         self, work: Callable[[], T], inputs: Any, previous_event: Any, is_async: bool
     ) -> tuple[T, EventOverlap]:
         """Runs `work` after an event. Asynchronous work goes to the buffer's own stream, and
         without an event follows all that the current one holds."""
+        self._comm.access.require()
+        if previous_event is None and not is_async:
+            return work(), EventOverlap()
         earlier = getattr(previous_event, "event", previous_event)
         if not isinstance(earlier, EventHandle | None):
             raise TypeError(f"previous_event is a {type(earlier).__name__}; pass one of capture()")

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 
 from ... import reference
-from ..._abi.constants import MAX_BATCH_TOKENS, MAX_BLOCKS
+from ..._abi.constants import MAX_BATCH_TOKENS
 from ..._abi.shape import LIMITS, ceil_div, whole_number
-from ..._batch_arguments import repeated_request
-from ..._core.handle import BatchHandle
-from ..._core.requests import AT_ONCE, Identity
+from ..._calls import AT_ONCE, Batch, CombineOptions, Handle, dispatch_again
 from ..._tensors import for_kernel, strides_of
 from . import _batches, _sizes
 from ._events import EventOverlap
@@ -34,11 +32,11 @@ class Config:
     get_rdma_buffer_size_hint = get_nvl_buffer_size_hint
 
 
-class NormalHandle(tuple[BatchHandle]):
+class NormalHandle(tuple[Handle]):
     """DeepEP's is a tuple too, which callers only pass back."""
 
     @property
-    def _batch(self) -> BatchHandle:
+    def _batch(self) -> Handle:
         return self[0]
 
 
@@ -90,7 +88,7 @@ class NormalMode(SharedHeap):
         event. Of all that, `dispatch` needs only the number of experts."""
         comm = self._comm
         experts = whole_number("num_experts", num_experts, 1, LIMITS["num_experts"])
-        require_rows(topk_idx=topk_idx)
+        require_rows("topk_idx", topk_idx)
         form = (topk_idx.shape, (torch.int64, torch.int32), comm.device, "[tokens, top_k]")
         given = for_kernel("topk_idx", topk_idx, *form, strides_of(topk_idx))
 
@@ -132,10 +130,9 @@ class NormalMode(SharedHeap):
                 raise ValueError(
                     "handle brings its own routing; leave topk_idx and topk_weights out"
                 )
-            batches = self._batches_of(handle, NormalHandle)
-            rows = _batches.rows_of(batches.exchange, x)
-            recv = batches.dispatch(repeated_request(batches.exchange, handle._batch, rows, None))
-            return _batches.received_x(recv.wait()), None, None, None, None
+            exchange = self._exchange_of(handle, NormalHandle)
+            again = dispatch_again(exchange, _batches.options_for(x), x, handle._batch)
+            return _batches.received_x(again.start().outcome()), None, None, None, None
 
         def route() -> tuple[Any, ...]:
             if not isinstance(num_tokens_per_expert, torch.Tensor):
@@ -143,17 +140,17 @@ class NormalMode(SharedHeap):
                     f"num_tokens_per_expert is {num_tokens_per_expert!r}; pass it as "
                     "get_dispatch_layout returned it, or pass a handle"
                 )
-            batches = self._batches_for(x, topk_idx, len(num_tokens_per_expert))
-            exchange, world = batches.exchange, self._comm.world_size
-            choices = (topk_idx, topk_weights)
-            rows = _batches.rows_of(exchange, x)
-            request = _batches.request_for(exchange, rows, choices, "dense", expert_alignment)
-            worst = whole_number("num_worst_tokens", num_worst_tokens, 0, MAX_BATCH_TOKENS * world)
-            request.waits, request.identity = worst == 0, Identity(self._tag())
-            if worst:
-                request.bound, request.rows = worst // world, worst
-                request.bound_name = "num_worst_tokens // ranks"
-            recv = batches.dispatch(request).wait()
+            exchange = self._exchange_for(x, topk_idx, len(num_tokens_per_expert))
+            options = _batches.options_for(x, "dense", expert_alignment)
+            arguments = (exchange, options, x, topk_idx, topk_weights, None, self._tag())
+            world = self._comm.world_size
+            rows = whole_number("num_worst_tokens", num_worst_tokens, 0, MAX_BATCH_TOKENS * world)
+            if rows:
+                name = "num_worst_tokens // ranks"
+                batch = Batch(*arguments, bound=rows // world, rows=rows, bound_name=name)
+            else:
+                batch = Batch(*arguments, bound=None)
+            recv = batch.start().outcome()
             weights = None if topk_weights is None else recv.topk_weights
             counts, ours = _batches.aligned_counts(recv._handle), NormalHandle([recv._handle])
             return _batches.received_x(recv), recv.topk_idx, weights, counts, ours
@@ -174,17 +171,12 @@ class NormalMode(SharedHeap):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, ...]:
         """Returns the unweighted sums over the ranks of `x` and of `topk_weights`, and an event."""
-        batches, tensors = self._batches_of(handle, NormalHandle), (x, topk_weights, bias)
+        exchange, tensors = self._exchange_of(handle, NormalHandle), (x, topk_weights, bias)
+        options = CombineOptions(self._reduce("node"))
 
         def work() -> _batches.Combined:
             return _batches.begin_combine(
-                batches,
-                handle._batch,
-                tensors,
-                AT_ONCE,
-                reduce=self._reduce("node"),
-                sums_weights=True,
-                send_sms=MAX_BLOCKS,
+                exchange, handle._batch, *tensors, options, AT_ONCE, sums_weights=True
             )()
 
         results, event = self._enqueue(work, (tensors, handle), previous_event, async_finish)

@@ -13,7 +13,8 @@ from ..._abi.layout import HeapBudget, HeapLayout
 from ..._abi.regions import RegionTable
 from ..._abi.shape import LIMITS, Shape, ceil_div, round_up, whole_number
 from ..._abi.topology import ALL_MAPPED, Topology
-from ..._settings import CommSettings
+from ..._comm import CommSettings
+from ..._errors import BadArgument
 
 _OUTPUTS = 11  # units, which is DeepEP's largest top-k in low-latency mode
 _NARROW = 12 * 6144  # the hint also covers any top-k up to this many channels over the hidden size
@@ -109,20 +110,20 @@ class HeapSettings(CommSettings):
 
     def layout(self, shape: Shape, topology: Topology) -> HeapLayout:
         if (needed := bytes_needed(shape, topology=topology)) > self.nbytes:
-            raise ValueError(
-                f"{shape.max_tokens} tokens of {shape.hidden} {shape.dtype} channels with "
-                f"top-{shape.top_k} do not fit num_rdma_bytes={self.nbytes}; make the buffer with "
-                f"at least {needed}"
+            reason = (
+                f"is too small for {shape.max_tokens} tokens of {shape.hidden} {shape.dtype} "
+                f"channels with top-{shape.top_k}"
             )
+            fix = f"make the buffer with at least {needed}"
+            raise BadArgument.of("num_rdma_bytes", self.nbytes, reason, fix)
         layout = HeapLayout(
             shape, topology, self.masking, budget=self.budget, fp8=self.fp8, is_deep_ep=True
         )
         has_pairs = topology.has_put_peers or self.masking  # room for each pair of ranks
         if has_pairs and layout.needs.pair_outputs > self.budget.pair_outputs:
-            raise ValueError(
-                f"num_qps_per_rank={self.local_experts} is too few for num_experts="
-                f"{shape.num_experts}; make the buffer with at least {layout.local_experts}"
-            )
+            reason = f"is too few for num_experts={shape.num_experts}"
+            fix = f"make the buffer with at least {layout.local_experts}"
+            raise BadArgument.of("num_qps_per_rank", self.local_experts, reason, fix)
         return layout
 
     def layout_for_rounds(self, shape: Shape, topology: Topology) -> HeapLayout:

@@ -6,7 +6,7 @@ from ..._errors import Error
 
 
 def require_no_replicas(table: Tensor | None) -> None:
-    """For a backward pass that reaches the experts. `table` is as `_expert_map.table_of` has it.
+    """For a backward pass that reaches the experts. `table` is as `expert_map.table_of` has it.
 
     Each replica sees only some of its id's tokens, so an optimizer would move them apart. Giving
     each the sum would not do either: a norm over all experts would then count it several times.

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ll_ep._core import batches, exchange, kernels, shortcuts
+from ll_ep._calls import Batch, Combine, Dispatch
+from ll_ep._calls.kernels import Kernels
 from ll_ep._engines.patching import around
 
 SHARES_GPU = "SERVERS_ONE_GPU" in os.environ
@@ -26,33 +27,26 @@ def before(owner: type, name: str) -> Callable[[Callable[..., None]], None]:
     return install
 
 
-def _saw_rows(shape: Any, is_fp8: bool) -> None:
-    saw(f"hidden {shape.hidden}", "fp8 rows" if is_fp8 else "plain rows")
-
-
 def watch_ll_ep(is_overlapping: Callable[[], bool]) -> None:
-    @before(exchange.Exchange, "dispatch")
-    def _(own: Any, request: Any, *schedule: Any) -> None:
-        _saw_rows(own.shape, request.spec.format.name == "fp8")
+    @before(Dispatch, "send")
+    def _(call: Any, schedule: Any) -> None:
+        form = call.prepared.form
+        is_fp8 = form.scales or form.format.name == "fp8"
+        saw(f"hidden {call.exchange.shape.hidden}", "fp8 rows" if is_fp8 else "plain rows")
 
-    @before(shortcuts.Shortcuts, "_dispatch")
-    def _(own: Any, spec: Any, *rest: Any) -> None:
-        _saw_rows(own._shape, spec.format.name == "fp8")
+    @before(Batch, "start")
+    def _(batch: Any, *schedule: Any) -> None:
+        saw("batch", batch.tokens > batch.exchange.shape.max_tokens and "several rounds")
 
-    @before(batches.Batches, "dispatch")
-    def _(own: Any, request: Any, *schedule: Any) -> None:
-        _saw_rows(own.exchange.shape, request.scales is not None)
-        saw("batch", len(request.x) > own.exchange.shape.max_tokens and "several rounds")
+    @before(Combine, "send")
+    def _(call: Any, schedule: Any) -> None:
+        sums_rows = call.prepared.by_token and not call.handle.spec.by_rank
+        saw(sums_rows and f"{call.prepared.options.reduce} sums", is_overlapping() and "overlap")
 
-    @before(exchange.Exchange, "start_combine")
-    def _(own: Any, request: Any, schedule: Any) -> None:
-        sums = "node sums" if request.by_node else "local sums"
-        saw(request.sums_rows and sums, is_overlapping() and "overlap")
-
-    @around(kernels.Kernels, "__init__")
+    @around(Kernels, "__init__")
     def _(original: Any, own: Any, *args: Any) -> None:
         def logged(name: str, launch: Any) -> Any:
             return lambda *arguments: saw(name) or launch(*arguments)
 
         original(own, *args)
-        own.launchers = [{n: logged(n, k) for n, k in each.items()} for each in own.launchers]
+        own.by_name = [{n: logged(n, k) for n, k in each.items()} for each in own.by_name]
