@@ -67,7 +67,7 @@ def add_shape(command: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--trace", type=Path, metavar="FILE", help="tokens and routing from a safetensors file"
     )
-    group.add_argument("--experts", "--num-experts", type=positive, metavar="E")
+    group.add_argument("--experts", type=positive, metavar="E")
     group.add_argument("--hidden", type=positive, metavar="H")
     group.add_argument("--top-k", type=positive, metavar="K")
     group.add_argument("--max-tokens", type=positive, metavar="M", help="per rank (default: 128)")

@@ -8,7 +8,7 @@ from layers import batch_of, layer_for, whole_model
 from processes import check_ranks
 
 import ll_ep
-from ll_ep._abi.batch_outputs import BatchSpec
+from ll_ep._abi.outputs import OutputSpec
 
 
 class Fault(Exception):
@@ -104,21 +104,22 @@ def test_layers_that_disagree_raise_on_all_ranks(device, seed):
 
 
 def out_of_memory(group, device, seed):
-    allocators = BatchSpec.allocators
+    allocators = OutputSpec.allocators
 
     def too_large(spec):
-        torch.empty(2**60 * (spec.rows[0] > 0), dtype=torch.uint8, device=device)
+        is_large = spec.is_batch and spec.rows[0] > 0
+        torch.empty(2**60 * is_large, dtype=torch.uint8, device=device)
         return allocators.func(spec)
 
     for layer, batch, _ in each_variant(group, device, seed):
         if layer.overlap:  # which goes in chunks
             continue
-        BatchSpec.allocators = property(too_large) if group.rank() else allocators
+        OutputSpec.allocators = property(too_large) if group.rank() else allocators
         kind = torch.OutOfMemoryError if group.rank() else ll_ep.Error
         with pytest.raises(kind, match=r"rows takes|rank 1 had no room"):
             layer(*batch)
             layer.buffer.check()
-        BatchSpec.allocators = allocators
+        OutputSpec.allocators = allocators
 
 
 def test_a_batch_that_does_not_fit_on_one_rank(device, seed):
