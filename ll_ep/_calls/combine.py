@@ -93,7 +93,9 @@ class Combine(Round[Tensor]):
 
     def start(self, schedule: Schedule = AT_ONCE) -> Call[Tensor]:
         if self.handle.rounds > 1:
-            return Rounds(self.kernels, COMBINE, self._in_rounds(schedule)).start(schedule)
+            rounds = Rounds(self.kernels, COMBINE, self._in_rounds(schedule))
+            self.claim = rounds.claim_of_steps()
+            return rounds.start(schedule)
         self.kernels.comm.access.run(COMBINE, self.send, schedule)
         return self
 
@@ -119,7 +121,9 @@ class Combine(Round[Tensor]):
             return call
 
         yield from in_turn(map(round_, range(self.handle.rounds)))
-        return out if self.out is None or self.out is out else self.out.copy_(out), None
+        if self.out is not None and self.out is not out and not self.is_dropped:
+            out = self.out.copy_(out)
+        return out, None
 
     def _allocate(self, schedule: Schedule) -> None:
         exchange, handle, prepared = self.exchange, self.handle, self.prepared

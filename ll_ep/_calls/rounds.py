@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -69,6 +70,11 @@ class Rounds(Call[T]):
         except BaseException as error:
             self._abandon(error)
             raise
+
+    def claim_of_steps(self) -> Callable[[], object]:
+        """Makes a step count as dropped once this call is."""
+        whole = weakref.ref(self)
+        return lambda: None if (call := whole()) and call.is_dropped else True
 
     def finish(self, stream: int) -> None:
         self.serve()

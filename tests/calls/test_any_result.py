@@ -138,6 +138,19 @@ def test_values_come_home_from_a_dispatch(ranks, rng, recipe):
         assert_same_bits(out, recipe.expected(buffer, everyones[buffer.rank], distinct))
 
 
+@pytest.mark.parametrize("count", [5, 21])
+@pytest.mark.parametrize("is_y", [False, True])
+def test_a_dropped_combine_of_a_batch_leaves_its_out_alone(local, device, rng, count, is_y):
+    (buffer,), batch = local(ALONE, device), tokens(ALONE, count, rng, unrouted=0)
+    recv = buffer.dispatch_any(*batch.to(device), bound=count)
+    y = answer(buffer, recv)
+    out = y[:count] if is_y else y.new_empty(batch.x.shape)
+    buffer.combine(y, recv, out=out, async_op=True)
+    out.fill_(7)
+    assert_same_bits(buffer.combine(answer(buffer, recv), recv), expected(batch))
+    assert (out == 7).all()
+
+
 def test_batches_of_one_round_may_be_waited_for_in_any_order(local, device, rng):
     (buffer,) = local(ALONE, device)
     everyones = [tokens(ALONE, count, rng) for count in (8, 0, 5, 3)]

@@ -323,7 +323,10 @@ def test_bad_arguments_leave_the_buffer_usable(rng):
     nvfp4 = FLAGS["nvfp4"] | {"x_global_scale": torch.tensor([1.0, 2.0])}
     tight = deep_ep._sizes.HeapSettings(2, hint(PAIR), 1, device="cpu")
     for call, message in [
-        (lambda: dispatch(x, ids, 4096, 4), r"num_rdma_bytes=\d+; make the buffer with at least"),
+        (
+            lambda: dispatch(x, ids, 4096, 4),
+            r"num_rdma_bytes=\d+ is too small.*; make the buffer with at least",
+        ),
         (lambda: dispatch(x.repeat(2, 1), ids, 8, 4), "num_max_dispatch_tokens_per_rank=8"),
         (lambda: dispatch(x, ids.int(), 8, 4), "topk_idx has dtype"),
         (lambda: dispatch((x, x), ids, 8, 4), "x is tuple"),

@@ -1,5 +1,6 @@
 """What people do with models gives on a sharded one what it gives on the whole, or is refused."""
 
+import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -163,7 +164,11 @@ def several_models(group, device, seed):
         if rank == 0:
             with pytest.raises(ll_ep.Error, match="its experts raised"):
                 copy.deepcopy(target)(ids)
-                shards.buffer.check()
+                for buffer in shards._buffers:
+                    buffer.check()
+            for buffer in shards._buffers:  # each may have such an error
+                with contextlib.suppress(ll_ep.Error):
+                    buffer.check()
             shards.finish()
         else:
             with pytest.raises(ll_ep.Error, match="a copy of one, that this rank does not have"):
