@@ -15,7 +15,6 @@ from . import _groups
 from ._abi.constants import COMBINE
 from ._abi.shape import Shape, whole_number
 from ._calls import (
-    AT_ONCE,
     DEFERRED,
     Batch,
     Combine,
@@ -378,19 +377,20 @@ class Buffer(CommOwner):
         bound: int | None,
         async_op: bool,
     ) -> Received | Pending[Received]:
-        exchange, arguments = self._exchange, (options, x, ids, weights, global_scale, tag, out)
-        if is_grad_enabled() and needs_gradient(x, weights):
-            again = functools.partial(self._dispatch, *arguments, bound, async_op)
+        exchange = self._exchange
+        has_gradient = is_grad_enabled() and needs_gradient(x, weights)
+        if has_gradient or is_compiling():
+            arguments = (options, x, ids, weights, global_scale, tag, out, bound, async_op)
+            if not has_gradient:
+                return traced.dispatch(exchange, self._order, *arguments)
+            again = functools.partial(self._dispatch, *arguments)
             return autograd.dispatch(exchange, again, x, weights, out)
-        if is_compiling():
-            return traced.dispatch(exchange, self._order, *arguments, bound, async_op)
+        call: Dispatch
         if options.is_batch:
-            call: Dispatch = Batch(
-                exchange, options, x, ids, weights, global_scale, tag, bound=bound
-            )
+            call = Batch(exchange, options, x, ids, weights, global_scale, tag, bound=bound)
         else:
-            call = Dispatch(exchange, *arguments)
-        return call.start(self._deferred).pending() if async_op else call.start(AT_ONCE).outcome()
+            call = Dispatch(exchange, options, x, ids, weights, global_scale, tag, out)
+        return call.start(self._deferred).pending() if async_op else call.start().outcome()
 
     _dispatch_outside_graph = traced.outside_graph(_dispatch)
 
@@ -515,27 +515,18 @@ class Buffer(CommOwner):
             async_op: Only send. `wait()` on the result receives.
         """
         exchange, handle = self._exchange, self._handle_of(recv)
-        arguments = (CombineOptions(reduce, quant), handle, y, topk_weights, out)
-        if is_grad_enabled() and (recv._trace or needs_gradient(y, topk_weights)):
-            again = functools.partial(self._combine, *arguments, async_op)
-            return autograd.combine(exchange, again, y, recv, topk_weights, quant, out, async_op)
-        if not is_compiling():
-            return self._combine(*arguments, async_op)
-        if handle.host_summary is not None:  # each exact size would be compiled anew
-            return torch.compiler.disable(self._combine)(*arguments, async_op)
-        return traced.combine(exchange, self._order, *arguments, async_op)
-
-    def _combine(
-        self,
-        options: CombineOptions,
-        handle: Handle,
-        y: Tensor,
-        weights: Tensor | None,
-        out: Tensor | None,
-        async_op: bool,
-    ) -> Tensor | Pending[Tensor]:
-        call = Combine(self._exchange, options, handle, y, weights, out)
-        return call.start(self._deferred).pending() if async_op else call.start(AT_ONCE).outcome()
+        options, weights = CombineOptions(reduce, quant), topk_weights
+        has_gradient = is_grad_enabled() and (recv._trace or needs_gradient(y, weights))
+        if has_gradient or is_compiling():
+            keywords = {"reduce": reduce, "quant": quant, "out": out, "async_op": async_op}
+            again = functools.partial(self.combine, y, recv, weights, **keywords)
+            if has_gradient:
+                return autograd.combine(exchange, again, y, recv, weights, quant, out, async_op)
+            if handle.host_summary is not None:  # each exact size would be compiled anew
+                return torch.compiler.disable(again)()
+            return traced.combine(exchange, self._order, options, handle, y, weights, out, async_op)
+        call = Combine(exchange, options, handle, y, weights, out)
+        return call.start(self._deferred).pending() if async_op else call.start().outcome()
 
     @overload
     def combine_weights(

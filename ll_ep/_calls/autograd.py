@@ -28,12 +28,11 @@ _ROW_GRADIENTS = CombineOptions(payload=Payload.ROW_GRADIENTS)
 _QUANTIZED_ROWS = "quantized rows have no gradient; dispatch with quant=None, or pass x.detach()"
 
 
-def needs_gradient(*arguments: Any) -> bool:
-    """Each is a tensor, a pair of them, or anything else."""
-    for each in arguments:
-        if needs_gradient(*each) if type(each) is tuple else getattr(each, "requires_grad", False):
-            return True
-    return False
+def needs_gradient(x: Any, weights: Any = None) -> bool:
+    """`x` may be a pair, and either may be anything that the call will refuse."""
+    if type(x) is tuple:
+        return any(map(needs_gradient, (*x, weights)))
+    return getattr(x, "requires_grad", False) or getattr(weights, "requires_grad", False)
 
 
 @outside_graph
@@ -51,7 +50,7 @@ def dispatch(exchange: Exchange, call: Callable[[], Any], x: Any, weights: Any, 
             rows = out.copy_(rows)
         recv.x, recv.scales, recv._weights = rows, scales, row_weights
         refusing = functools.partial(_Refusal.apply, _QUANTIZED_ROWS)
-        recv._trace = Trace(link, weights, refusing if needs_gradient(*parts) else None)
+        recv._trace = Trace(link, weights, refusing if needs_gradient(tuple(parts)) else None)
         return recv
 
     return _finishing(sent, attach)

@@ -140,13 +140,14 @@ class Round(Call[T]):
             runtime.keep(self.tensors(), stream)
 
         is_fused = self.variant[0]
-        table = self._table(stream, sending=not is_fused)
+        table = self._table(stream, not is_fused)
         self._address_send(table)
         if is_fused:  # so no interrupt can come between its halves
             if any(order.batches):
                 comm.serve_peers()
             self._address_receive(table)
-            order.note_fused(self)
+            order.sent[kind] += 1
+            self.is_received = True
             launch(kernels, kind, table.receive, stream, capture)
             if self.has_epilogue:
                 self._epilogue()
@@ -220,7 +221,7 @@ class Round(Call[T]):
         order = kernels.comm.order
         is_crowded = order.siblings and order.runs_beside_siblings(stream, self.capture, sending)
         budget = kernels.budget_beside_siblings if is_crowded else kernels.budget
-        return self.prepared.launches(self.tokens, budget, *self.variant)
+        return self.prepared.launches(self.tokens, budget, self.variant)
 
 
 def launch(

@@ -44,6 +44,7 @@ class Dispatch(Round[Received]):
     """The arguments are `Buffer.dispatch`'s. `is_checked` spares the three tensors another look."""
 
     kind = DISPATCH
+    outputs: list[Any]  # as the result's spec lists them
     # What only some callers set, before they start it.
     note = 0  # a word for every rank
     first_token = 0  # of x among all of the caller's, for messages and for choosing replicas
@@ -68,16 +69,17 @@ class Dispatch(Round[Received]):
             prepared = PreparedDispatch(exchange, options, pair)
             exchange.prepared[options, pair, int] = prepared
 
+        shape, device = exchange.shape, exchange.device
         scales, ids, weights = None, topk_idx, topk_weights
         if pair:
             x, scales = _quantized_rows(exchange, prepared, *x)
         elif not is_checked:
-            x = for_kernel("x", x, *exchange.rows_form)
-        tokens, shape = x.shape[0], exchange.shape
+            x = for_kernel("x", x, (-1, shape.hidden), exchange.dtypes, device, "[tokens, hidden]")
+        tokens = x.shape[0]
         if tokens > shape.max_tokens and not options.is_batch:
             raise _too_many(exchange, tokens)
         if not is_checked:
-            size, device, meaning = (tokens, shape.top_k), exchange.device, "[tokens, top_k]"
+            size, meaning = (tokens, shape.top_k), "[tokens, top_k]"
             ids = for_kernel("topk_idx", ids, size, exchange.id_dtypes, device, meaning)
             if weights is not None:
                 weights = for_kernel("topk_weights", weights, size, _FLOAT32, device, meaning)

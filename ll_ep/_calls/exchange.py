@@ -53,7 +53,6 @@ class Exchange:
         # What tensors are checked against. DeepEP's combine reads the ids again, as int64.
         self.dtypes = (shape.dtype,)
         self.id_dtypes = (torch.int64,) if layout.is_deep_ep else (torch.int64, torch.int32)
-        self.rows_form = ((-1, shape.hidden), self.dtypes, device, "[tokens, hidden]")
 
         # These skip a microsecond of parsing arguments, if they are given numbers and no tuple.
         self.new_rows = torch.empty(0, dtype=shape.dtype, device=device).new_empty
@@ -66,7 +65,7 @@ class Exchange:
         # A SHMEM library synchronises as it takes kernels on.
         if comm.topology.has_put_peers and comm.capturing() and not is_loaded:
             raise Error("over puts, dispatch each shape once before capturing it in a graph")
-        return comm.access.run(DISPATCH, cls, comm, layout)
+        return comm.access.run(DISPATCH, lambda layout: cls(comm, layout), layout)
 
     def for_weights(self) -> "Exchange":
         """The one whose rows have a float32 for each choice."""
@@ -78,14 +77,15 @@ class Exchange:
         """Enqueues the receives that nobody has claimed, and a wait for this rank's puts."""
         self.comm.notice_zeroing()
         for kind in (DISPATCH, COMBINE):
-            self.comm.access.run(kind, make_room, self.comm, kind, 0)
+            self.comm.access.run(kind, lambda kind: make_room(self.comm, kind, 0), kind)
         self.comm.access.run(COMBINE, self.kernels.finish_puts, False)
 
     def reset(self, group: Group) -> None:
         """Collective: returns to the initial state."""
 
-        def alone() -> None:
+        def alone(group: Group) -> None:
             self.kernels.finish_puts(even_to_lost_peers=True)
             self.comm.reset(group)
 
-        self.comm.access.run(DISPATCH, self.comm.access.run, COMBINE, alone)
+        run = self.comm.access.run
+        run(DISPATCH, lambda group: run(COMBINE, alone, group), group)

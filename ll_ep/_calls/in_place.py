@@ -36,7 +36,7 @@ class InPlace:
         """In a graph, the wait that `combine_input` needs rides along with a dispatch's receive."""
         if not capture or self._order.unfinished_readers():
             return False
-        handle.readers_awaited = (capture, self._order.received[COMBINE])
+        handle.readers_awaited = (capture, self._order.received(COMBINE))
         return True
 
     def combine_input(self, handle: Handle) -> torch.Tensor:
@@ -78,8 +78,8 @@ class InPlace:
     def release(self, handle: Handle) -> None:
         """After its combine's receive. Every peer has read this rank's rows before it sent that."""
         order = self._order
-        order.rows.release(handle.rows_slot, order.received[COMBINE])
-        order.inputs.release(handle.input_slot, order.received[COMBINE])
+        order.rows.release(handle.rows_slot, order.received(COMBINE))
+        order.inputs.release(handle.input_slot, order.received(COMBINE))
 
     def require_unspent(self, handle: Handle) -> None:
         if handle.in_place and (handle.is_spent or handle.resets != self._order.resets):

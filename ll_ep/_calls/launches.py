@@ -57,10 +57,11 @@ def dispatch_launches(
     form: Form,
     tokens: int,
     budget: int,
-    is_fused: bool,
-    rows_slot: int | None,  # if the result is read in place
-    part: BatchStep | None,
+    variant: tuple[bool, int | None, BatchStep | None],
 ) -> Launches:
+    """The variant says whether the halves are one kernel, in which slot the result is read in
+    place, and which step of a batch this is."""
+    is_fused, rows_slot, part = variant
     heap, comm, table = kernels.layout, kernels.comm, Launches()
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     signature = _signature(options, form, rows_slot, part)
@@ -182,11 +183,12 @@ def combine_launches(
     by_rank: bool,  # the dispatch's layout
     tokens: int,
     budget: int,
-    is_fused: bool,
-    input_slot: int | None,  # if peers read y in place
-    keeps_own_rows: bool,  # in y, from which the receive reads them
-    is_last: bool,  # otherwise a batch's next round is sent before this one is received
+    variant: tuple[bool, int | None, bool, bool],
 ) -> Launches:
+    """The variant says whether the halves are one kernel, in which slot peers read y in place,
+    whether the receive reads this rank's own rows from y, and whether no round of a batch follows.
+    """
+    is_fused, input_slot, keeps_own_rows, is_last = variant
     heap, comm, table = kernels.layout, kernels.comm, Launches()
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     mode = _combine_mode(kernels, options, by_rank, input_slot)

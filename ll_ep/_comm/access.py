@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from .._abi.constants import KINDS
 from .._errors import Error
 from .forks import ForkPolicy
 
+A = TypeVar("A")
 T = TypeVar("T")
 CLOSED = "this buffer is closed; make a new one"
 
@@ -35,7 +36,7 @@ class Access:
         if not self._forks.is_owner:
             self._forks.claim()
 
-    def run(self, kind: int, step: Callable[..., T], *arguments: Any) -> T:
+    def run(self, kind: int, step: Callable[[A], T], argument: A) -> T:
         """Runs a step with the lock of its kind. The heap and the kernels stay meanwhile."""
         with self._locks[kind]:
             if self._busy[kind]:
@@ -48,7 +49,7 @@ class Access:
                 self._busy[kind] = True
                 if not (self.open and self._forks.is_owner):
                     self.require()
-                result = step(*arguments)
+                result = step(argument)
             finally:
                 self._busy[kind] = False
                 if not self.open:
@@ -57,12 +58,12 @@ class Access:
             raise Error(f"this buffer was closed during a {KINDS[kind]}; make a new one")
         return result
 
-    def run_if_free(self, kind: int, step: Callable[..., None], *arguments: Any) -> None:
+    def run_if_free(self, kind: int, step: Callable[[A], None], argument: A) -> None:
         """For a thread that may hold the other kind's lock, and so must not wait for this one."""
         if self._locks[kind].acquire(blocking=False):
             try:
                 if not self._busy[kind]:
-                    self.run(kind, step, *arguments)
+                    self.run(kind, step, argument)
             finally:
                 self._locks[kind].release()
 
@@ -89,9 +90,9 @@ class Access:
 class ProfiledAccess(Access):
     """Gives each step a range in a profiler's timeline."""
 
-    def run(self, kind: int, step: Callable[..., T], *arguments: Any) -> T:
+    def run(self, kind: int, step: Callable[[A], T], argument: A) -> T:
         with torch.cuda.nvtx.range(f"ll_ep.{KINDS[kind]}.{step.__name__.lstrip('_')}"):
-            return super().run(kind, step, *arguments)
+            return super().run(kind, step, argument)
 
 
 _LIVING: "weakref.WeakSet[Access]" = weakref.WeakSet()

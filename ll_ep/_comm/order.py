@@ -77,13 +77,16 @@ class CallOrder:
 
     def restart(self) -> None:
         self.resets += 1
-        self.sent, self.received = [0 for _ in KINDS], [0 for _ in KINDS]
+        self.sent = [0 for _ in KINDS]
         self.outstanding: list[deque[Any]] = [deque() for _ in KINDS]
         self.batches: list[Any] = [None for _ in KINDS]  # an unfinished one of several rounds
         self.rows, self.inputs = Slots("results in place"), Slots("combine inputs")
         self.masked: set[int] = set()
         self.stream: int | None = None  # of the latest launch
         self.captured = False
+
+    def received(self, kind: int) -> int:
+        return self.sent[kind] - len(self.outstanding[kind])
 
     def admit_send(self, kind: int, async_op: bool, most_outstanding: int) -> None:
         name, sent = KINDS[kind], self.sent[kind]
@@ -98,7 +101,7 @@ class CallOrder:
         if late := [s.rank for s in self.siblings if s.resets != self.resets]:
             raise Error(f"rank {self.rank} and {name_ranks(late)} differ in resets", "reset() all")
         self._require(
-            [s.rank for s in self.siblings if s.received[kind] + SLOTS <= sent],
+            [s.rank for s in self.siblings if s.received(kind) + SLOTS <= sent],
             f"this {name} needs the slot of an earlier one, not yet waited for by",
         )
         if not async_op:
@@ -111,13 +114,7 @@ class CallOrder:
         self.outstanding[call.kind].append(call)
 
     def note_received(self, call: Sent) -> None:
-        self.received[call.kind] += 1
         self.outstanding[call.kind].popleft()
-        call.is_received = True
-
-    def note_fused(self, call: Sent) -> None:
-        self.sent[call.kind] += 1
-        self.received[call.kind] += 1
         call.is_received = True
 
     def note_batch(self, batch: Sent) -> None:
@@ -153,13 +150,13 @@ class CallOrder:
     def siblings_calls(self, kind: int) -> list[Any]:
         """Their outstanding calls that correspond to this rank's earliest."""
         places = [
-            (s.outstanding[kind], self.received[kind] - s.received[kind]) for s in self.siblings
+            (s.outstanding[kind], self.received(kind) - s.received(kind)) for s in self.siblings
         ]
         return [calls[place] for calls, place in places if 0 <= place < len(calls)]
 
     def unfinished_readers(self) -> list[int]:
         """The siblings that have yet to wait for a combine that this rank has waited for."""
-        behind = [s.rank for s in self.siblings if s.received[COMBINE] < self.received[COMBINE]]
+        behind = [s.rank for s in self.siblings if s.received(COMBINE) < self.received(COMBINE)]
         return [rank for rank in behind if rank not in self.masked]
 
     def require_finished_readers(self) -> None:
@@ -174,7 +171,7 @@ class CallOrder:
 
     def require_sent(self, kind: int) -> None:
         self._require(
-            [s.rank for s in self.siblings if s.sent[kind] <= self.received[kind]],
+            [s.rank for s in self.siblings if s.sent[kind] <= self.received(kind)],
             f"this {KINDS[kind]} has not been sent by",
         )
 

@@ -25,10 +25,11 @@ _FORWARD = Purpose.LAYER_FORWARD
 _LEAST_CHUNKS = 4  # in a batch
 
 
-def _contiguous(name: str, given: Any, *form: Any) -> Tensor:
-    """`form` is `for_kernel`'s."""
+def _contiguous(
+    name: str, given: Any, size: Any, dtypes: Any, device: torch.device, meaning: str
+) -> Tensor:
     tensor = given if type(given) is Tensor else unwrapped(name, given, differentiable=True)
-    return for_kernel(name, tensor, *form, strides_of(tensor)).contiguous()  # type: ignore[call-arg]
+    return for_kernel(name, tensor, size, dtypes, device, meaning, strides_of(tensor)).contiguous()
 
 
 class MoE(nn.Module):
