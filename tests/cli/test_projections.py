@@ -8,6 +8,8 @@ import pytest
 from processes import ROOT
 
 REPORTS = ROOT / "docs/reports"
+LIMIT = 0.15  # of a prediction's error
+GBPS = {2: 45, 8: 6}  # of the emulated NICs, by the number of ranks
 
 
 @pytest.fixture
@@ -23,20 +25,64 @@ def project(monkeypatch, capsys):
     return call
 
 
+def times_in(name, kind):
+    """The medians of a report, by tokens."""
+    results = json.loads((REPORTS / f"{name}.json").read_text())["results"]
+    return {result["tokens"]: result["us"][kind]["p50"] for result in results}
+
+
+@pytest.fixture
+def predict(project, tmp_path):
+    """Round trips on the emulated network, by tokens, from a report that has none left in it."""
+
+    def call(name, ranks):
+        report = json.loads((REPORTS / f"{name}.json").read_text())
+        for result in report["results"]:
+            result["us"] = {"free_puts": result["us"]["free_puts"]}
+        (tmp_path / "kernels.json").write_text(json.dumps(report))
+        nodes = [f"--ranks={ranks}", f"--ranks-per-node={ranks // 2}"]
+        (row,) = project(tmp_path / "kernels.json", "--emulated", *nodes, f"--gbps={GBPS[ranks]}")
+        return dict(zip(times_in(name, "free_puts"), map(float, row[2:]), strict=True))
+
+    return call
+
+
+def test_it_predicts_two_emulated_ranks_from_kernels_without_a_network(predict):
+    measured = times_in("emulated-2", "round_trip")
+    assert predict("kernels-2", 2) == pytest.approx(measured, rel=LIMIT)
+
+
+too_low = pytest.mark.xfail(
+    reason="eight ranks that share one GPU at once take longer than phased kernels do",
+    raises=AssertionError,
+    strict=True,
+)
+
+
 @pytest.mark.parametrize(
-    ("kernels", "measured", "ranks", "gbps"),
+    ("route", "tokens"),
     [
-        ("kernels-2", "emulated-2", 2, 45),
-        ("emulated-8-direct", "emulated-8-direct", 8, 6),
-        ("emulated-8-relay", "emulated-8-relay", 8, 6),
+        pytest.param("direct", 1, marks=too_low),
+        ("direct", 32),
+        ("direct", 128),
+        *(pytest.param("relay", tokens, marks=too_low) for tokens in (1, 32, 128)),
     ],
 )
-def test_it_predicts_the_emulated_network(project, kernels, measured, ranks, gbps):
-    links = ["--emulated", f"--ranks={ranks}", f"--ranks-per-node={ranks // 2}", f"--gbps={gbps}"]
-    (row,) = project(REPORTS / f"{kernels}.json", *links)
-    results = json.loads((REPORTS / f"{measured}.json").read_text())["results"]
-    times = [result["us"]["round_trip"]["p50"] for result in results]
-    assert list(map(float, row[2:])) == pytest.approx(times, rel=0.15)
+def test_it_predicts_eight_emulated_ranks_from_phased_kernels(predict, route, tokens):
+    measured = times_in(f"emulated-8-{route}", "round_trip")
+    assert predict(f"nodes-{route}-016", 8)[tokens] == pytest.approx(measured[tokens], rel=LIMIT)
+
+
+@pytest.mark.parametrize("route", ["direct", "relay"])
+def test_it_predicts_what_the_network_adds_to_eight_ranks(predict, route):
+    """Here it is given the time of the kernels in the same run, with puts that cost nothing."""
+    name = f"emulated-8-{route}"
+    kernels, measured = times_in(name, "free_puts"), times_in(name, "round_trip")
+    predicted = predict(name, 8)
+    assert predicted == pytest.approx(measured, rel=LIMIT)
+    for tokens in (32, 128):  # the bytes of one token take only a few microseconds
+        added = measured[tokens] - kernels[tokens]
+        assert predicted[tokens] - kernels[tokens] == pytest.approx(added, rel=LIMIT)
 
 
 def test_the_documented_projections_are_its_own(project):
