@@ -17,9 +17,10 @@ from processes import ROOT, run
 from shims import assert_exact, local_shims, trips_for
 
 from ll_ep._abi import structs
+from ll_ep._abi.config import symbols_of
 from ll_ep._abi.layout import HeapLayout
 from ll_ep._abi.shape import LIMITS
-from ll_ep._abi.topology import DIRECT, relayed
+from ll_ep._abi.topology import ALL_MAPPED, DIRECT, relayed
 from ll_ep._jit import Program, cache, cpu
 from ll_ep._jit.base import CSRC
 
@@ -99,7 +100,6 @@ def test_fewer_formats_on_request(local, device, rng, monkeypatch):
 
 
 def test_set_up_logs_and_dumps_on_request(device, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("LL_EP_FORMATS", "")
     join(None, ALONE, device).close()
     assert caplog.text == ""
     monkeypatch.setenv("LL_EP_DUMP", str(tmp_path))
@@ -145,6 +145,29 @@ def test_imports_form_no_circle_and_the_core_knows_no_interface():
     below = [path for path in graph if path.parent.name in ("_abi", "_core", "_jit", "_transports")]
     above = {"_buffer.py", "_compiled", "_cli", "_testing", "compat", "moe"}
     assert below and not [used for path in below for used in graph[path] if above & set(used.parts)]
+
+
+def preprocessed(layout, folder):
+    """The lines that the compiler sees, with each kernel under its own name."""
+    program = Program(layout)
+    (folder / "config.h").write_text(program.config("cpu"))
+    command = [*cpu.compiler(), "-E", "-P", f"-I{folder}", f"-I{CSRC}", CSRC / "kernels.cpp"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for kernel, symbol in symbols_of(layout, program.formats).items():
+        text = text.replace(f" {symbol}(", f" {kernel}(")
+    return text.splitlines()
+
+
+@pytest.mark.parametrize(
+    "topology", [ALL_MAPPED, DIRECT, relayed(1)], ids=["mapped", "direct", "relay"]
+)
+def test_the_stand_in_for_deep_ep_has_the_same_kernels_but_for_one_switch(tmp_path, topology):
+    own, stand_in = (
+        preprocessed(HeapLayout(PAIR, topology, is_deep_ep=is_deep_ep), tmp_path)
+        for is_deep_ep in (False, True)
+    )
+    changed = [line for line, other in zip(stand_in, own, strict=True) if line != other]
+    assert changed == ["constexpr int REVISES_IDS = 1;"]
     assert not [path for path in CSRC.rglob("*.*") if "deep" in path.read_text().lower()]
 
 
