@@ -18,6 +18,7 @@ from ll_ep._jit import nvrtc
 
 WITH_PUTS = HeapLayout(SMALL, DIRECT, in_place=frozenset(["rank"]))
 RELAYED = HeapLayout(SMALL, relayed(2))
+MAPPED = HeapLayout(PAIR)
 # Those of each file, from the top.
 FENCES = {
     "kernels/dispatch_relay.h": ["acquire", "release"],
@@ -37,7 +38,12 @@ FLAGS, STORES = ("flag load", "flag store", "flag update"), ("data store", "row 
 DATA = ("data load", *STORES)
 
 
-def compiled(layout, arch="sm_90", csrc=CSRC, formats=(PLAIN,)):
+def compiled(layout, arch="sm_90", csrc=CSRC, formats=(PLAIN,), only=None):
+    """`only` gives each layout the kernels to keep. The rest are cut from `csrc`, a copy."""
+    if only:
+        others = rf"^(HALF|KERNEL)\((?!({'|'.join(only[layout])}),).*"
+        source = re.sub(others, "", (CSRC / "kernels.cpp").read_text(), flags=re.MULTILINE)
+        (csrc / "kernels.cpp").write_text(source)
     program = Program(layout, csrc=csrc, formats=formats)
     # For a virtual architecture NVRTC stops at the PTX, which is all that is read.
     options = [*nvrtc._OPTIONS, f"-arch={arch.replace('sm', 'compute')}", "-lineinfo"]
@@ -154,7 +160,7 @@ def assert_ordered(kernels):
 
 def assert_both_routes(arch="sm_90", **options):
     steps = []
-    for layout in (RELAYED, WITH_PUTS, HeapLayout(PAIR)):
+    for layout in (RELAYED, WITH_PUTS, MAPPED):
         kernels = compiled(layout, arch, **options)
         assert_ordered(kernels)
         steps += [step for each in kernels.values() for step in each]
@@ -192,6 +198,19 @@ WEAKENINGS = {
 }
 
 
+# These have every fence between them, and compile in a fraction of the time that all take.
+FEW_KERNELS = {
+    RELAYED: ["dispatch_post", "dispatch_relay"],
+    WITH_PUTS: ["combine_send", "combine_receive_few", "combine_post", "combine_await_readers"],
+    MAPPED: ["dispatch_whole", "dispatch_totals_receive"],
+}
+
+
+@pytest.mark.slow
+def test_the_few_kernels_pass_unless_they_are_weakened(tmp_path):
+    assert_both_routes(csrc=shutil.copytree(CSRC, tmp_path / "csrc"), only=FEW_KERNELS)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WEAKENINGS)
 def test_the_checks_notice(tmp_path, name):
@@ -200,4 +219,4 @@ def test_the_checks_notice(tmp_path, name):
     assert old in text
     (csrc / file).write_text(text.replace(old, new))
     with pytest.raises(AssertionError):
-        assert_both_routes(csrc=csrc)
+        assert_both_routes(csrc=csrc, only=FEW_KERNELS)
