@@ -4,6 +4,7 @@ import json
 
 import pytest
 from helpers import PAIR, batches
+from processes import start_forkserver
 
 from ll_ep._cli import main, shim
 from ll_ep._cli.bench import elastic, peers
@@ -25,6 +26,7 @@ CALLS = {
     [*(("phased", calls) for calls in CALLS), ("processes", "low latency"), ("processes", "dense")],
 )
 def test_the_shim_is_timed_beside_the_native_calls(device, method, calls, tmp_path):
+    start_forkserver()  # or later tests would get the command's, which imports less
     flags = ["--shim", "--tokens=8", "--repeats=2", "--iterations=1", *CALLS[calls]]
     flags.append(f"--json={tmp_path / 'report'}")
     assert main(["bench", *SHAPE, *flags, "--device", device, "--method", method]) == 0

@@ -1,8 +1,10 @@
 """Runs a function as every rank of a job of real processes."""
 
 import faulthandler
+import gc
 import importlib.util
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import shutil
@@ -41,6 +43,7 @@ def environment(**extra):
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         **extra,
@@ -54,6 +57,7 @@ def run(command, timeout=150, **variables):
 
 
 def _play(worker, rank, size, folder, env, args, patience, poisoned):
+    gc.freeze()  # or each collection would visit, and so copy, all that was preloaded
     os.environ.update(env)
     faulthandler.dump_traceback_later(patience)  # shows where a rank hangs
     torch.set_num_threads(1)
@@ -69,10 +73,44 @@ def _play(worker, rank, size, folder, env, args, patience, poisoned):
     result.close()
 
 
+def start_forkserver():
+    """It imports once what each rank would spend seconds on. Only its first start counts."""
+    modules = ["torch._dynamo", "numpy", "pytest", "ll_ep"]
+    # transformers may look for GPUs as it loads, after which a forked child could use none.
+    if "transformers" in sys.modules and not torch.cuda.is_available():
+        modules.append("transformers.models.mixtral.modeling_mixtral")
+        modules.append("transformers.models.auto.modeling_auto")
+    multiprocessing.set_forkserver_preload(modules)
+    multiprocessing.forkserver.ensure_running()
+
+
+def _call(function, args, env, output):
+    os.environ.update(env)
+    with open(output, "w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    function(*args)
+
+
+def run_function(function, *args, timeout=150, **variables):
+    """Like `run`, without the seconds that a new interpreter takes. All output is in `stdout`."""
+    start_forkserver()
+    with tempfile.NamedTemporaryFile("r") as output:
+        arguments = (function, args, environment(**variables), output.name)
+        process = multiprocessing.get_context("forkserver").Process(target=_call, args=arguments)
+        process.start()
+        try:
+            process.join(timeout)
+            assert not process.is_alive(), f"{function.__name__} hung:\n{output.read()}"
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(function.__name__, process.exitcode, output.read(), "")
+
+
 def run_ranks(size, worker, *args, timeout=120, poisoned=True, **variables):
     """Each rank's result of `worker(group, *args)`, or DIED if its process ended before."""
+    start_forkserver()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "numpy", "pytest", "ll_ep"])
     env, deadline = environment(**variables), time.monotonic() + timeout
     with tempfile.TemporaryDirectory() as folder:
         shared = (size, folder, env, args, timeout - 5, poisoned)

@@ -27,7 +27,7 @@ from helpers import (
     send_all,
     unguarded,
 )
-from processes import run
+from processes import run, run_function
 
 import ll_ep
 from ll_ep._jit.base import CSRC, Program
@@ -52,7 +52,9 @@ def stress(folder, options, seed, hostile=False, edit=None, **variables):
         text = (csrc / name).read_text()
         assert text.count(old) == 1
         (csrc / name).write_text(text.replace(old, new))
-    return run([sys.executable, __file__, csrc, json.dumps(options), seed], **variables)
+    if "LD_PRELOAD" in variables:  # which only a new program reads
+        return run([sys.executable, __file__, csrc, json.dumps(options), seed], **variables)
+    return run_function(main, csrc, options, seed, **variables)
 
 
 def play(buffer, seed):
@@ -95,10 +97,10 @@ def guard_the_gaps(buffer):
         poison(ctypes.c_void_p(buffer._comm.memory.data_ptr() + region.end), ctypes.c_size_t(128))
 
 
-if __name__ == "__main__":
+def main(csrc, options, seed):
     torch.set_num_threads(1)
-    ll_ep._core.programs.Program = partial(Program, csrc=Path(sys.argv[1]))
-    options = {"device": "cpu", "timeout": 5, **json.loads(sys.argv[2])}
+    ll_ep._core.programs.Program = partial(Program, csrc=csrc)
+    options = {"device": "cpu", "timeout": 5, **options}
     buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), in_place=IN_PLACE, **options))
     for buffer in buffers:
         guard_the_gaps(buffer)
@@ -106,8 +108,12 @@ if __name__ == "__main__":
         buffer._comm.flushes = "HOSTILE_HIDES_PUTS" in os.environ
         buffer._exchange.kernels.processors = 4 * (1 + buffer.rank)  # a different grid on each rank
     pool = ThreadPoolExecutor(len(buffers))
-    ranks = as_completed([pool.submit(play, buffer, int(sys.argv[3])) for buffer in buffers])
+    ranks = as_completed([pool.submit(play, buffer, seed) for buffer in buffers])
     if error := next(filter(None, (rank.exception() for rank in ranks)), None):
         print(f"failed: {error!r}", flush=True)
         os._exit(1)  # the other ranks may be following garbage for long
     print(SUCCESS)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]))
