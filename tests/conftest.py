@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 
@@ -11,11 +12,21 @@ import ll_ep
 torch.set_num_threads(1)  # tests run side by side
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a timeout or another's compiler."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu") or item.get_closest_marker("network"):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # spares each collection the million objects that the imports have made
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -39,6 +50,12 @@ def rng(seed):
 @pytest.fixture(autouse=True)
 def poison(monkeypatch):
     poison_allocators(monkeypatch.setattr)
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """The ll-ep command would take every core, also for the tests that come after it."""
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
 
 
 @pytest.fixture
