@@ -1,6 +1,7 @@
 """The CPU kernels under AddressSanitizer and ThreadSanitizer. tools/sanitize-gpu covers the GPU."""
 
 import os
+import shlex
 import shutil
 import subprocess
 
@@ -34,9 +35,11 @@ def sanitized(sanitizer):
     library = subprocess.run(query, capture_output=True, text=True).stdout.strip()
     if not os.path.isabs(library):
         pytest.skip(f"g++ lacks the {sanitizer} sanitizer")
+    # The last -O counts. This one leaves more accesses to check, and compiles far sooner.
+    compile_ = f'g++ "$@" -Og -g1 -fsanitize={sanitizer}'
     return {
         # The compiler itself must run without the preloaded library.
-        "CXX": f"env -u LD_PRELOAD g++ -g1 -fsanitize={sanitizer}",
+        "CXX": shlex.join(["env", "-u", "LD_PRELOAD", "sh", "-c", compile_, "g++"]),
         "LD_PRELOAD": library,
         "ASAN_OPTIONS": "detect_leaks=0",
         "TSAN_OPTIONS": "halt_on_error=1",
