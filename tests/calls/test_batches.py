@@ -39,7 +39,7 @@ WAYS = [
 NETWORKS = {
     "mapped": (SMALL, {}),
     "puts": (SMALL, {"unmapped": [1], "in_place": IN_PLACE}),
-    "relays": (NODES, RELAY),
+    "relays": (NODES, {**RELAY, "in_place": IN_PLACE}),
 }
 
 

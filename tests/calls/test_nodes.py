@@ -292,7 +292,7 @@ def test_a_timeout_names_the_rank_at_fault(local, rng, monkeypatch, steps):
 
 def test_a_rank_sends_each_heartbeat_once(local, device, rng):
     """Each of its blocks waits for each of six peers, and all of those threads keep time."""
-    buffer = unguarded(local(NODES, device, ranks_per_node=1, timeout=0.5))[0]
+    buffer = unguarded(local(NODES, device, ranks_per_node=1, in_place=IN_PLACE, timeout=0.5))[0]
     sent = send_all([buffer], batches(NODES, rng))
     buffer.check()
     before = buffer.traffic().messages

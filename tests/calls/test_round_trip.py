@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 from helpers import (
+    ALONE,
     PAIR,
     QUANTS,
     SMALL,
@@ -21,7 +22,7 @@ from helpers import (
 )
 
 import ll_ep
-from ll_ep._abi.shape import Shape
+from ll_ep._abi.shape import LIMITS, Shape
 from ll_ep._testing.checks import Recipe
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -61,8 +62,7 @@ def test_shapes(local, device, rng, name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "unmapped"),
-    [("deepseek", True), ("odd rows", [1]), ("ranks without experts", [0, 4]), ("largest m", True)],
+    ("name", "unmapped"), [("deepseek", True), ("odd rows", [1]), ("ranks without experts", [0, 4])]
 )
 def test_put_path(local, device, rng, name, unmapped, monkeypatch):
     monkeypatch.setenv("LL_EP_FORMATS", "fp8")
@@ -71,18 +71,25 @@ def test_put_path(local, device, rng, name, unmapped, monkeypatch):
         assert_round_trip(buffers, batches(SHAPES[name], rng), quant)
 
 
+def test_puts_of_the_most_tokens(local, device, rng):
+    shape = dataclasses.replace(PAIR, max_tokens=LIMITS["max_tokens"])
+    buffers = local(shape, device, unmapped=True)
+    for quant in (None, "fp8", None):
+        assert_round_trip(buffers, batches(shape, rng), quant)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_every_kind_of_value(local, device, rng, dtype):
     """All 16-bit patterns: subnormals, infinities and NaNs, in order and shuffled."""
-    shape = Shape(1, 3, 2048, 2, 64, dtype)
+    shape = dataclasses.replace(ALONE, max_tokens=512, dtype=dtype)
     patterns = torch.arange(-(2**15), 2**15).repeat(2)
     patterns[2**16 :] = patterns[torch.from_numpy(rng.permutation(2**16))]
     if dtype == FP32:
         patterns = patterns * 2**16 + torch.from_numpy(rng.integers(0, 2**16, 2**17))
-    x = patterns.to(torch.int32 if dtype == FP32 else torch.int16).view(dtype).view(64, 2048)
+    x = patterns.to(torch.int32 if dtype == FP32 else torch.int16).view(dtype).view(512, 256)
     buffers = local(shape, device)
     for recipe in [*map(Recipe, QUANTS), Recipe(reduce="local", combine_quant="fp8")]:
-        assert_round_trip(buffers, [tokens(shape, 64, rng)._replace(x=x)], recipe)
+        assert_round_trip(buffers, [tokens(shape, 512, rng)._replace(x=x)], recipe)
 
 
 def test_result_has_the_documented_form(local, device, rng):
@@ -181,7 +188,7 @@ def test_any_grid_gives_the_same_bits(local, device, rng, unmapped):
 
 
 def test_weights_at_combine_replace_those_at_dispatch(local, device, rng):
-    (buffer,) = local(dataclasses.replace(PAIR, world_size=1), device)
+    (buffer,) = local(ALONE, device)
     batch, other = tokens(PAIR, 6, rng), tokens(PAIR, 6, rng).topk_weights
     weighted, plain = buffer.dispatch(*batch.to(device)), buffer.dispatch(*batch.to(device)[:2])
     y = answer(buffer, plain)
@@ -200,7 +207,7 @@ def test_views_that_start_off_a_16_byte_boundary(local, device, rng):
         room = torch.empty(tensor.numel() + 1, dtype=tensor.dtype, device=device)
         return room[1:].view(tensor.shape).copy_(tensor)
 
-    (buffer,) = local(dataclasses.replace(PAIR, world_size=1), device)
+    (buffer,) = local(ALONE, device)
     batch = tokens(PAIR, 6, rng)
     recv = buffer.dispatch(*map(shifted, batch))
     out = shifted(batch.x)
@@ -210,7 +217,7 @@ def test_views_that_start_off_a_16_byte_boundary(local, device, rng):
 
 def test_a_token_does_not_depend_on_its_batch_or_the_world_size(local, device, rng):
     batch = tokens(PAIR, 8, rng)
-    (alone,) = round_trip(local(dataclasses.replace(PAIR, world_size=1), device), [batch], "fp8")
+    (alone,) = round_trip(local(ALONE, device), [batch], "fp8")
     halves = [batch.take(torch.tensor(hand)) for hand in ([7, 0, 2], [1, 3, 4, 5, 6])]
     shared = torch.cat(round_trip(local(PAIR, device), halves, "fp8"))
     assert_same_bits(shared, alone[[7, 0, 2, 1, 3, 4, 5, 6]])

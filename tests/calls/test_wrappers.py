@@ -95,7 +95,8 @@ HOLLOW = {
 @pytest.mark.parametrize("kind", HOLLOW)
 def test_a_tensor_without_memory_is_refused(device, rng, seed, kind):
     hollow, plain = HOLLOW[kind], tokens(ALONE, 8, rng)
-    buffer = join(None, ALONE, device, expert_map=torch.arange(4)[:, None])
+    expert_map = torch.tensor([[expert, -1] for expert in range(4)])
+    buffer = join(None, ALONE, device, expert_map=expert_map)
     trip, layer = (
         Trip(join_shim(None, ALONE, device), ALONE, plain).dispatch(),
         layer_on(buffer, seed),
@@ -109,7 +110,7 @@ def test_a_tensor_without_memory_is_refused(device, rng, seed, kind):
         "global_scale": lambda: buffer.dispatch(x, ids, quant="nvfp4", global_scale=hollow(one)),
         "y": lambda: buffer.combine(hollow(recv.x), recv),
         "out": lambda: buffer.combine(recv.x, recv, out=hollow(x)),
-        "expert_map": lambda: buffer.set_expert_map(hollow(torch.arange(4)[:, None])),
+        "expert_map": lambda: buffer.set_expert_map(hollow(expert_map)),
         "combine_wait_recv_cost_stats": lambda: trip.combine(
             combine_wait_recv_cost_stats=hollow(one.long())
         ),

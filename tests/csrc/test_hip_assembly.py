@@ -72,7 +72,7 @@ def test_every_kernel_variant(arch, options, tmp_path, monkeypatch, capsys):
     output(amd.CLANG, *flags, source, "-o", bitcode)
     monkeypatch.setenv("ROCSHMEM_LIB_DIR", str(tmp_path))
     shape = ["--model=deepseek-v3", "--ranks=8", *options]
-    assert main(["build", "--arch", arch, *shape, "--out", str(tmp_path / "built")]) == 0
+    assert main(["build", "--arch", arch, *shape]) == 0  # into the cache, as cases share programs
     mapped, copies, linked = re.findall(rf"\S+\.{arch}\.hsaco", capsys.readouterr().out)
     whole = [] if "--on-timeout=mask" in options else structs.WHOLE_KERNELS
     assert_sound(mapped, [*MAPPED, *whole])

@@ -4,7 +4,6 @@ Starting a job costs more than most checks, so each job makes many.
 """
 
 import copy
-import dataclasses
 import gc
 import io
 import os
@@ -364,11 +363,11 @@ def test_uneven_splits_and_resuming_on_fewer_ranks(seed, tmp_path):
 
 
 def test_replicas_of_an_expert_are_not_trained():
-    shape, x = dataclasses.replace(ALONE, dtype=torch.float32), torch.randn(6, ALONE.hidden)
+    x = torch.randn(6, ALONE.hidden, dtype=ALONE.dtype)
     batch = (x.requires_grad_(), torch.tensor([[0, 1]] * 6), torch.ones(6, 2))
-    with join(None, shape, "cpu", expert_map=torch.tensor([[0, 2], [1, -1]])) as buffer:
-        weights = torch.randn(4, 8, shape.hidden), torch.randn(4, shape.hidden, 4)
-        layer = moe.MoE(buffer, moe.Experts(*weights))
+    with join(None, ALONE, "cpu", expert_map=torch.tensor([[0, 2], [1, -1]])) as buffer:
+        weights = torch.randn(4, 8, ALONE.hidden), torch.randn(4, ALONE.hidden, 4)
+        layer = moe.MoE(buffer, moe.Experts(*weights).to(ALONE.dtype))
         with pytest.raises(ll_ep.Error, match=r"expert_map\[0\] lists experts \[0, 2\]"):
             layer(*batch).sum().backward()
         assert all(parameter.grad is None for parameter in layer.parameters())
