@@ -1,7 +1,7 @@
 """Expert parallelism for the MoE models of Hugging Face transformers 5.17 and later."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -52,29 +52,35 @@ def load(
     checkpoint: str | os.PathLike[str],
     group: Any,
     *,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
+    dequantize: bool = False,
     max_tokens: int = 128,
     quant: str | None = "auto",
     device: torch.device | str | int | None = None,
     transport: str = "auto",
     timeout: float = 60.0,
+    **options: Any,
 ) -> Shards:
-    """Collective: loads a causal language model, of whose experts each rank reads only its own.
+    """Collective: loads a model that generates text, of whose experts each rank reads only its own.
 
     Quantized experts stay so. The model is the result's `model`. The other arguments are `shard`'s.
 
     Args:
         checkpoint: A folder of safetensors files, or a name on the Hugging Face Hub.
-        dtype: Of the activations and the unquantized weights. None takes the checkpoint's.
+        dtype: Of the activations and the unquantized weights. By default the checkpoint's.
+        dequantize: Holds the experts in `dtype` too, as for a format that no GEMM reads.
         quant: "fp8" also quantizes the rows between the GEMMs of FP8 and MXFP4 experts. "auto" is
             "fp8" for those where the device has FP8, and otherwise None.
         device: None takes the current GPU if there is one.
+        options: Those of `from_pretrained`, such as `revision`, `trust_remote_code` and
+            `attn_implementation`.
     """
     ranks = wrap(group, device)
-    loading = ranks.attempt(lambda: Loading(checkpoint, dtype))
-    options = {"max_tokens": max_tokens, "device": device, "transport": transport}
+    chosen = None if dtype == "auto" else dtype
+    loading = ranks.attempt(lambda: Loading(checkpoint, chosen, dequantize, options))
+    of_buffers = {"max_tokens": max_tokens, "device": device, "transport": transport}
     given = None if quant == "auto" else quant
-    layers = connect_experts(group, loading.sizes, given, timeout=timeout, **options)
+    layers = connect_experts(group, loading.sizes, given, timeout=timeout, **of_buffers)
     model = ranks.attempt(lambda: loading.model([layer.buffer for layer in layers]))
     for module, layer in zip(experts_in(model), layers, strict=True):
         if quant == "auto" and gains_from_fp8(module) and multiplies_fp8(layer.buffer.device):

@@ -7,12 +7,12 @@ import shutil
 import checkpoints
 import pytest
 import torch
-from models import tiny
+from published import loaded, saved
 from safetensors.torch import load_file, save_file
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import ll_ep
 from ll_ep.compat._checkpoints.files import Files
-from ll_ep.compat.transformers import load
 
 LAYER = "model.layers.0"
 EXPERTS, ATTENTION = f"{LAYER}.block_sparse_moe.experts", f"{LAYER}.self_attn.o_proj"
@@ -52,12 +52,7 @@ def original(tmp_path_factory):
     @functools.cache
     def make(format_, family="mixtral"):
         folder = root / f"{format_}-{family}"
-        sizes = {"hidden_size": 256, "intermediate_size": 128, "num_local_experts": 3}
-        tiny(family, 0, num_hidden_layers=1, **sizes).save_pretrained(plain := folder / "plain")
-        if not format_:
-            return plain
-        checkpoints.quantize(plain, folder / "own", folder / "twin", getattr(checkpoints, format_))
-        return folder / "own"
+        return saved(folder, family, 0, format_ and getattr(checkpoints, format_)).folder
 
     yield make
     shutil.rmtree(root)
@@ -69,7 +64,7 @@ def copy(original, tmp_path):
 
 
 def state_of(folder):
-    with load(folder, None, dtype=torch.float16, max_tokens=8, device="cpu") as shards:
+    with loaded(folder) as shards:
         return {key: tensor.float() for key, tensor in shards.model.state_dict().items()}
 
 
@@ -102,11 +97,16 @@ def assert_refused_early(folder, monkeypatch, message):
         ("nvfp4_packed", f"{LAST}.weight_g_idx", torch.arange(128).flip(0) // 16),
         ("nvfp4", f"{LAST}.pre_quant_scale", torch.ones(128)),
         ("awq", f"{LAST}.weight", torch.ones(256, 128)),
+        ("packed", f"{LAST}.weight_g_idx", torch.arange(128).flip(0) // 32),
+        ("packed", f"{LAST}.scale", ONE),
         ("gptq", f"{LAST}.bias", torch.ones(256)),
+        (None, f"{LAST}.scale", ONE),
+        (None, f"{EXPERTS}.2.down_proj.weight", torch.ones(256, 128)),
+        (None, f"{ATTENTION}.weight_zero_point", ONE),
         (None, f"{ATTENTION}.bias", torch.ones(256)),
         (None, f"{ATTENTION}.lora_A.weight", torch.ones(4, 256)),
-        (None, f"{EXPERTS}.3.w2.weight", torch.ones(256, 128)),
-        (None, f"{LAYER}.mlp.experts.down_proj", torch.ones(3, 256, 128)),
+        (None, f"{EXPERTS}.4.w2.weight", torch.ones(256, 128)),
+        (None, f"{LAYER}.mlp.experts.down_proj", torch.ones(4, 256, 128)),
         (None, "model.layers.1.input_layernorm.weight", torch.ones(256)),
         (None, "norm.weight", torch.zeros(256)),
     ],
@@ -133,7 +133,20 @@ def weights(**settings):
         ("nvfp4", "hf_quant_config.json", {"quantization": {"pre_quant_scale": True}}, "pre_quant"),
         ("awq", None, {"format": "gemv"}, "format='gemv'"),
         ("awq", "quant_config.json", {"version": "GEMV"}, "quant_config.json.*version='GEMV'"),
-        ("awq", None, {"group_size": 36}, "group_size=36 leaves a short last group"),
+        ("awq", None, {"quant_method": "hqq"}, "quant_method='hqq'; load one of"),
+        ("awq", None, {"version": "gemv"}, "version='gemv'"),
+        ("awq", None, {"group_size": 64}, r"fit no blocks of \[1, 64\]"),
+        ("awq", None, {"dynamic": {"w2": {"group_size": 35}}}, r"\[1, 32\] or \[1, 35\] alike"),
+        ("fp8_blocks", None, {"weight_block_size": [64, 64]}, r"fit no blocks .*\[64, 64\]"),
+        ("fp8_blocks", None, {"weight_block_size": [0, 64]}, r"weight_block_size=\[0, 64\]"),
+        ("mxfp8", None, {}, "it is MXFP8, but the GEMMs read .*dequantize=True"),
+        ("nvfp4", None, {"quantized_layers": {"w2": {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
+        ("packed", None, weights(type="int", num_bits=3), "num_bits=3"),
+        ("packed", None, weights(type="int", num_bits=8), "give 4 bits to a weight"),
+        ("packed", None, weights(type="int", symmetric=False, group_size=32), "weight_zero_point"),
+        ("gptq", None, {"bits": 8}, "give 4 bits to a weight"),
+        ("gptq8", None, {"group_size": 104}, "groups of 104, but .* multiple of 16"),
+        ("gptq", None, {"quant_method": "auto-round", "data_type": "mx_int"}, "mx_int"),
         ("gptq", None, {"is_marlin_format": True}, "is_marlin_format=True"),
         ("gptq", None, {"dynamic": {"+:.*w2": {"format": "gptq_v2"}}}, "w2.format='gptq_v2'"),
         ("gptq", None, {"format": "gptq_v2", "checkpoint_format": "gptq"}, "v2'.* but checkpoint"),
@@ -153,14 +166,77 @@ def test_a_setting_that_is_not_used_is_refused(copy, monkeypatch, format_, file,
         (["gptq"], f"{LAST}.g_idx", lambda t: t.flip(0), "2.w2.g_idx.*without desc_act"),
         (["gptq"], "g_idx", lambda t: None, "lacks 'g_idx'"),
         ([None], "o_proj.weight", lambda t: t.to(torch.int8), "o_proj.*no format"),
-        ([None, "gpt_oss"], "down_proj", lambda t: t.repeat(2, 1, 1), "holds 6 experts"),
+        ([None, "gpt_oss"], "down_proj", lambda t: t.repeat(2, 1, 1), "holds 8 experts"),
         (["fp8_tensor"], f"{LAST}.weight_scale", lambda t: t.int(), "down_proj.*no format"),
+        (["fp8_tensor"], "w1.weight_scale", lambda t: None, "gate_up_proj.*no format"),
+        (["fp8_tensor"], "w3.weight", lambda t: t[:64], "config.json says"),
+        (["nvfp4"], "o_proj.weight_scale", lambda t: None, "o_proj.*no format"),
+        (["awq"], "3.w2.qzeros", lambda t: None, "down_proj.*lacks 'qzeros'"),
     ],
 )
 def test_a_tensor_that_is_misread_is_refused(copy, monkeypatch, which, ending, change, message):
     (checkpoint := copy(*which)).change(ending, change)
     checkpoint.settings["desc_act"] = True if "gptq" in which else None
     assert_refused_early(checkpoint.write(), monkeypatch, message)
+
+
+@pytest.mark.parametrize(
+    ("format_", "key", "tensor", "message"),
+    [
+        ("gptq", f"{LAST}.g_idx", torch.arange(128).flip(0) // 32, "down_proj.*desc_act"),
+        ("gptq", f"{LAST}.g_idx", torch.arange(128) // 40, "g_idx does not have groups of 32"),
+        # In words, a zero is stored as 8.
+        ("packed", f"{LAST}.weight_zero_point", torch.zeros(32, 4).int(), "symmetric=True"),
+        ("nvfp4", "model.norm.weight", None, "lacks model.norm.weight"),
+    ],
+    ids=["reordered", "other groups", "asymmetric", "missing"],
+)
+def test_what_shows_only_in_the_read_is_refused_then(copy, format_, key, tensor, message):
+    (checkpoint := copy(format_)).tensors[key] = tensor
+    checkpoint.change(key, lambda same: same)
+    with pytest.raises((ValueError, ll_ep.Error), match=message):
+        state_of(checkpoint.write())
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: cut_short(f / "model-1.safetensors"), "model-1.safetensors is damaged"),
+        (lambda f: (f / "model-0.safetensors").unlink(), "model-0.safetensors is missing"),
+        (lambda f: f.rename(f.with_name("elsewhere")), "is no folder"),
+        (lambda f: cut_short(f / "config.json"), "config.json is damaged"),
+    ],
+)
+def test_a_damaged_file_is_named(original, tmp_path, monkeypatch, spoil, message):
+    spoil(folder := shutil.copytree(original("awq"), tmp_path / "copy"))
+    assert_refused_early(folder, monkeypatch, message)
+
+
+def test_experts_of_two_formats_load_only_dequantized(copy):
+    checkpoint, other = copy("fp8_tensor"), copy("fp8_blocks")
+    checkpoint.change(f"{LAST}.weight_scale", lambda t: None)
+    checkpoint.tensors |= {key: t for key, t in other.tensors.items() if key.startswith(LAST)}
+    with pytest.raises(ValueError, match="FP8 by channel and FP8 in blocks of 128 x 128, but"):
+        state_of(checkpoint.write())
+    with loaded(checkpoint.folder, dequantize=True) as shards:
+        got = shards.model.model.layers[0].mlp.experts.down_proj[2]
+    scales = other.tensors[f"{LAST}.weight_scale_inv"].repeat_interleave(128, 0)
+    assert torch.equal(got, (other.tensors[f"{LAST}.weight"].float() * scales).half())
+
+
+def test_a_setting_that_transformers_gains_is_taken_only_at_its_default(copy, monkeypatch):
+    class Later:
+        def __init__(self, group_size=128, zeros_offset=0): ...
+
+    monkeypatch.setitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "gptq", Later)
+    (checkpoint := copy("gptq")).settings["zeros_offset"] = 0
+    state_of(checkpoint.write())
+    checkpoint.settings["zeros_offset"] = 1
+    assert_refused_early(checkpoint.write(), monkeypatch, "zeros_offset=1; load one with 0")
 
 
 def test_two_files_that_disagree_about_a_tensor_are_refused(copy, monkeypatch):
@@ -193,6 +269,15 @@ def test_gptqs_second_format_wherever_it_is_named(copy, original, file, name):
     settings = {name: "gptq_v2", "sym": False}
     checkpoint.beside(file, settings) if file else checkpoint.settings.update(settings)
     assert_loads_as(checkpoint, state_of(original("gptq")))
+
+
+def test_auto_round_names_gptqs_two_formats_by_their_packing(copy, original):
+    checkpoint, right = copy("gptq"), state_of(original("gptq"))
+    checkpoint.settings |= {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+    assert_loads_as(checkpoint, right)
+    checkpoint.change("qzeros", plus_one)
+    checkpoint.settings["packing_format"] = "auto_round"
+    assert_loads_as(checkpoint, right)
 
 
 def test_a_symmetric_zero_is_eight_however_it_is_stored(copy):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ _DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I32": torch.int32,
+    "I8": torch.int8,
     "U8": torch.uint8,
 }
 
@@ -43,16 +45,28 @@ class Header(NamedTuple):
         return self.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
+def folder_of(checkpoint: str | os.PathLike[str], subfolder: str = "", **options: Any) -> Path:
+    """Downloads a name on the Hub, with `options`."""
+    folder, name = Path(checkpoint), str(checkpoint)
+    if folder.is_dir():
+        return folder / subfolder
+    if folder.exists() or not _HUB_NAME.fullmatch(name):
+        raise ValueError(f"checkpoint={checkpoint} is no folder; pass that of config.json")
+
+    def download(*patterns: str) -> Path:
+        wanted = [posixpath.join(subfolder, pattern) for pattern in patterns]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, **options))
+
+    # Many repositories hold the same weights again, in files that the index does not list.
+    snapshot = download("*.json", "*.py")
+    options["revision"] = snapshot.name  # its commit, in case the branch moves meanwhile
+    listed = _json(snapshot / subfolder / _INDEX).get("weight_map", {})
+    return download(_SINGLE, *set(listed.values())) / subfolder
+
+
 class Files:
-    def __init__(self, checkpoint: str | os.PathLike[str]) -> None:
-        self.folder = Path(checkpoint)
-        if not self.folder.is_dir():
-            if self.folder.exists() or not _HUB_NAME.fullmatch(str(checkpoint)):
-                raise ValueError(f"checkpoint={checkpoint} is no folder; pass that of config.json")
-            # Other folders in a repository, and files of other names, hold the same weights again.
-            wanted = ["*.json", "model*.safetensors"]
-            found = huggingface_hub.snapshot_download(str(checkpoint), allow_patterns=wanted)
-            self.folder = Path(found)
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._refuse_other_weights()
         listed = self.json(_INDEX).get("weight_map", {})
         names = set(listed.values())
@@ -94,24 +108,18 @@ class Files:
 
     def json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        path = self.folder / name
-        try:
-            content = json.loads(path.read_bytes()) if path.exists() else {}
-        except ValueError as error:
-            raise _damaged(path, error) from error
-        if not isinstance(content, dict):
-            raise _damaged(path, "it holds no dictionary")
-        return content
+        return _json(self.folder / name)
 
     def read(self, key: str, index: int | None = None) -> Tensor:
-        """A copy, since the pages of a file that stays mapped count as this process's memory.
+        """The pages of a mapped file count as this process's memory, so none stays mapped.
 
         A tensor without dimensions serves every index.
         """
+        if index is None or not self.headers[key].shape:
+            with self._open(self._file_of[key], backend="pread") as file:
+                return file.get_tensor(key)
         with self._open(self._file_of[key]) as file:
-            stored = file.get_slice(key)
-            is_whole = index is None or not stored.get_shape()
-            return (file.get_tensor(key) if is_whole else stored[index]).clone()
+            return file.get_slice(key)[index].clone()
 
     def scan(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """For many small tensors, as opening a file takes longer than reading one of them."""
@@ -121,13 +129,23 @@ class Files:
                 yield from ((key, file.get_tensor(key)) for key in own)
 
     @staticmethod
-    def _open(path: Path) -> Any:
+    def _open(path: Path, backend: str = "mmap") -> Any:
         try:
-            return safetensors.safe_open(path, "pt")
+            return safetensors.safe_open(path, "pt", backend=backend)
         except FileNotFoundError as error:
             raise Error(f"{path} is missing; download the model's safetensors files") from error
         except safetensors.SafetensorError as error:
             raise _damaged(path, error) from error
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise _damaged(path, error) from error
+    if not isinstance(content, dict):
+        raise _damaged(path, "it holds no dictionary")
+    return content
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

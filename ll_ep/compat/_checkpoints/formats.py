@@ -1,76 +1,84 @@
 """How publishers store a quantized matrix: as several tensors, whose names end differently."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._abi.shape import ceil_div
-from ...moe import Weights
-from ...moe._packing import pack
-from ...moe._weights import BLOCK, FLOATS, FP8
+from ...moe._packing import pack, unpack
+from ...moe._weights import FP8
 from .files import Header
-from .settings import Integers
+from .matrices import INTEGER_BITS, Block, Kind, Matrix
+from .settings import Settings
 
 Headers = dict[str, Header]
 _VALUES = ("weight", "weight_packed", "weight_blocks")
-_SCALES = ("weight_scale_inv", "weight_scale", "weight_scales")
+_SCALES = ("weight_scale_inv", "weight_scale", "weight_scales", "scale", "qscale_weight")
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+_MX = (1, 32)  # the block of all microscaling formats
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the field of a word in which each of its outputs lies
-_MIDDLE = 8  # the zero of symmetric 4-bit integers
-
-
-class Matrix(NamedTuple):
-    """`make` takes the tensors, which have the outputs, or blocks of them, in the first place."""
-
-    make: Callable[..., Weights]
-    tensors: tuple[Tensor, ...]
-
-    def weights(self) -> Weights:
-        return self.make(*(tensor[None] for tensor in self.tensors))
 
 
 class Format(NamedTuple):
     """That of one matrix. It is found from the headers, so a bad one is refused before any read."""
 
-    name: str  # matrices can be joined and stacked if it is the same
+    kind: Kind
+    block: Block
     shape: tuple[int, ...]  # [N, D]
     parts: tuple[str, ...]
-    decode: Callable[..., Matrix]  # takes the tensors of `parts`
+    decode: Callable[..., Matrix]  # takes this format, and the tensors of `parts`
+
+    @property
+    def name(self) -> str:
+        """Matrices can be joined and stacked if it is the same."""
+        outputs, channels = self.block
+        if self.kind not in ("FP8", *INTEGER_BITS):
+            return self.kind
+        if outputs > 1:
+            return f"{self.kind} in blocks of {outputs} x {channels}"
+        is_whole = channels == self.shape[1]
+        return f"{self.kind} by channel" if is_whole else f"{self.kind} in groups of {channels}"
 
     def matrix(self, tensors: dict[str, Tensor]) -> Matrix:
-        return self.decode(*(tensors[part] for part in self.parts))
+        return self.decode(self, *(tensors[part] for part in self.parts))
 
 
-def format_of(headers: Headers, integers: Integers | None, dtype: torch.dtype) -> Format:
-    """It uses every one of the tensors."""
-    found = _recognize(headers, integers, dtype)
+def format_of(headers: Headers, depth: int, settings: Settings) -> Format:
+    """It uses every one of the tensors. `depth` is the D of config.json."""
+    found = _recognize(headers, depth, settings)
     if found is None:
         listed = ", ".join(f"{part} in {h.dtype} {list(h.shape)}" for part, h in headers.items())
         raise ValueError(f"it has {listed}, which is no format that ll_ep knows")
     if unused := [part for part in headers if part not in found.parts]:
         raise ValueError(
-            f"it has {unused[0]}, which ll_ep does not apply to {found.name}; "
+            f"it has {unused[0]}, which ll_ep does not apply to {found.name} weights; "
             "load a checkpoint without it"
         )
     return found
 
 
-def _recognize(headers: Headers, integers: Integers | None, dtype: torch.dtype) -> Format | None:
-    if "qweight" in headers and integers:
-        return _integer_format(headers, integers, dtype)
+def _recognize(headers: Headers, depth: int, settings: Settings) -> Format | None:
+    if "qweight" in headers and settings.packing:
+        return _gptq_or_awq_format(headers, settings)
     values, scales = (next((n for n in names if n in headers), "") for names in (_VALUES, _SCALES))
     if not values:
         return None
+    dtype, shape = headers[values]
     if headers[values].is_plain_float:
-        decode = functools.partial(_plain, dtype=dtype)
-        return Format("unquantized weights", headers[values].shape, (values,), decode)
-    if not scales or len(headers[values].shape) < 2:
+        return Format("unquantized", (1, 1), shape, (values,), _plain)
+    if not scales or len(shape) < 2 or 0 in shape:
         return None
-    if headers[values].dtype in FP8:
-        return _fp8_format(headers, values, scales)
-    return _fp4_format(headers, values, scales) if headers[values].dtype == torch.uint8 else None
+    if dtype in (torch.uint8, torch.int8) and not headers[scales].is_plain_float:
+        return _fp4_format(headers, values, scales)
+    if len(shape) == 2 and dtype in FP8:
+        return _fp8_format(headers, values, scales, settings)
+    if len(shape) == 2 and dtype in (torch.int8, torch.int32) and headers[scales].is_plain_float:
+        return _signed_format(headers, values, scales, depth, settings)
+    return None
 
 
 def _require_shape(headers: Headers, part: str, *shapes: tuple[int, ...]) -> None:
@@ -86,158 +94,199 @@ def _by_output(width: int) -> list[tuple[int, ...]]:
     return [(), (1,), (1, 1), (width,), (width, 1)]
 
 
-def joined_shape(formats: list[Format]) -> tuple[int, ...]:
-    """Of the gates, and then the ups."""
-    first, *others = formats
-    if any(other.name != first.name for other in others):
-        raise ValueError("its gates and its ups have different formats")
-    if any(other.shape != first.shape for other in others):
-        shapes = " and ".join(str(list(each.shape)) for each in formats)
-        raise ValueError(f"its gates and ups have shapes {shapes}, where config.json says one")
-    if others and first.decode is _fp8_blocks and first.shape[0] % BLOCK:
-        raise ValueError(f"its {first.shape[0]} gates do not fill whole blocks of {BLOCK}")
-    return (len(formats) * first.shape[0], *first.shape[1:]) if others else first.shape
+def _grid(shape: tuple[int, ...], block: Block) -> tuple[int, int]:
+    return ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
 
 
-def joined(matrices: list[Matrix]) -> Matrix:
-    first, *others = matrices
-    columns = zip(*(matrix.tensors for matrix in matrices), strict=True)
-    return Matrix(first.make, tuple(map(torch.cat, columns))) if others else first
+def _block(grid: tuple[int, ...], shape: tuple[int, ...], stated: Iterable[Block]) -> Block:
+    """With a short last block, the scales' shape alone would suggest smaller blocks of one size."""
+    if grid in _by_output(shape[0]):
+        return (1, shape[1])
+    grid = grid[::2] if grid[1::2] == (1, 1) else grid  # modelopt has [rows, 1, columns, 1]
+    fitting = [block for block in stated if _grid(shape, block) == grid]
+    if len(fitting) != 1:
+        blocks = " or ".join(str(list(block)) for block in sorted(fitting or stated))
+        raise ValueError(
+            f"its {list(shape)} weights have {list(grid)} scales, which "
+            + (f"fit blocks of {blocks} alike" if fitting else f"fit no blocks of {blocks}")
+            + "; correct the group_size or the block size in its settings"
+        )
+    return fitting[0]
 
 
-def _plain(values: Tensor, dtype: torch.dtype) -> Matrix:
-    return Matrix(Weights, (values.to(dtype),))
+def _for_each_output(found: Format, by_block: Tensor) -> Tensor:
+    """`[N, groups]`, from scales or zeros in any shape that `_block` takes."""
+    if by_block.dtype == torch.float8_e8m0fnu:
+        by_block = by_block.view(torch.uint8)
+    width, grid = found.shape[0], _grid(found.shape, found.block)
+    if by_block.numel() == 1:
+        return by_block.reshape(1, 1).expand(width, 1)
+    return by_block.reshape(grid).repeat_interleave(found.block[0], 0)[:width]
 
 
-def _fp8_format(headers: Headers, values: str, scales: str) -> Format | None:
-    dtype, shape = headers[values]
-    are_exponents = headers[scales].dtype in (torch.uint8, torch.float8_e8m0fnu)
-    if len(shape) != 2 or not (are_exponents or headers[scales].is_plain_float):
+def _plain(found: Format, values: Tensor) -> Matrix:
+    return Matrix(found.kind, found.block, values)
+
+
+def _fp8_format(headers: Headers, values: str, scales: str, settings: Settings) -> Format | None:
+    shape, are_exponents = headers[values].shape, headers[scales].dtype in _EXPONENTS
+    if not (are_exponents or headers[scales].is_plain_float):
         return None
-    blocks = tuple(ceil_div(length, BLOCK) for length in shape)
-    _require_shape(headers, scales, blocks, *_by_output(shape[0]))
-    if headers[scales].shape == blocks != (1, 1):
-        return Format(f"{dtype} by block", shape, (values, scales), _fp8_blocks)
-    return Format(f"{dtype} by tensor or channel", shape, (values, scales), _fp8_channels)
+    stated = settings.blocks | {_MX} if are_exponents else settings.blocks
+    block = _block(headers[scales].shape, shape, stated)
+    kind: Kind = "MXFP8" if are_exponents and block == _MX else "FP8"
+    return Format(kind, block, shape, (values, scales), _fp8)
 
 
-def _fp8_blocks(values: Tensor, scales: Tensor) -> Matrix:
-    return Matrix(Weights, (values, _as_floats(scales)))
-
-
-def _fp8_channels(values: Tensor, scales: Tensor) -> Matrix:
-    return Matrix(Weights, (values, _as_floats(scales).flatten().expand(len(values))))
-
-
-def _as_floats(scales: Tensor) -> Tensor:
-    return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+def _fp8(found: Format, values: Tensor, scales: Tensor) -> Matrix:
+    return Matrix(found.kind, found.block, values, _for_each_output(found, scales))
 
 
 def _fp4_format(headers: Headers, values: str, scales: str) -> Format | None:
-    width, *rest = headers[values].shape
-    depth = 2 * torch.Size(rest).numel()
-    if headers[scales].dtype == torch.uint8:
-        _require_shape(headers, scales, (width, ceil_div(depth, 32)))
-        return Format("MXFP4", (width, depth), (values, scales), _mxfp4)
+    width, *pairs = headers[values].shape
+    shape = (width, 2 * math.prod(pairs))
+    if headers[scales].dtype in _EXPONENTS:
+        _require_shape(headers, scales, _grid(shape, _MX))
+        return Format("MXFP4", _MX, shape, (values, scales), _fp4)
     if headers[scales].dtype != torch.float8_e4m3fn:
         return None
-    divides = "weight_global_scale" in headers  # compressed-tensors' does
-    factor = "weight_global_scale" if divides else "weight_scale_2"
-    _require_shape(headers, scales, (width, ceil_div(depth, 16)))
+    factor = "weight_global_scale" if "weight_global_scale" in headers else "weight_scale_2"
+    found = Format("NVFP4", (1, 16), shape, (values, scales, factor), _fp4)
+    _require_shape(headers, scales, _grid(shape, found.block))
     _require_shape(headers, factor, *_by_output(width))
-    decode = functools.partial(_nvfp4, divides=divides)
-    found = Format("NVFP4", (width, depth), (values, scales, factor), decode)
     return found if headers[factor].is_plain_float else None
 
 
-def _mxfp4(values: Tensor, scales: Tensor) -> Matrix:
-    return Matrix(Weights.mxfp4, (values.flatten(1), scales))
+def _fp4(found: Format, values: Tensor, scales: Tensor, factors: Tensor | None = None) -> Matrix:
+    if factors is not None:
+        factors = factors.float().flatten().expand(len(values))
+        if "weight_global_scale" in found.parts:  # compressed-tensors divides by it
+            factors = 1 / factors
+    pairs, scales = values.flatten(1).view(torch.uint8), _for_each_output(found, scales)
+    return Matrix(found.kind, found.block, pairs, scales, factors=factors)
 
 
-def _nvfp4(values: Tensor, scales: Tensor, factor: Tensor, divides: bool) -> Matrix:
-    factor = 1 / factor.float() if divides else factor.float()
-    return Matrix(Weights.nvfp4, (values, scales, factor.flatten().expand(len(values))))
+def _integer_kind(bits: float, settings: Settings) -> Kind:
+    """`bits` follows from the shapes."""
+    if bits not in settings.bits:
+        raise ValueError(
+            f"its shapes give {bits:g} bits to a weight, where its settings say "
+            f"{sorted(settings.bits)}; correct the sizes or the bits in config.json"
+        )
+    if bits not in INTEGER_BITS.values():
+        raise ValueError(f"it is int{bits:g}; load a checkpoint with int4 or int8")
+    return "int4" if bits == 4 else "int8"
 
 
-def _integer_format(headers: Headers, integers: Integers, dtype: torch.dtype) -> Format | None:
-    """Both methods store `[D, N]`. AWQ packs the outputs, and GPTQ the inputs."""
-    if dtype not in FLOATS[:2]:
-        raise ValueError(f"its integers do not run in {dtype}; pass dtype=torch.float16")
-    parts = ("qweight", "qzeros", "scales")
+def _bytes(words: Tensor) -> Tensor:
+    """Each format puts its first number in a word's lowest bits, so its bytes are in order."""
+    return words.reshape(-1).view(torch.uint8).view(len(words), -1)
+
+
+def _signed_format(
+    headers: Headers, values: str, scales: str, depth: int, settings: Settings
+) -> Format | None:
+    """Those of compressed-tensors: an int8 for each weight, or int32 words of several."""
+    dtype, (width, columns) = headers[values]
+    kind: Kind = "int8"
+    if dtype == torch.int32:
+        kind, columns = _integer_kind(32 * columns / depth, settings), depth
+    shape, parts = (width, columns), (values, scales)
+    block = _block(headers[scales].shape, shape, settings.blocks)
+    found = Format(kind, block, shape, parts, functools.partial(_signed, settings))
+    if "weight_zero_point" not in headers and settings.symmetric is not False:
+        return found
+    zeros, grid = headers["weight_zero_point"], _grid(shape, block)
+    packed = (ceil_div(grid[0] * INTEGER_BITS[kind], 32), grid[1])
+    is_packed = zeros.dtype == torch.int32
+    _require_shape(headers, "weight_zero_point", packed if is_packed else headers[scales].shape)
+    found = found._replace(parts=(*parts, "weight_zero_point"))
+    return found if is_packed or zeros.dtype == torch.int8 else None
+
+
+def _signed(
+    settings: Settings, found: Format, values: Tensor, scales: Tensor, zeros: Tensor | None = None
+) -> Matrix:
+    """Numbers in words have been made unsigned already."""
+    bits, rows = INTEGER_BITS[found.kind], _grid(found.shape, found.block)[0]
+    middle = 2 ** (bits - 1)
+    values = _bytes(values) if values.dtype == torch.int32 else values.view(torch.uint8) + middle
+    if zeros is None:
+        zeros = torch.full_like(scales, middle, dtype=torch.uint8)
+    elif zeros.dtype == torch.int32:
+        zeros = unpack(_bytes(zeros.T), bits).T[:rows]
+    else:
+        zeros = zeros.view(torch.uint8) + middle
+    if settings.symmetric and (zeros != middle).any():
+        raise ValueError(
+            "its weight_zero_point is not zero, but its settings say symmetric=True; "
+            "correct that if the weights are asymmetric"
+        )
+    by_output = (_for_each_output(found, each) for each in (scales, zeros))
+    return Matrix(found.kind, found.block, values, *by_output)
+
+
+def _gptq_or_awq_format(headers: Headers, settings: Settings) -> Format | None:
+    """Both store `[D, N]`. AWQ packs the outputs, and GPTQ the inputs."""
+    parts: tuple[str, ...] = ("qweight", "qzeros", "scales")
     codes, zeros, scales = (headers[part] for part in parts)
     are_words = codes.dtype == zeros.dtype == torch.int32 and scales.is_plain_float
-    if not are_words or any(len(h.shape) != 2 or 0 in h.shape for h in (codes, scales)):
+    if not are_words or any(len(h.shape) != 2 or 0 in h.shape for h in (codes, zeros, scales)):
         return None
-    (rows, columns), groups = codes.shape, scales.shape[0]
-    depth, width = (rows, 8 * columns) if integers.method == "awq" else (8 * rows, columns)
-    _require_shape(headers, "scales", (groups, width))
-    _require_shape(headers, "qzeros", (groups, ceil_div(width, 8)))
-    _require_whole_groups(depth, groups, integers.group_sizes)
-    decode = functools.partial(_int4, integers, dtype)
-    name = f"int4 in groups of {depth // groups}"
-    if "g_idx" in headers or (integers.may_reorder and integers.method == "gptq" and groups > 1):
-        _require_shape(headers, "g_idx", (depth,))
-        return Format(name, (width, depth), (*parts, "g_idx"), decode)
-    return Format(name, (width, depth), parts, decode)
+    (groups, width), is_awq = scales.shape, settings.packing == "awq"
+    kind = _integer_kind(round(32 * zeros.shape[1] / width), settings)
+    if is_awq and kind != "int4":
+        raise ValueError(f"it is AWQ's {kind}; load a checkpoint with int4")
+    in_word = 32 // INTEGER_BITS[kind]
+    shape = (width, codes.shape[0] * (1 if is_awq else in_word))
+    _require_shape(headers, "qweight", (codes.shape[0], width // in_word if is_awq else width))
+    _require_shape(headers, "qzeros", (groups, ceil_div(width, in_word)))
+    if "g_idx" in headers or (settings.may_reorder and not is_awq and groups > 1):
+        _require_shape(headers, "g_idx", shape[1:])
+        parts += ("g_idx",)
+    block = _block((width, groups), shape, settings.blocks)
+    return Format(kind, block, shape, parts, functools.partial(_gptq_or_awq, settings))
 
 
-def _require_whole_groups(depth: int, groups: int, stated: frozenset[int]) -> None:
-    """With a short last group, the shapes alone would suggest smaller groups of one size."""
-    fitting = [size for size in stated if groups > 1 and ceil_div(depth, size) == groups]
-    if fitting and all(depth % size for size in fitting):
-        raise ValueError(
-            f"group_size={fitting[0]} leaves a short last group of its {depth} channels; "
-            "load a checkpoint whose group_size divides them"
-        )
-    if depth % (16 * groups):
-        raise ValueError(
-            f"it has {groups} groups for {depth} channels; "
-            "load a checkpoint whose group_size is a multiple of 16"
-        )
-
-
-def require_in_order(g_idx: Tensor, groups: int) -> None:
+def require_in_order(g_idx: Tensor) -> None:
     """It has the group of each channel."""
-    depth = g_idx.shape[-1]
-    if (g_idx != torch.arange(depth, device="cpu") // (depth // groups)).any():
+    if (g_idx.diff() < 0).any():
         raise ValueError("its channels are reordered; load a checkpoint without desc_act")
 
 
-def _fields(words: Tensor) -> Tensor:
-    """The eight 4-bit numbers of each int32, in a new last dimension."""
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
-    return (words[..., None] >> shifts & 15).to(torch.uint8)
-
-
-def _true_zeros(stored: Tensor, integers: Integers) -> Tensor:
-    """Writers of GPTQ store the symmetric zero as 7 or as 8, whichever format they name."""
-    middles = (_MIDDLE - 1, _MIDDLE) if integers.method == "gptq" else (_MIDDLE,)
-    if integers.symmetric is not False and any((stored == each).all() for each in middles):
-        return torch.full_like(stored, _MIDDLE)
-    if integers.symmetric:
-        setting = "sym=True" if integers.method == "gptq" else "zero_point=False"
+def _true_zeros(stored: Tensor, bits: int, settings: Settings) -> Tensor:
+    """Writers of GPTQ store the symmetric zero as it is or less 1, whichever format they name."""
+    middle = 2 ** (bits - 1)
+    middles = (middle,) if settings.packing == "awq" else (middle - 1, middle)
+    if settings.symmetric is not False and any((stored == each).all() for each in middles):
+        return torch.full_like(stored, middle)
+    if settings.symmetric:
+        setting = "zero_point=False" if settings.packing == "awq" else "sym=True"
         raise ValueError(
             f"its qzeros are {stored.unique().tolist()}, but with {setting} each zero is "
-            f"{_MIDDLE}; correct that setting if the weights are asymmetric"
+            f"{middle}; correct that setting if the weights are asymmetric"
         )
-    return stored + 1 & 15 if integers.zeros_less_one else stored
+    return (stored + 1) & (2**bits - 1) if settings.packing == "gptq" else stored
 
 
-def _int4(
-    integers: Integers,
-    dtype: torch.dtype,
+def _awq_numbers(words: Tensor) -> Tensor:
+    return unpack(_bytes(words), 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
+
+
+def _gptq_or_awq(
+    settings: Settings,
+    found: Format,
     qweight: Tensor,
     qzeros: Tensor,
     scales: Tensor,
     g_idx: Tensor | None = None,
 ) -> Matrix:
-    if g_idx is not None:
-        require_in_order(g_idx, len(scales))
-    codes, zeros = _fields(qweight), _fields(qzeros)
-    if integers.method == "awq":
-        codes, zeros = (each[..., _AWQ_ORDER].flatten(1) for each in (codes, zeros))
+    (width, depth), group, bits = found.shape, found.block[1], INTEGER_BITS[found.kind]
+    if g_idx is not None and (g_idx != torch.arange(depth, device=g_idx.device) // group).any():
+        require_in_order(g_idx)
+        raise ValueError(f"its g_idx does not have groups of {group}; correct its group_size")
+    if settings.packing == "awq":
+        values, zeros = pack(_awq_numbers(qweight).T, 4), _awq_numbers(qzeros)
     else:
-        codes, zeros = codes.mT.flatten(0, 1), zeros.flatten(1)[:, : scales.shape[1]]
-    zeros = _true_zeros(zeros, integers)
-    make = functools.partial(Weights.wna16, bits=4)
-    return Matrix(make, (pack(codes.T, 4), scales.T.to(dtype), pack(zeros, 4).T))
+        values, zeros = _bytes(qweight.T), unpack(_bytes(qzeros), bits)[:, :width]
+    return Matrix(found.kind, found.block, values, scales.T, _true_zeros(zeros, bits, settings).T)

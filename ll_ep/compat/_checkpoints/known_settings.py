@@ -1,9 +1,12 @@
-"""Every quantization setting that the loader knows. It refuses any other that has a value."""
+"""Every quantization setting that the loader knows. It refuses any other that has a value.
 
+That a library knows a setting does not make it harmless: `format` came to GPTQ's that way, and
+moves every zero by 1. So only the default of a setting that transformers knows is taken unseen.
+"""
+
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from ...moe._weights import BLOCK
 
 
 class Each(NamedTuple):
@@ -12,8 +15,15 @@ class Each(NamedTuple):
     rules: "Rules"
 
 
+class ByType(NamedTuple):
+    """For compressed-tensors' description of weights."""
+
+    integers: "Rules"
+    floats: "Rules"
+
+
 # A list has the values that are understood, with text in lower case.
-Rule = list[Any] | Callable[[Any], bool] | Each | dict[str, "Rule"]
+Rule = list[Any] | Callable[[Any], bool] | Each | ByType | dict[str, "Rule"]
 Rules = dict[str, Rule]
 
 
@@ -22,10 +32,16 @@ def _harmless(names: str) -> Rules:
 
 
 def _is_group_size(value: Any) -> bool:
-    return type(value) is int and (value > 0 or value == -1)
+    """0 stands for a whole tensor, and -1 for all channels."""
+    return type(value) is int and value >= -1
 
 
-_FLAG, _OFF, _BLOCKS = [False, True], [False], [[BLOCK, BLOCK]]
+def _is_block(value: Any) -> bool:
+    text = "x".join(map(repr, value)) if isinstance(value, list) else value
+    return isinstance(text, str) and bool(re.fullmatch(r"[1-9]\d*x[1-9]\d*", text))
+
+
+_FLAG, _OFF = [False, True], [False]
 # Which modules are quantized shows in their tensors.
 _MODULES = _harmless(
     "modules_to_not_convert modules_to_convert ignored_layers ignore exclude_modules targets "
@@ -36,7 +52,8 @@ _MODULES = _harmless(
 _ACTIVATIONS = _harmless(
     "activation_scheme input_activations output_activations kv_cache_scheme kv_cache_quant_algo "
     "kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported act_bits "
-    "act_data_type act_dynamic act_group_size act_sym act_per_tensor"
+    "act_data_type act_dynamic act_group_size act_sym act_per_tensor static_kv_dtype "
+    "static_kv_granularity static_attention_dtype static_attention_granularity"
 )
 # Who made the files.
 _ORIGIN = _harmless(
@@ -58,63 +75,99 @@ _KERNELS = _harmless(
 )
 _ALL = _MODULES | _ACTIVATIONS | _ORIGIN | _KERNELS
 
-_FLOAT_FORMATS = [
+_COMPRESSED_FORMATS = [
+    "dense",
     "float-quantized",
+    "int-quantized",
     "naive-quantized",
+    "pack-quantized",
     "mxfp4-pack-quantized",
     "nvfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
 ]
-_FLOAT_WEIGHTS: Rules = {
-    "type": ["float"],
+_WEIGHTS: Rules = {
+    "type": ["float", "int"],
     "num_bits": [4, 8],
     "symmetric": [True],
     "dynamic": _OFF,
     "strategy": ["tensor", "channel", "block", "group", "tensor_group"],
-    "group_size": [-1, 16, 32],
-    "block_structure": [*_BLOCKS, f"{BLOCK}x{BLOCK}"],
+    "group_size": _is_group_size,
+    "block_structure": _is_block,
     "actorder": [False, "weight", "static"],  # these leave the channels in their order
     **_harmless("observer observer_kwargs scale_dtype zp_dtype"),
 }
+_ALGORITHMS = [
+    *("fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8", "w8a16"),
+    *("nvfp4", "w4a16_nvfp4", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8", "mixed_precision"),
+]
 _NO_SMOOTHING: Rules = {"has_zero_point": _OFF, "pre_quant_scale": _OFF}
-_GROUPS = Each(_ALL | _NO_SMOOTHING | {"weights": _FLOAT_WEIGHTS, "format": _FLOAT_FORMATS})
-_INTEGERS_OF_MODULE: Rules = _CALIBRATION | {
+_GROUP: Rules = {
+    **_ALL,
+    **_NO_SMOOTHING,
+    "weights": ByType(integers=_WEIGHTS | {"symmetric": _FLAG}, floats=_WEIGHTS),
+    "format": _COMPRESSED_FORMATS,
+}
+_MODELOPT_MODULE: Rules = _NO_SMOOTHING | {"quant_algo": _ALGORITHMS, "group_size": _is_group_size}
+# modelopt keeps the settings of an FP8 model whose experts it converts, so these go together.
+_FLOATS: Rules = {
+    **_ALL,
+    **_MODELOPT_MODULE,
+    "quantized_layers": Each(_MODELOPT_MODULE),
+    "config_groups": Each(_GROUP),
+    "moe_quant_algo": _ALGORITHMS,
+    "moe_quant_format": _COMPRESSED_FORMATS,
+    "weight_block_size": _is_block,
+    "fmt": ["e4m3", "e4m3fn", "float8_e4m3fn", "e5m2", "float8_e5m2"],
+    "scale_fmt": ["float", "ue8m0"],
+    "expert_dtype": ["fp8", "fp4"],
+    "weight_per_tensor": _FLAG,  # which the scales' shapes tell too
+}
+_INTEGER_MODULE: Rules = {
+    **_ACTIVATIONS,
+    **_CALIBRATION,
+    # Other bits for some modules show in their tensors, which are refused if the model uses them.
+    "bits": lambda bits: type(bits) is int,
     "group_size": _is_group_size,
     "sym": _FLAG,
     "desc_act": _FLAG,
-    "data_type": ["int"],
+    "data_type": ["int", "fp", "float"],  # the last two for modules that keep 16 bits
     "pack_dtype": ["int32", "torch.int32"],
 }
-_INTEGERS: Rules = {
-    **_ALL,
-    **_INTEGERS_OF_MODULE,
-    "bits": [4],
-    # Other bits for some modules show in their tensors, which are refused if the model uses them.
-    "dynamic": Each(_INTEGERS_OF_MODULE | _harmless("bits")),
-}
+_INTEGERS: Rules = _ALL | _INTEGER_MODULE | {"bits": [4, 8], "dynamic": Each(_INTEGER_MODULE)}
 _GPTQ_FORMATS = ["gptq", "gptq_v2"]
+_AUTO_ROUND_MODULE: Rules = _INTEGER_MODULE | {
+    "data_type": ["int", "fp", "float", "mx_fp", "nv_fp"],
+    "group_size": lambda value: _is_group_size(value) or _is_block(value),
+}
+# The method whose layout each stands for. None is for floats.
+AUTO_ROUND_PACKINGS = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+    "auto_round:llm_compressor": None,
+    "auto_round:fp8_static": None,
+}
+_AUTO_ROUND: Rules = {
+    **_FLOATS,
+    **_AUTO_ROUND_MODULE,
+    "bits": [4, 8],
+    "packing_format": list(AUTO_ROUND_PACKINGS),
+    "extra_config": Each(_AUTO_ROUND_MODULE),
+}
 
 METHODS: dict[str, Rules] = {
-    "fp8": {
-        **_ALL,
-        "weight_block_size": _BLOCKS,
-        "fmt": ["e4m3", "e4m3fn", "float8_e4m3fn", "e5m2", "float8_e5m2"],
-        "scale_fmt": ["float", "ue8m0"],
-        "expert_dtype": ["fp8"],
-        "weight_per_tensor": _FLAG,  # which the scales' shapes tell too
-    },
+    "fp8": _AUTO_ROUND | {"sym": [True]},  # which AutoRound writes too, with its own settings
+    "mxfp8": _FLOATS,
+    "modelopt": _FLOATS,
     "mxfp4": _ALL,
-    "modelopt": {
-        **_ALL,
-        **_NO_SMOOTHING,
-        "quant_algo": ["fp8", "nvfp4"],
-        "group_size": _is_group_size,
-        "config_groups": _GROUPS,
-    },
     "compressed-tensors": {
         **_ALL,
         **_harmless("version"),
-        "format": _FLOAT_FORMATS,
-        "config_groups": _GROUPS,
+        "format": _COMPRESSED_FORMATS,
+        "config_groups": Each(_GROUP),
         "sparsity_config": {
             "format": ["dense"],  # the zeros are stored like any other value
             **_MODULES,
@@ -129,6 +182,7 @@ METHODS: dict[str, Rules] = {
         "checkpoint_format": ["gemm"],
         "zero_point": _FLAG,
         "backend": lambda name: name != "llm-awq",  # the others read AutoAWQ's layout
+        "bits": [4],
         "w_bit": [4],
         "q_group_size": _is_group_size,
     },
@@ -140,4 +194,5 @@ METHODS: dict[str, Rules] = {
         "checkpoint_format": _GPTQ_FORMATS,
         "is_marlin_format": _OFF,
     },
+    "auto-round": _AUTO_ROUND,
 }

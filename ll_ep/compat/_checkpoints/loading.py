@@ -10,16 +10,31 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from ..._abi.shape import DTYPES
 from ..._buffer import Buffer
 from ..._errors import Error
 from ...moe import Weights
 from ...moe._held import Held
 from .._models import experts_in, sizes_of
-from .files import Files
-from .inventory import Inventory
-from .reading import ExpertParameter, Reader
+from .files import Files, folder_of
+from .inventory import ExpertParameter, Inventory
+from .outline import outline_of
+from .reading import Reader
 from .settings import checked_settings
+
+# Of the options of `from_pretrained`, these find the files.
+_OF_THE_HUB = ("revision", "subfolder", "token", "cache_dir", "force_download", "local_files_only")
+# These would place, choose or convert the weights, each with what to do instead.
+_REFUSED = {
+    **dict.fromkeys(("device_map", "max_memory", "offload_folder"), "pass device"),
+    **dict.fromkeys(("tp_plan", "tp_size", "device_mesh", "distributed_config"), "pass a group"),
+    **dict.fromkeys(("state_dict", "variant", "gguf_file"), "use from_pretrained and shard"),
+    **dict.fromkeys(("adapter_kwargs", "fusion_config"), "use from_pretrained and shard"),
+    "quantization_config": "leave it out, or pass dequantize=True",
+    "torch_dtype": "pass dtype",
+    "ignore_mismatched_sizes": "correct config.json",
+    "output_loading_info": "leave it out, as any tensor that is missing or unused is an error",
+    "proxies": "set HTTPS_PROXY",
+}
 
 
 class _Later:
@@ -35,41 +50,41 @@ class _Later:
 class Loading:
     """Making one checks what can be checked before the long read, the same on every rank."""
 
-    def __init__(self, checkpoint: str | os.PathLike[str], dtype: torch.dtype | None) -> None:
-        self._files = files = Files(checkpoint)
-        integers = checked_settings(files)
-        self._config = config = transformers.AutoConfig.from_pretrained(files.folder)
-        vars(config).pop("quantization_config", None)
-        self._dtype = dtype or config.dtype or torch.bfloat16
-        if self._dtype not in DTYPES.values():
-            raise ValueError(f"dtype={self._dtype} is not supported; pass one of {list(DTYPES)}")
-        with torch.device("meta"):
-            self._outline = transformers.AutoModelForCausalLM.from_config(config, dtype=self._dtype)
-        modules = experts_in(self._outline)
-        self.sizes = [sizes_of(self._outline, module) for module in modules]
-        self._names = [name for name, each in self._outline.named_modules() if each in modules]
-
-        self._parameters = {
-            f"{name}.{own}": ExpertParameter.of(module, name, own)
-            for name, module in zip(self._names, modules, strict=True)
-            for own in module._parameters
-        }
-        self._inventory = Inventory(files, self._outline, list(self._parameters))
-        self._reader = Reader(files, self._inventory, integers, self._dtype)
-        self._reader.check(self._parameters.values())
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str],
+        dtype: torch.dtype | None,
+        dequantize: bool,
+        options: dict[str, Any],
+    ) -> None:
+        options = {name: value for name, value in options.items() if value is not None}
+        if refused := next((name for name in options if name in _REFUSED), None):
+            raise ValueError(f"load does not take transformers' {refused}; {_REFUSED[refused]}")
+        of_hub = {name: options.pop(name) for name in _OF_THE_HUB if name in options}
+        self._files = files = Files(folder_of(checkpoint, **of_hub))
+        settings = checked_settings(files)
+        self._outline, self._options = outline_of(files.folder, dtype, options)
+        self._dtype = self._outline.config.dtype
+        self.sizes = [sizes_of(self._outline, module) for module in experts_in(self._outline)]
+        self._inventory = Inventory(files, self._outline, options.get("key_mapping"))
+        self._reader = Reader(files, self._inventory, settings, self._dtype, dequantize)
+        self._reader.check()
 
     def model(self, buffers: list[Buffer]) -> nn.Module:
         """With each layer's own experts on its buffer's device, and all else on the CPU."""
         model = self._all_but_experts()
-        for name, buffer in zip(self._names, buffers, strict=True):
-            module = model.get_submodule(name)
-            for own in list(module._parameters):
-                loaded = self._own_experts(self._parameters[f"{name}.{own}"], buffer)
-                delattr(module, own)
-                setattr(module, own, loaded)
-        if (self._files.folder / "generation_config.json").exists():
-            settings = transformers.GenerationConfig.from_pretrained(self._files.folder)
-            model.generation_config = settings
+        buffer_of = dict(zip(experts_in(model), buffers, strict=True))
+        for parameter in self._inventory.parameters.values():
+            path, _, name = parameter.name.rpartition(".")
+            module = model.get_submodule(path)
+            delattr(module, name)
+            setattr(module, name, self._own_experts(parameter, buffer_of[module]))
+        folder = self._files.folder
+        if (
+            "generation_config" not in self._options
+            and (folder / "generation_config.json").exists()
+        ):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         return model
 
     def _all_but_experts(self) -> Any:
@@ -77,11 +92,16 @@ class Loading:
             stem: _Later(functools.partial(self._reader.other, stem))
             for stem in self._inventory.others
         }
-        for target in self._parameters:  # each stands in for all experts, and takes no memory
+        for target in self._inventory.parameters:  # each stands in for all experts, in no memory
             like = self._outline.get_parameter(target)
             state[target] = torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
         model, report = type(self._outline).from_pretrained(
-            None, config=self._config, state_dict=state, dtype=self._dtype, output_loading_info=True
+            None,
+            config=self._outline.config,
+            state_dict=state,
+            dtype=self._dtype,
+            output_loading_info=True,
+            **self._options,
         )
         if lacking := sorted(report["missing_keys"]):
             raise Error(f"{self._files.folder} lacks {lacking[0]}; download all of the checkpoint")

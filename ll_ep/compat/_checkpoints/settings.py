@@ -1,12 +1,16 @@
 """What a checkpoint says about its quantization, in config.json and in files beside it."""
 
+import inspect
 import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
 from ..._errors import Error
 from .files import Files
-from .known_settings import METHODS, Each, Rules
+from .known_settings import AUTO_ROUND_PACKINGS, METHODS, ByType, Each, Rules
+from .matrices import Block
 
 # The method of each, unless it names one. AutoRound writes the last for any method.
 _SIDE_FILES = {
@@ -15,15 +19,16 @@ _SIDE_FILES = {
     "quant_config.json": "awq",
     "quantization_config.json": None,
 }
+_EMPTY: tuple[Any, ...] = (None, {}, [])
 
 
-class Integers(NamedTuple):
-    """What the tensors of AWQ and GPTQ do not tell. Those of other methods tell everything."""
+class Settings(NamedTuple):
+    """What the tensors do not tell. Their shapes choose among all modules' bits and blocks."""
 
-    method: str
-    group_sizes: frozenset[int]  # of any module; -1 stands for all channels
-    symmetric: bool | None  # None: it is not said, or not of all modules
-    zeros_less_one: bool  # GPTQ's first format stores them so
+    bits: frozenset[int]
+    blocks: frozenset[Block]
+    packing: str | None  # of a qweight: "awq", "gptq" with its zeros less 1, or "gptq_v2"
+    symmetric: bool | None  # of integers. None: it is not said, or not of all modules
     may_reorder: bool  # its channels
 
 
@@ -33,7 +38,7 @@ class _Source(NamedTuple):
     settings: dict[str, Any]
 
 
-def checked_settings(files: Files) -> Integers | None:
+def checked_settings(files: Files) -> Settings:
     """Refuses any setting that is neither understood nor known to be harmless."""
     sources = list(_sources(files))
     for place, method, settings in sources:
@@ -41,9 +46,25 @@ def checked_settings(files: Files) -> Integers | None:
             raise ValueError(
                 f"{place} has quant_method={method!r}; load one of {', '.join(METHODS)}"
             )
-        _check(settings, METHODS[method], f"{place} has quant_method={method!r} with ")
-    integers = [source for source in sources if source.method in ("awq", "gptq")]
-    return _integers(integers) if integers else None
+        rules: Rules = {name: [_lower(value)] for name, value in _defaults(method).items()}
+        _check(settings, rules | METHODS[method], f"{place} has quant_method={method!r} with ")
+    schemes = [scheme for source in sources for scheme in _schemes(source.settings)]
+    of_qweights = [source for source in sources if source.method in ("awq", "gptq", "auto-round")]
+    symmetric = _symmetric(of_qweights, schemes)
+    return Settings(
+        bits=frozenset(_values(schemes, "bits", "w_bit", "num_bits") or [4]),
+        blocks=_blocks(schemes),
+        packing=_packing(of_qweights, symmetric) if of_qweights else None,
+        symmetric=symmetric,
+        may_reorder=any(_values(schemes, "desc_act")),
+    )
+
+
+def _defaults(method: str) -> dict[str, Any]:
+    """Of transformers' settings for it. It saves them all, also those that it has just gained."""
+    kind = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
+    parameters = inspect.signature(kind.__init__).parameters.values() if kind else []
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 def _sources(files: Files) -> Iterator[_Source]:
@@ -53,7 +74,8 @@ def _sources(files: Files) -> Iterator[_Source]:
     for owner in (config, config.get("text_config") or {}):
         for name in ("quantization_config", "compression_config"):
             if settings := _dictionary(owner.get(name), f"{name} in config.json"):
-                method = settings.get("quant_method")
+                usual = "modelopt" if "quant_algo" in settings else None
+                method = settings.get("quant_method", usual)
                 yield _Source(str(files.folder / "config.json"), method, settings)
     # A script that dequantizes a checkpoint often copies these files along.
     if method is None and all(each.is_plain_float for each in files.headers.values()):
@@ -79,8 +101,10 @@ def _lower(value: Any) -> Any:
 def _check(settings: dict[str, Any], rules: Rules, path: str) -> None:
     for name, value in settings.items():
         rule = rules.get(name)
-        if value in (None, {}, []):
+        if value in _EMPTY:
             continue
+        if isinstance(rule, ByType) and isinstance(value, dict):
+            rule = rule.integers if _lower(value.get("type")) == "int" else rule.floats
         if isinstance(rule, Each) and isinstance(value, dict):
             for key, own in value.items():
                 if isinstance(own, dict):  # any other only selects modules
@@ -105,7 +129,7 @@ def _agreed(sources: list[_Source], *names: str) -> Any:
         _lower(value): f"{name}={value!r} in {source.place}"
         for source in sources
         for name in names
-        if (value := source.settings.get(name)) not in (None, {}, [])
+        if (value := source.settings.get(name)) not in _EMPTY
     }
     if len(stated) > 1:
         raise ValueError(
@@ -114,28 +138,48 @@ def _agreed(sources: list[_Source], *names: str) -> Any:
     return next(iter(stated), None)
 
 
-def _integers(sources: list[_Source]) -> Integers:
-    method = _agreed(sources, "quant_method") or sources[0].method
-    of_modules = [
-        own
-        for source in sources
-        for own in dict(source.settings.get("dynamic") or {}).values()
-        if isinstance(own, dict)
-    ]
-    everything = [source.settings for source in sources] + of_modules
-    sizes = (each.get(name) for each in everything for name in ("group_size", "q_group_size"))
-    if method == "gptq":
-        symmetric = _agreed(sources, "sym")
+def _schemes(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The settings of all modules, and then those that some have for themselves."""
+    yield settings
+    for name in ("dynamic", "extra_config", "quantized_layers", "config_groups"):
+        for own in dict(settings.get(name) or {}).values():
+            if isinstance(own, dict):
+                yield own.get("weights") or own
+
+
+def _values(schemes: list[dict[str, Any]], *names: str) -> list[Any]:
+    return [each[name] for each in schemes for name in names if each.get(name) not in _EMPTY]
+
+
+def _blocks(schemes: list[dict[str, Any]]) -> frozenset[Block]:
+    """Where none is stated, the one that transformers assumes."""
+    sizes = _values(schemes, "group_size", "q_group_size", "weight_block_size", "block_structure")
+    sizes = [map(int, size.split("x")) if isinstance(size, str) else size for size in sizes]
+    groups = [(1, size) for size in sizes if isinstance(size, int)]
+    blocks = [(rows, columns) for rows, columns in (s for s in sizes if not isinstance(s, int))]
+    groups = groups or [(1, _defaults("gptq")["group_size"])]
+    blocks = blocks or [_defaults("fp8")["weight_block_size"]]
+    return frozenset(block for block in groups + blocks if block[1] > 0)
+
+
+def _symmetric(of_qweights: list[_Source], schemes: list[dict[str, Any]]) -> bool | None:
+    if not of_qweights:
+        integers = [each for each in schemes if _lower(each.get("type")) == "int"]
+        flags = {each.get("symmetric") is not False for each in integers}
     else:
-        symmetric = _agreed(sources, "zero_point") is False
-    if any(own.get("sym", symmetric) != symmetric for own in of_modules):
-        symmetric = None
-    # A symmetric zero is known without its format.
-    layout = None if symmetric else _agreed(sources, "format", "checkpoint_format")
-    return Integers(
-        method=method,
-        group_sizes=frozenset(filter(None, sizes)),
-        symmetric=symmetric,
-        zeros_less_one=method == "gptq" and layout != "gptq_v2",
-        may_reorder=any(each.get("desc_act") for each in everything),
-    )
+        is_awq = of_qweights[0].method == "awq"
+        flags = {
+            _agreed(of_qweights, "zero_point") is False if is_awq else _agreed(of_qweights, "sym")
+        }
+        of_modules = [each for each in schemes if all(each is not s.settings for s in of_qweights)]
+        flags.update(_values(of_modules, "sym"))
+    return flags.pop() if len(flags) == 1 else None
+
+
+def _packing(sources: list[_Source], symmetric: bool | None) -> str | None:
+    method = _agreed(sources, "quant_method") or sources[0].method
+    if method == "auto-round":
+        return AUTO_ROUND_PACKINGS[_agreed(sources, "packing_format") or "auto_round:gptq"]
+    if method == "awq" or symmetric:  # a symmetric zero is known without its format
+        return method
+    return _agreed(sources, "format", "checkpoint_format") or "gptq"
