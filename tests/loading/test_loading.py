@@ -25,7 +25,6 @@ CASES = [
     ("deepseek_v3", 8, {"format_": formats.fp8_blocks}),
     ("granitemoe", 8, {"format_": formats.fp8_blocks}),
     ("qwen3_vl_moe", 8, {"format_": formats.fp8_blocks}),
-    ("step3p7", 8, {"format_": formats.fp8_blocks}),
     ("mixtral", 8, {"format_": formats.fp8_tensor}),
     ("mistral3", 8, {"format_": formats.fp8_static}),
     ("qwen3_moe", 8, {"format_": formats.fp8_channels}),
@@ -39,6 +38,8 @@ CASES = [
     ("mixtral", 8, {"format_": formats.gptq8}),
     ("kimi_k25", 4, {"format_": formats.packed}),
 ]
+if not transformers.__version__.startswith("5.17."):  # where it lacks ExpertsInterface
+    CASES.append(("step3p7", 8, {"format_": formats.fp8_blocks}))
 
 
 def whole_of(checkpoint, dtype=torch.float32):

@@ -45,7 +45,9 @@ class Header(NamedTuple):
         return self.dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def folder_of(checkpoint: str | os.PathLike[str], subfolder: str = "", **options: Any) -> Path:
+def folder_of(
+    checkpoint: str | os.PathLike[str], with_code: bool, subfolder: str = "", **options: Any
+) -> Path:
     """Downloads a name on the Hub, with `options`."""
     folder, name = Path(checkpoint), str(checkpoint)
     if folder.is_dir():
@@ -58,7 +60,7 @@ def folder_of(checkpoint: str | os.PathLike[str], subfolder: str = "", **options
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, **options))
 
     # Many repositories hold the same weights again, in files that the index does not list.
-    snapshot = download("*.json", "*.py")
+    snapshot = download("*.json", "*.py") if with_code else download("*.json")
     options["revision"] = snapshot.name  # its commit, in case the branch moves meanwhile
     listed = _json(snapshot / subfolder / _INDEX).get("weight_map", {})
     return download(_SINGLE, *set(listed.values())) / subfolder

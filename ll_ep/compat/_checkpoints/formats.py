@@ -63,7 +63,7 @@ def format_of(headers: Headers, depth: int, settings: Settings) -> Format:
 
 def _recognize(headers: Headers, depth: int, settings: Settings) -> Format | None:
     if "qweight" in headers and settings.packing:
-        return _gptq_or_awq_format(headers, settings)
+        return _gptq_or_awq_format(headers, depth, settings)
     values, scales = (next((n for n in names if n in headers), "") for names in (_VALUES, _SCALES))
     if not values:
         return None
@@ -226,23 +226,23 @@ def _signed(
     return Matrix(found.kind, found.block, values, *by_output)
 
 
-def _gptq_or_awq_format(headers: Headers, settings: Settings) -> Format | None:
+def _gptq_or_awq_format(headers: Headers, depth: int, settings: Settings) -> Format | None:
     """Both store `[D, N]`. AWQ packs the outputs, and GPTQ the inputs."""
     parts: tuple[str, ...] = ("qweight", "qzeros", "scales")
     codes, zeros, scales = (headers[part] for part in parts)
     are_words = codes.dtype == zeros.dtype == torch.int32 and scales.is_plain_float
-    if not are_words or any(len(h.shape) != 2 or 0 in h.shape for h in (codes, zeros, scales)):
+    if not are_words or any(len(h.shape) != 2 or 0 in h.shape for h in (codes, scales)):
         return None
     (groups, width), is_awq = scales.shape, settings.packing == "awq"
-    kind = _integer_kind(round(32 * zeros.shape[1] / width), settings)
+    kind = _integer_kind(32 * math.prod(codes.shape) / (width * depth), settings)
     if is_awq and kind != "int4":
         raise ValueError(f"it is AWQ's {kind}; load a checkpoint with int4")
-    in_word = 32 // INTEGER_BITS[kind]
-    shape = (width, codes.shape[0] * (1 if is_awq else in_word))
-    _require_shape(headers, "qweight", (codes.shape[0], width // in_word if is_awq else width))
+    shape, in_word = (width, depth), 32 // INTEGER_BITS[kind]
+    words = (depth, width // in_word) if is_awq else (depth // in_word, width)
+    _require_shape(headers, "qweight", words)
     _require_shape(headers, "qzeros", (groups, ceil_div(width, in_word)))
     if "g_idx" in headers or (settings.may_reorder and not is_awq and groups > 1):
-        _require_shape(headers, "g_idx", shape[1:])
+        _require_shape(headers, "g_idx", (depth,))
         parts += ("g_idx",)
     block = _block((width, groups), shape, settings.blocks)
     return Format(kind, block, shape, parts, functools.partial(_gptq_or_awq, settings))

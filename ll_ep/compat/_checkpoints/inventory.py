@@ -17,7 +17,7 @@ _PART = re.compile(
     r"(.*)\.(weight\w*|qweight|qzeros|scales?|qscale_weight|g_idx)|(.*_proj)_(?:weight_)?(\w+)"
 )
 # Quantizers make a Linear of each expert's matrices, also where transformers expects one tensor.
-_LINEAR_OF_EXPERT = re.compile(r"(.*)\.\d+\.(gate|up|down|gate_up)_proj\.(weight|bias)")
+_LINEAR_OF_EXPERT = re.compile(r"(.*)\.\d+\.(gate|up|down)_proj\.(weight|bias)")
 # With the first a runtime may round activations. Each shape is checked against config.json anyway.
 _BESIDE_MATRIX = re.compile(
     r"[._](input|output|activation)_(global_)?(scale|zero_point)$|\.qscale_act$|\.weight_shape$"

@@ -61,7 +61,8 @@ class Loading:
         if refused := next((name for name in options if name in _REFUSED), None):
             raise ValueError(f"load does not take transformers' {refused}; {_REFUSED[refused]}")
         of_hub = {name: options.pop(name) for name in _OF_THE_HUB if name in options}
-        self._files = files = Files(folder_of(checkpoint, **of_hub))
+        with_code = options.get("trust_remote_code", False)
+        self._files = files = Files(folder_of(checkpoint, with_code, **of_hub))
         settings = checked_settings(files)
         self._outline, self._options = outline_of(files.folder, dtype, options)
         self._dtype = self._outline.config.dtype
