@@ -162,7 +162,8 @@ struct RowQuantizer {
   }
 
   // May write up to the next multiple of 16 bytes of data, and zeros up to one of 4 bytes of
-  // scales.
+  // scales. A wave's few scales are a small store, which costs about a tenth of PCIe's rate.
+  // Gathering a token's first would recover that, but adds 1 us to a round trip on an H100.
   DEVICE void store(u8* data, u8* scales, int piece) const {
     const u32 index = piece * WAVE + lane(), group = index >> lowest_bit(group_lanes());
     const bool has_channels = inside(piece, 0), has_scale = (index & (group_lanes() - 1)) == 0;

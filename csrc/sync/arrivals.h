@@ -72,6 +72,9 @@ DEVICE void prefetch_arrivals(const Rank& me, Kind kind) {
 // Waits until it can call either arrived(peer, epoch, tag) or absent(peer, epoch) for each peer. A
 // relay waits only for those of its own node. A receive that needs nothing of this rank's send
 // gives the tag that would have come. A barrier and stays_after_wait() must follow.
+//
+// A call has one signal. With four, a receive would end 5 us sooner after a slow sender's last
+// store, but a round trip on an H100 would take 7 us longer.
 template <Half HALF = RECEIVE, class Arrived, class Absent>
 DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrived arrived,
                               Absent absent, u32 own_tag = ABSENT) {

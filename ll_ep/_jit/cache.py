@@ -33,7 +33,7 @@ def fetch(
     try:
         prepare(directory)
         if not _is_sound(path):
-            with turn(path):  # saves the other ranks the work; without it they are only slower
+            with locked(path):  # saves the other ranks the work; without it they are only slower
                 if not _is_sound(path):
                     start = time.monotonic()
                     _publish(path, build())
@@ -71,7 +71,7 @@ def _is_sound(path: Path) -> bool:
     return digest == content[-_DIGEST_BYTES:] and _is_trusted(path)
 
 
-def turn(path: Path) -> contextlib.ExitStack:
+def locked(path: Path) -> contextlib.ExitStack:
     """Waits for this user's other processes to finish with `path`, but not for ever."""
     held = contextlib.ExitStack()
     prepare(path.parent)

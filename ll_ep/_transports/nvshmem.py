@@ -153,7 +153,7 @@ class Nvshmem(Transport):
         sharers = [peer for peer, site in enumerate(self.sites) if site.gpu == self.sites[rank].gpu]
         if len(sharers) > 1 and sharers[0] == rank:
             slab = Path(f"/dev/shm/mps_shm_{rank}")
-            claim.enter_context(cache.turn(cache.default_directory() / slab.name))
+            claim.enter_context(cache.locked(cache.default_directory() / slab.name))
             claim.callback(_unlink_if_mapped, slab)
         return claim
 

@@ -10,10 +10,10 @@ from torch import nn
 from .._abi.shape import DTYPES
 from ..moe import Weights, down_gemm, up_gemm
 from ..moe._experts import run_experts
-from ..moe._held import Held, Parts
-from ..moe._product import GPT_OSS, GemmOptions
+from ..moe._gemms.product import GPT_OSS, GemmOptions
 from ..moe._training.tensor import local
-from ..moe._weights import FP8, Fp4Weights
+from ..moe._weights.forms import FP8, Fp4Weights
+from ..moe._weights.stored import Parts, StoredWeights
 
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 PER_EXPERT = [*MATRICES, *(f"{name}_bias" for name in MATRICES)]
@@ -67,7 +67,7 @@ def keep_only(module: Any, own: range) -> None:
 
 def gains_from_fp8(module: Any) -> bool:
     """Whether its weights are FP8 or MXFP4, which multiply fastest with FP8 rows."""
-    if not isinstance(module.down_proj, Held):
+    if not isinstance(module.down_proj, StoredWeights):
         return False
     weights = module.down_proj.weights()
     is_mxfp4 = isinstance(weights, Fp4Weights) and weights.group == 32
@@ -81,7 +81,7 @@ def _fused_activation(module: Any) -> str | None:
     if silu and module.has_gate and type(module)._apply_gate is default_gate:
         return "silu"
     # Fusing changes bits, so unquantized experts keep to transformers' own.
-    if type(module).__name__ == "GptOssExperts" and isinstance(module.down_proj, Held):
+    if type(module).__name__ == "GptOssExperts" and isinstance(module.down_proj, StoredWeights):
         return GPT_OSS if (module.alpha, module.limit) == (1.702, 7) else None
     return None
 
@@ -107,7 +107,7 @@ class LocalExperts(nn.Module):
     def _parts(self, name: str) -> Parts:
         module = self.module
         values, bias = _attribute(module, name), _attribute(module, f"{name}_bias")
-        if not isinstance(values, Held):
+        if not isinstance(values, StoredWeights):
             matrices = values.mT if module.is_transposed else values
             return Parts(Weights, {"values": matrices, "bias": bias})
         parts = values.parts()

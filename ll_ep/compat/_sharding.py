@@ -13,12 +13,12 @@ from transformers.integrations.moe import ExpertsInterface
 from .._buffer import Buffer
 from .._errors import Error
 from .._groups import wrap
-from ..moe import MoE, _shares
-from ..moe._training.split import LABEL, shares_in
+from ..moe import MoE, _shards
+from ..moe._training.split import LABEL, shards_in
 from ..moe._training.states import gathered
+from ._layer_schedule import LayerSchedule
 from ._models import PER_EXPERT, LocalExperts, experts_in
-from ._seat import Seat
-from ._turns import Turns
+from ._sharded_experts import ShardedExperts
 
 _NAME = "ll_ep"
 
@@ -26,9 +26,9 @@ _NAME = "ll_ep"
 def _through_layer(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if (seat := getattr(module, "_ll_ep_seat", None)) is None:
+    if (experts := getattr(module, "_ll_ep_experts", None)) is None:
         raise ValueError(f"experts_implementation={_NAME!r} is set by shard(); call that instead")
-    return seat(module, hidden_states, top_k_index, top_k_weights)
+    return experts(module, hidden_states, top_k_index, top_k_weights)
 
 
 ExpertsInterface.register(_NAME, _through_layer)
@@ -42,13 +42,13 @@ class Shards:
         buffer: That of its first layer, which layers of the same sizes share.
     """
 
-    def __init__(self, model: nn.Module, buffers: list[Buffer], turns: Turns) -> None:
+    def __init__(self, model: nn.Module, buffers: list[Buffer], schedule: LayerSchedule) -> None:
         self.model, self.buffer = model, buffers[0]
-        self._buffers, self._turns = buffers, turns
+        self._buffers, self._schedule = buffers, schedule
 
     def finish(self) -> None:
         """Serves the other ranks' tokens until they too have called this. Then all may go on."""
-        self._turns.finish(self.buffer)
+        self._schedule.finish(self.buffer)
 
     def whole_state_dict(self) -> dict[str, Tensor]:
         """Collective: finishes, and gives every rank the state of the whole model, on the CPU."""
@@ -65,7 +65,7 @@ class Shards:
         traceback: TracebackType | None,
     ) -> None:
         with contextlib.ExitStack() as buffers:
-            buffers.callback(self._turns.close_if_unused)
+            buffers.callback(self._schedule.close_if_unused)
             for buffer in self._buffers:
                 if error is None:
                     buffers.enter_context(buffer)
@@ -80,12 +80,12 @@ class Shards:
 
 def require_shardable(model: nn.Module) -> None:
     modules = experts_in(model)
-    if any("_ll_ep_seat" in vars(module) for module in modules):
+    if any("_ll_ep_experts" in vars(module) for module in modules):
         raise ValueError(f"model is a {type(model).__name__} that is sharded; load it afresh")
     wrapped = {getattr(module, "base_layer", None) for module in model.modules()}
     for module in modules:
         if module in wrapped or parametrize.is_parametrized(module):
-            raise _shares.adapters_refused(module)
+            raise _shards.adapters_refused(module)
 
 
 def connect_experts(
@@ -98,38 +98,38 @@ def connect_experts(
 
 def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Shards:
     """Collective: for a model that holds only this rank's experts."""
-    turns, modules = Turns.of(group, layers[0].buffer.device), experts_in(model)
+    schedule, modules = LayerSchedule.of(group, layers[0].buffer.device), experts_in(model)
     configs = {id(module.config): copy.copy(module.config) for module in modules}
     for module, layer in zip(modules, layers, strict=True):
         buffer = layer.buffer
         layer.experts = LocalExperts(module, buffer.local_experts, buffer.dtype, layer.quant)
-        vars(module)["_ll_ep_seat"] = Seat(turns, layer, layers[0].buffer)
-        _shares.declare_share(module, buffer, PER_EXPERT)
+        vars(module)["_ll_ep_experts"] = ShardedExperts(schedule, layer, layers[0].buffer)
+        _shards.declare_shard(module, buffer, PER_EXPERT)
         # With a config of their own, no later switch can run whole-model code on the shards.
         module.config = configs[id(module.config)]
         module.config._experts_implementation_internal = _NAME
-    model.register_load_state_dict_pre_hook(_shares.require_loadable)
+    model.register_load_state_dict_pre_hook(_shards.require_loadable)
     for part in model.modules():
-        if hasattr(type(part), "save_pretrained") and any(shares_in(part)):
+        if hasattr(type(part), "save_pretrained") and any(shards_in(part)):
             vars(part)["save_pretrained"] = functools.partial(_save_if_whole, part)
     if moves:
         model.to(layers[0].buffer.device)
     # So that no wait covers another rank's loading.
     wrap(group, layers[0].buffer.device).barrier()
-    return Shards(model, list(dict.fromkeys(layer.buffer for layer in layers)), turns)
+    return Shards(model, list(dict.fromkeys(layer.buffer for layer in layers)), schedule)
 
 
 def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> Any:
     state = kwargs.get("state_dict") or model.state_dict()
-    for prefix, _, share in shares_in(model):
-        if any("." in name for name in share.names):
+    for prefix, _, shard in shards_in(model):
+        if any("." in name for name in shard.names):
             raise Error(
                 "save_pretrained cannot write experts that were loaded quantized; keep their "
                 "checkpoint, and save what has changed from state_dict()"
             )
         if prefix + LABEL in state:
             raise Error(
-                f"save_pretrained would write only {share.split}; call whole_state_dict() of the "
+                f"save_pretrained would write only {shard.split}; call whole_state_dict() of the "
                 "Shards on all ranks, and pass its result as state_dict="
             )
     return type(model).save_pretrained(model, *args, **kwargs)

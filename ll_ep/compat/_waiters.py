@@ -14,9 +14,9 @@ _START_SECONDS = 1.0  # within which threads that are started together have all 
 @dataclass(eq=False)
 class Waiter:
     model: int  # as a bit
-    wish: Any  # None if it is finishing
+    request: Any  # None if it is finishing
     is_granted: bool = False
-    turn: Any = None  # that meets the wish
+    turn: Any = None  # that meets the request
 
 
 class Waiters:
@@ -46,14 +46,14 @@ class Waiters:
     def waiting(
         self, waiter: Waiter, timeout: float, take_turn: Callable[[], Sequence[Waiter] | None]
     ) -> Iterator[None]:
-        """Until it is granted. No other turn begins during the block of a waiter with a wish.
+        """Until it is granted. No other turn begins during the block of a waiter with a request.
 
         `take_turn` returns the waiters that it has granted, or None if nothing could be done.
         """
         try:
             self._enter(waiter, timeout)
             while self._speaks(waiter):
-                self._hand_over(take_turn(), timeout if waiter.wish is None else 0)
+                self._hand_over(take_turn(), timeout if waiter.request is None else 0)
             yield
         finally:
             with self._changed:
@@ -90,6 +90,6 @@ class Waiters:
             self._speaker = None
             for waiter in granted or ():
                 waiter.is_granted = True
-                if waiter.wish and waiter in self._waiting:
+                if waiter.request and waiter in self._waiting:
                     self._speaker = waiter
             self._changed.notify_all()

@@ -1,9 +1,9 @@
 """What goes between dispatch and combine: grouped GEMMs, and a whole layer. See docs/moe.md."""
 
 from ._experts import Experts
-from ._gemm import down_gemm, gate_up_gemm, up_gemm
+from ._gemms.functions import down_gemm, gate_up_gemm, up_gemm
+from ._gemms.rows import SortedRows
 from ._layer import MoE
-from ._rows import SortedRows
-from ._weights import Weights
+from ._weights.forms import Weights
 
 __all__ = ["Experts", "MoE", "SortedRows", "Weights", "down_gemm", "gate_up_gemm", "up_gemm"]

@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from ._gemm import Input, as_weights, check_activation, result_dtype, run_gemm
-from ._held import Held, Parts
-from ._product import GemmOptions
-from ._rows import Rows
-from ._weights import FLOATS, Weights, in_steps
+from ._gemms.functions import Input, as_weights, check_activation, result_dtype, run_gemm
+from ._gemms.product import GemmOptions
+from ._gemms.rows import Rows
+from ._weights.forms import FLOATS, Weights, in_steps
+from ._weights.stored import Parts, StoredWeights
 
 
 class Experts(nn.Module):
@@ -41,7 +41,7 @@ class Experts(nn.Module):
             )
         if quant:
             up, down = in_steps(up), in_steps(down)
-        self.up, self.down, self.activation = Held(up), Held(down), activation
+        self.up, self.down, self.activation = StoredWeights(up), StoredWeights(down), activation
         self.quant, self._size, self._gated = quant, (experts, hidden), up.shape[1] != inner
         check_activation(activation, self._gated)
 

@@ -16,9 +16,9 @@ from . import _compiled, _notes
 from ._backward import Routed
 from ._experts import Experts
 from ._round_trips import AT_ONCE, DEFERRED, RoundTrips
-from ._shares import declare_layer, declare_share
+from ._shards import declare_layer, declare_shard
 from ._tags import next_tag
-from ._weights import FLOATS
+from ._weights.forms import FLOATS
 
 _QUANTS = (None, "fp8", "fp8_pow2")
 _FORWARD = Purpose.LAYER_FORWARD
@@ -69,7 +69,7 @@ class MoE(nn.Module):
         self._in_place, self._key = self._layout in rooms, _compiled.key_for(self, buffer)
         declare_layer(self, buffer)
         if isinstance(experts, Experts):
-            declare_share(experts, buffer, ("up", "down"))
+            declare_shard(experts, buffer, ("up", "down"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -51,7 +51,7 @@ def out_of_step(group, seed):
     with pytest.raises(ValueError, match="is sharded"):
         shard(model, group)
     if group.rank() == 0:  # the other leaves without finishing
-        shards._turns._channel._comm.status.limit_waits(1)
+        shards._schedule._channel._comm.status.limit_waits(1)
         with pytest.raises(ll_ep.PeerTimeout):
             shards.finish()
 

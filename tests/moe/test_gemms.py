@@ -37,7 +37,7 @@ def test_other_dtypes(device, dtype):
 
 def interpreted(seed):
     torch.manual_seed(seed)
-    moe._gemm._plain = None
+    moe._gemms.functions.plain = None
     # The interpreter has no bfloat16 arithmetic, and leaves the order of its sums to NumPy.
     for case in CASES:
         gemms.check(case, torch.float16, "cpu", alone=False)

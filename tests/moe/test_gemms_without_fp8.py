@@ -16,7 +16,7 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from ll_ep.moe import _gemm, _launch  # noqa: E402
+from ll_ep.moe._gemms import functions, launch  # noqa: E402
 
 CASES = [
     Case("down", E4M3, rows="packed", width=70, depth=200),
@@ -26,8 +26,8 @@ CASES = [
 
 
 def leave_fp8_out(setattr):
-    capacities = _launch._capacities
-    setattr(_launch, "_capacities", lambda device: capacities(device)._replace(has_fp8=False))
+    capacities = launch._capacities
+    setattr(launch, "_capacities", lambda device: capacities(device)._replace(has_fp8=False))
 
 
 def assert_bytes_are_decoded(device, dtype):
@@ -42,7 +42,7 @@ def assert_bytes_are_decoded(device, dtype):
 
 def interpreted(seed):
     torch.manual_seed(seed)
-    _gemm._plain = None
+    functions.plain = None
     leave_fp8_out(setattr)
     assert_bytes_are_decoded("cpu", torch.float16)
 
@@ -79,8 +79,8 @@ def for_an_a100(monkeypatch):
     properties = SimpleNamespace(major=8, multi_processor_count=108)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    capacities = _launch._capacities.__wrapped__(torch.device("cuda"))
-    monkeypatch.setattr(_launch, "_capacities", lambda device: capacities)
+    capacities = launch._capacities.__wrapped__(torch.device("cuda"))
+    monkeypatch.setattr(launch, "_capacities", lambda device: capacities)
     monkeypatch.setattr("ll_ep._devices.platform_of", lambda device: "cuda")
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -88,8 +88,8 @@ def for_an_a100(monkeypatch):
         get_current_target=lambda: GPUTarget("cuda", 80, 32),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(_launch, "gemm_on_runs", kernel := Compiling(_launch.gemm_on_runs))
-    monkeypatch.setattr(_gemm, "_plain", _launch)
+    monkeypatch.setattr(launch, "gemm_on_runs", kernel := Compiling(launch.gemm_on_runs))
+    monkeypatch.setattr(functions, "plain", launch)
     return kernel.compiled
 
 

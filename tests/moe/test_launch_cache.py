@@ -9,12 +9,12 @@ from gemms import CASES, E4M3, Case, weights_for
 from helpers import ALONE, assert_same_bits, tokens
 
 from ll_ep import moe
-from ll_ep.moe import _launch_cache
+from ll_ep.moe._gemms import launch_cache
 
 
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, seed):
-    monkeypatch.setattr(_launch_cache, "_LAUNCHES", {})
+    monkeypatch.setattr(launch_cache, "_LAUNCHES", {})
     torch.manual_seed(seed)
 
 
@@ -55,7 +55,7 @@ class Recorder:
 @pytest.fixture
 def assert_same_launches(monkeypatch):
     """Makes a call twice, with results at the same addresses: through Triton, then cached."""
-    launcher, log, memory = pytest.importorskip("ll_ep.moe._launch"), [], {}
+    launcher, log, memory = pytest.importorskip("ll_ep.moe._gemms.launch"), [], {}
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # or the CPU would multiply with PyTorch
     for name in ("gemm_on_runs", "gemm_on_sorted"):
         monkeypatch.setattr(launcher, name, Recorder(log))
@@ -116,8 +116,8 @@ def test_layers_launch_each_others_gemms_again(local, rng, monkeypatch, case, in
     calls = [(layer, tokens(ALONE, count, rng).to("cuda")) for count in (8, 3) for layer in layers]
     right = []
     for layer, batch in calls:
-        _launch_cache._LAUNCHES.clear()
+        launch_cache._LAUNCHES.clear()
         right.append(layer(*batch))
-    monkeypatch.setattr(moe._gemm, "_checked", None)
+    monkeypatch.setattr(moe._gemms.functions, "_checked", None)
     for (layer, batch), out in zip(calls, right, strict=True):
         assert_same_bits(layer(*batch), out)

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._abi.shape import Shape
-from ...moe._epilogue import quantize
-from ...moe._weights import BLOCK
+from ...moe._gemms.epilogue import quantize
+from ...moe._weights.forms import BLOCK
 from .peers import Unsuitable
 
 _ONE_RANK = SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)

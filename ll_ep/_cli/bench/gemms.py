@@ -10,7 +10,7 @@ from ... import moe, reference
 from ..._abi.shape import Shape
 from ..._calls import Received
 from ..._errors import Error
-from ...moe._weights import BLOCK, IntegerWeights, scaled
+from ...moe._weights.forms import BLOCK, IntegerWeights, scaled
 from ..job import Job
 from ..setting import setting_of
 from ..workload import Tokens

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._abi.shape import ceil_div
 from ..._devices import fp8_of
-from ...moe._weights import BLOCK
+from ...moe._weights.forms import BLOCK
 
 Size = tuple[int, int, int]  # experts, outputs and inputs
 

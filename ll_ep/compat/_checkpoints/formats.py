@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._abi.shape import ceil_div
-from ...moe._packing import pack, unpack
-from ...moe._weights import FP8
+from ...moe._weights.forms import FP8
+from ...moe._weights.packing import pack, unpack
 from .files import Header
 from .matrices import INTEGER_BITS, Block, Kind, Matrix
 from .settings import Settings

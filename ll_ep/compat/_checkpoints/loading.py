@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._buffer import Buffer
 from ..._errors import Error
 from ...moe import Weights
-from ...moe._held import Held
+from ...moe._weights.stored import StoredWeights
 from .._models import experts_in, sizes_of
 from .files import Files, folder_of
 from .inventory import ExpertParameter, Inventory
@@ -113,11 +113,13 @@ class Loading:
             )
         return model
 
-    def _own_experts(self, parameter: ExpertParameter, buffer: Buffer) -> nn.Parameter | Held:
+    def _own_experts(
+        self, parameter: ExpertParameter, buffer: Buffer
+    ) -> nn.Parameter | StoredWeights:
         expert = functools.partial(self._reader.expert, parameter)
         stacked = _stacked(expert, buffer.local_experts, buffer.device)
         if stacked.scales is not None:
-            return Held(stacked)
+            return StoredWeights(stacked)
         values = stacked.values if parameter.is_matrix else stacked.values[:, 0]
         return nn.Parameter(values.mT.contiguous() if parameter.is_transposed else values)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...moe import Weights
-from ...moe._fp4 import SIZES
-from ...moe._packing import pack, unpack
-from ...moe._weights import BLOCK, FLOATS, in_steps
+from ...moe._weights.forms import BLOCK, FLOATS, in_steps
+from ...moe._weights.fp4 import SIZES
+from ...moe._weights.packing import pack, unpack
 
 Kind = Literal["unquantized", "FP8", "MXFP8", "MXFP4", "NVFP4", "int4", "int8"]
 Block = tuple[int, int]  # the outputs and the channels that share a scale

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...moe import Weights
-from ...moe._weights import BLOCK
+from ...moe._weights.forms import BLOCK
 from . import formats, matrices
 from .files import Files, Header
 from .inventory import ExpertParameter, Inventory

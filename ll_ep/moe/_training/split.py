@@ -63,15 +63,15 @@ class Split:
             )
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """What a module knows of the experts that it holds."""
 
     split: Split
     names: tuple[str, ...]  # of the tensors that have an entry for each own expert
 
 
-def shares_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, Share]]:
+def shards_in(model: nn.Module) -> Iterator[tuple[str, nn.Module, Shard]]:
     """With each module's prefix in a state dict."""
     for name, module in model.named_modules():
-        if share := vars(module).get("_ll_ep_share"):
-            yield name and f"{name}.", module, share
+        if shard := vars(module).get("_ll_ep_shard"):
+            yield name and f"{name}.", module, shard

@@ -41,7 +41,7 @@ def _hip_library():
 
     path = cache.fetch(_SOURCES, "", compile_)
     named = cache.fetch([], "", bytes, path.with_suffix(".d")).with_name("libamdhip64.so")
-    with cache.turn(named):
+    with cache.locked(named):
         named.exists() or shutil.copy(path, named)
     library = ctypes.CDLL(str(named))
     library.logged_calls.restype = ctypes.c_char_p

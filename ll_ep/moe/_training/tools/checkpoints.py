@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...._errors import Error
-from ..split import LABEL, shares_in
+from ..split import LABEL, shards_in
 from ..states import gathered, paths_to_shards, without_labels
 from ..tensor import ExpertShard, mark, split_of, whole_shape
 from .patching import around
@@ -70,7 +70,7 @@ def _set_model_state(
     """PyTorch puts the prefixes of wrappers such as DDP back on all keys but the labels."""
     from torch.distributed.checkpoint.state_dict import _get_fqns
 
-    for prefix, *_ in shares_in(model):
+    for prefix, *_ in shards_in(model):
         (key,) = _get_fqns(model, prefix + LABEL)
         if key in state_dict:
             if info.broadcast_from_rank0:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ...._errors import Error
-from ..split import shares_in
+from ..split import shards_in
 from ..tensor import REPLICA_COLLECTIVES, ExpertShard, require_replicas, split_of
 from .patching import around
 
@@ -36,7 +36,7 @@ def _on_wrapping(parent: nn.Module, name: str, child: Any) -> None:
 def _refuse_unknown_experts(ddp: Any, model: nn.Module) -> None:
     """Only its author knows which tensors of a module of experts differ between the ranks."""
     for path, layer in model.named_modules():
-        if (split := vars(layer).get("_ll_ep_split")) is None or any(shares_in(layer.experts)):
+        if (split := vars(layer).get("_ll_ep_split")) is None or any(shards_in(layer.experts)):
             continue
         tensors = layer.experts.state_dict(prefix=f"{path}.experts.".lstrip("."))
         copied = [name for name in tensors if name not in ddp.parameters_to_ignore]
@@ -51,7 +51,7 @@ def _refuse_unknown_experts(ddp: Any, model: nn.Module) -> None:
 def _keep_from_ddp(ddp: Any, model: nn.Module) -> None:
     """DDP would copy rank 0's experts over all others, and then average unlike gradients."""
     tensors: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
-    for prefix, module, _ in shares_in(model):  # quantized experts are shards only in a state
+    for prefix, module, _ in shards_in(model):  # quantized experts are shards only in a state
         tensors |= module.state_dict(prefix=prefix, keep_vars=True)
     held = {
         name: tensor

@@ -12,7 +12,7 @@ from torch import nn
 
 from ...._errors import Error
 from ...._tensors import class_if_loaded
-from ..split import shares_in
+from ..split import shards_in
 from ..states import gathered
 from .optimizers import shards_of
 from .patching import around, overridden
@@ -32,7 +32,7 @@ def _whole_states(owners: Iterable[Any], writes: bool) -> Iterator[None]:
     """Collective: within it, these models and optimizers have whole states on a writing rank."""
     with contextlib.ExitStack() as overrides:
         for owner in owners:
-            if any(shares_in(owner)) if isinstance(owner, nn.Module) else shards_of(owner):
+            if any(shards_in(owner)) if isinstance(owner, nn.Module) else shards_of(owner):
                 whole = gathered(owner.state_dict(), keep=writes)
                 if writes:
                     overrides.enter_context(overridden(owner, "state_dict", whole.copy))
@@ -48,7 +48,7 @@ def _trainer_save_model(
     model = trainer.model
     saves_adapters = isinstance(model, class_if_loaded("peft", "PeftModel"))
     with contextlib.ExitStack() as stack:
-        if any(shares_in(model)) and not saves_adapters:
+        if any(shards_in(model)) and not saves_adapters:
             stack.enter_context(_whole_states([model], trainer.args.should_save))
             # Resuming does not undo the renaming with which a model is saved by default.
             if _internal_call and hasattr(model, "save_pretrained"):
@@ -66,8 +66,8 @@ def _trainer_save_optimizer(
 
 def _trainer_after_load(original: Callable[..., None], trainer: Any, load_result: Any) -> None:
     """The Trainer would only warn, and go on with the experts that it had."""
-    for prefix, _, share in shares_in(trainer.model):
-        if missing := [name for name in share.names if prefix + name in load_result.missing_keys]:
+    for prefix, _, shard in shards_in(trainer.model):
+        if missing := [name for name in shard.names if prefix + name in load_result.missing_keys]:
             raise Error(
                 f"the checkpoint has no {prefix}{missing[0]}; if it has the experts under other "
                 "names, save it again with save_pretrained(..., save_original_format=False)"
@@ -90,6 +90,6 @@ def _accelerator_save_state(
 def _accelerator_save_model(
     original: Callable[..., Any], accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any
 ) -> Any:
-    inner = [accelerator.unwrap_model(model)] if any(shares_in(model)) else []
+    inner = [accelerator.unwrap_model(model)] if any(shards_in(model)) else []
     with _whole_states(inner, _writes(accelerator)):
         return original(accelerator, model, *args, **kwargs)

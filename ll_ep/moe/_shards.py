@@ -12,7 +12,7 @@ from .._buffer import Buffer
 from .._errors import Error
 from .._tensors import class_if_loaded
 from ._training import tools
-from ._training.split import LABEL, Share, Split, shares_in
+from ._training.split import LABEL, Shard, Split, shards_in
 from ._training.tensor import ExpertShard, mark, own_part, split_of
 
 
@@ -26,7 +26,7 @@ def _split_of(buffer: Buffer) -> Split:
     return Split(buffer.local_experts, buffer.num_experts, buffer.world_size, buffer._group)
 
 
-def declare_share(module: nn.Module, buffer: Buffer, attributes: Collection[str]) -> None:
+def declare_shard(module: nn.Module, buffer: Buffer, attributes: Collection[str]) -> None:
     """The tensors in or under `attributes` have an entry for each of the buffer's own experts."""
     held = itertools.chain(
         module.named_parameters(remove_duplicate=False),
@@ -34,10 +34,10 @@ def declare_share(module: nn.Module, buffer: Buffer, attributes: Collection[str]
     )
     tensors = {name: each for name, each in held if name.partition(".")[0] in attributes}
     split = _split_of(buffer)
-    if "_ll_ep_share" not in vars(module):
+    if "_ll_ep_shard" not in vars(module):
         module.register_load_state_dict_pre_hook(_take_own_experts)
         module.register_state_dict_post_hook(_label_own_experts)
-    vars(module)["_ll_ep_share"] = Share(split, tuple(tensors))
+    vars(module)["_ll_ep_shard"] = Shard(split, tuple(tensors))
     vars(module)[LABEL] = split.own  # `get_state_dict` looks up every key as an attribute
     for name, tensor in tensors.items():
         # It may be a shard already, of an earlier buffer.
@@ -51,7 +51,7 @@ def declare_share(module: nn.Module, buffer: Buffer, attributes: Collection[str]
 
 
 def _label_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    split, names = vars(module)["_ll_ep_share"]
+    split, names = vars(module)["_ll_ep_shard"]
     if split.ranks == 1:
         return
     for key in (prefix + name for name in names):
@@ -63,22 +63,22 @@ def _label_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, _:
 
 def require_loadable(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """As a hook on a whole model, this refuses a state before any of it has been copied."""
-    for inner, _module, share in shares_in(model):
+    for inner, _module, shard in shards_in(model):
         key = prefix + inner + LABEL
         if (label := state.get(key)) is not None:
-            share.split.require_own(range(*map(int, label)), key)
+            shard.split.require_own(range(*map(int, label)), key)
 
 
 def _take_own_experts(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """`state` is PyTorch's own copy of the caller's."""
     require_loadable(module, state, prefix)
-    split, names = vars(module)["_ll_ep_share"]
+    split, names = vars(module)["_ll_ep_shard"]
     state.pop(prefix + LABEL, None)
     for matrix, _dot, field in (name.partition(".") for name in names):
         if field == "values" and prefix + matrix in state:  # from a model that is not quantized
             whole = state.pop(prefix + matrix)
-            turns = getattr(module, "is_transposed", False)
-            state[f"{prefix}{matrix}.values"] = whole.mT if turns else whole
+            is_transposed = getattr(module, "is_transposed", False)
+            state[f"{prefix}{matrix}.values"] = whole.mT if is_transposed else whole
     for key in (prefix + name for name in names):
         if isinstance(value := state.get(key), Tensor):
             state[key] = own_part(value, split, key)
@@ -111,8 +111,8 @@ def _watch_adapters() -> None:
 def _refuse_adapters(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     # These are how peft and PyTorch change a module's weights while it runs.
     adapted = {"base_layer": child, "parametrizations": parent}.get(name)
-    share = None if adapted is None or child is None else vars(adapted).get("_ll_ep_share")
-    if adapted is not None and share and share.split.ranks > 1:
+    shard = None if adapted is None or child is None else vars(adapted).get("_ll_ep_shard")
+    if adapted is not None and shard and shard.split.ranks > 1:
         raise adapters_refused(adapted)
 
 

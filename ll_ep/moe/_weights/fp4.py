@@ -8,7 +8,7 @@ in bit `8 b + 7 - 4 h`, from where one shift at most takes it to the top of that
 import torch
 from torch import Tensor
 
-from ._packing import by_step
+from .packing import by_step
 
 STEP = 128  # channels
 SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # of E2M1

@@ -1,4 +1,4 @@
-"""How the grouped GEMM decodes 4-bit floats in registers. `_fp4.py` has their order."""
+"""How the grouped GEMM decodes 4-bit floats in registers. `_weights/fp4.py` has their order."""
 
 import triton
 import triton.language as tl

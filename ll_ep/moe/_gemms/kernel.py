@@ -1,4 +1,4 @@
-"""The grouped GEMM in Triton. `_launch.py` names the fields of its tuples.
+"""The grouped GEMM in Triton. `launch.py` names the fields of its tuples.
 
 The weights are the left operand, as they fill a tensor core's long side where a few rows cannot.
 """
@@ -6,8 +6,8 @@ The weights are the left operand, as they fill a tensor core's long side where a
 import triton
 import triton.language as tl
 
-from ._epilogue import activate, gated, quantize
-from ._unpacking import at, e4m3_from_bytes, first_step, load_step
+from .epilogue import activate, gated, quantize
+from .unpacking import at, e4m3_from_bytes, first_step, load_step
 
 # Triton 3.6's interpreter takes a `tl.condition` for true, and would loop for ever.
 _condition = (lambda holds, **_: holds) if triton.knobs.runtime.interpret else tl.condition

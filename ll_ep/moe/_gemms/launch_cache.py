@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from .._abi.outputs import TensorSpec
-from .._calls import Received
-from .._tensors import ALIGNMENT
-from ._held import Parts
-from ._product import GemmOptions
-from ._rows import SortedRows
+from ..._abi.outputs import TensorSpec
+from ..._calls import Received
+from ..._tensors import ALIGNMENT
+from .._weights.stored import Parts
+from .product import GemmOptions
+from .rows import SortedRows
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _KEPT_LAUNCHES = 1024  # each exact size of a batch is one

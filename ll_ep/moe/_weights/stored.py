@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from ._packing import by_step
-from ._requantizing import requantized
-from ._training.tensor import local
-from ._weights import BLOCK, FLOATS, FP8, IntegerWeights, SteppedWeights, Weights
+from .._training.tensor import local
+from .forms import BLOCK, FLOATS, FP8, IntegerWeights, SteppedWeights, Weights
+from .packing import by_step
+from .requantizing import requantized
 
 
 class Parts(NamedTuple):
@@ -36,7 +36,7 @@ class Parts(NamedTuple):
         return self.kind(**self.tensors, **dict(self.numbers))  # type: ignore[arg-type]
 
 
-class Held(nn.Module):
+class StoredWeights(nn.Module):
     """Weights whose tensors move and are saved with a module. Unquantized ones are parameters."""
 
     values: torch.Tensor

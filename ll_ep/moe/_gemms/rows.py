@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._abi.shape import whole_number
-from .._calls import Received
-from .._tensors import check_tensor
+from ..._abi.shape import whole_number
+from ..._calls import Received
+from ..._tensors import check_tensor
 
 _INT32 = (torch.int32,)
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from .._abi.shape import round_up
+from ..._abi.shape import round_up
 
 
 def by_step(matrix: torch.Tensor, width: int) -> torch.Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .. import reference
-from ._product import ACTIVATIONS, Product, activated, gated
-from ._rows import Runs, SortedRows
-from ._weights import scaled
+from ... import reference
+from .._weights.forms import scaled
+from .product import ACTIVATIONS, Product, activated, gated
+from .rows import Runs, SortedRows
 
 _TILE = 16  # rows
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from .._abi.shape import ceil_div
-from .._calls import Received
-from .._devices import fp8_of, multiplies_fp8
-from .._errors import Error
-from . import _launch_cache, _plain
-from ._held import Parts
-from ._product import ACTIVATIONS, GPT_OSS, GemmOptions, Product
-from ._rows import Rows, SortedRows, check_rows
-from ._weights import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
+from ..._abi.shape import ceil_div
+from ..._calls import Received
+from ..._devices import fp8_of, multiplies_fp8
+from ..._errors import Error
+from .._weights.forms import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
+from .._weights.stored import Parts
+from . import launch_cache, plain
+from .product import ACTIVATIONS, GPT_OSS, GemmOptions, Product
+from .rows import Rows, SortedRows, check_rows
 
 Input = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
 _FLOAT32 = (torch.float32,)
@@ -119,17 +119,17 @@ def run_gemm(
     options: GemmOptions, x: Any, weights: Parts, rows: Any, row_weights: Any, out: Any
 ) -> Any:
     """The result, or if the options quantize it, perhaps a pair."""
-    call = _launch_cache.describe(options, x, weights, rows, row_weights, out)
-    if call and (cached := _launch_cache.find(call[0])):
+    call = launch_cache.describe(options, x, weights, rows, row_weights, out)
+    if call and (cached := launch_cache.find(call[0])):
         return cached(call[1], call[2], out)
 
     product, needs_gradient = _checked(options, x, weights, rows, row_weights, out)
     if needs_gradient or not (product.x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
-        _plain.multiply(product)
+        plain.multiply(product)
     elif product.weights.shape[0] and product.out.numel():
         launch = _kernel_launcher()(product)
         if call and launch.kernel:
-            _launch_cache.keep(call[0], launch)
+            launch_cache.keep(call[0], launch)
     return product.out if product.out_scales is None else (product.out, product.out_scales)
 
 
@@ -168,7 +168,7 @@ def _checked(
 
 def _kernel_launcher() -> Any:
     try:
-        from ._launch import multiply
+        from .launch import multiply
     except ModuleNotFoundError as error:
         raise Error(f"the GEMMs need Triton on a GPU ({error}); pip install triton") from error
     return multiply

@@ -11,20 +11,24 @@ from .._abi.shape import ceil_div
 from .._buffer import Buffer
 from .._errors import Error
 from ..moe import MoE, _compiled
-from ._turns import MANY, Turns, Wish
+from ._layer_schedule import MANY, LayerRequest, LayerSchedule
 
 
-class Seat:
+class ShardedExperts:
     """A layer's place among all those of its group. A copy of the layer gets one of its own."""
 
-    def __init__(self, turns: Turns, layer: MoE, home: Buffer, number: int | None = None) -> None:
-        self._turns, self._layer, self._home = turns, layer, home
-        self._place, buffer = turns.admit(layer, home, number), layer.buffer
+    def __init__(
+        self, schedule: LayerSchedule, layer: MoE, home: Buffer, number: int | None = None
+    ) -> None:
+        self._schedule, self._layer, self._home = schedule, layer, home
+        self._place, buffer = schedule.admit(layer, home, number), layer.buffer
         self._key, self._device = _compiled.key_for(self, buffer), buffer.device
         self._is_alone, self._max_tokens = buffer.world_size == 1, buffer.max_tokens
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Seat":
-        return Seat(self._turns, deepcopy(self._layer, memo), self._home, self._place[0])
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedExperts":
+        return ShardedExperts(
+            self._schedule, deepcopy(self._layer, memo), self._home, self._place[0]
+        )
 
     def __call__(self, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if torch.is_grad_enabled() and parametrize.is_parametrized(module):
@@ -37,7 +41,7 @@ class Seat:
         if not _compiled.can_trace(module, x, ids, weights):
             return torch.compiler.disable(self._routed)(x, ids, weights, None)
         # A replay cannot wait for its turn, so all ranks' replays must ask for the same ones.
-        replays = self._is_alone or (self._turns.has_one_model and len(x) <= self._max_tokens)
+        replays = self._is_alone or (self._schedule.has_one_model and len(x) <= self._max_tokens)
         return _compiled.routed(self._key, self._device, (x, ids, weights), module, None, replays)
 
     def _routed(self, x: Tensor, ids: Tensor, weights: Tensor, _: int | None) -> Tensor:
@@ -49,6 +53,6 @@ class Seat:
         if self._is_alone:
             return layer(*batch, chunks=chunks).to(x.dtype)
         layer._checked(*batch)  # once it has its turn, a rank must take it
-        wish = Wish(not buffer._comm.capturing(), *self._place, min(chunks, MANY))
-        with self._turns.waiting(wish, self._home) as turn:
+        request = LayerRequest(not buffer._comm.capturing(), *self._place, min(chunks, MANY))
+        with self._schedule.waiting(request, self._home) as turn:
             return layer(*batch, chunks=turn.fixed_chunks).to(x.dtype)

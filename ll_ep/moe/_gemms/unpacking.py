@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ._unpacking_fp4 import as_fp8, load_order, widened
+from .unpacking_fp4 import as_fp8, load_order, widened
 
 
 @triton.jit

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ._rows import Runs, SortedRows
-from ._weights import Weights
+from .._weights.forms import Weights
+from .rows import Runs, SortedRows
 
 ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda y: y,

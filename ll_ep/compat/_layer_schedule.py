@@ -26,15 +26,15 @@ from ._waiters import Waiter, Waiters
 
 _BYTE = 0xFF
 MANY = _BYTE  # chunks, on whose number the ranks then agree as they go
-# A rank tells a wish, or else which models it is finishing, with a bit for each. Above that it says
-# whether it will serve any model, as it expects no other thread to come for one.
+# A rank tells a request, or else which models it is finishing, with a bit for each. Above that it
+# says whether it will serve any model, as it expects no other thread to come for one.
 _MODEL_BITS = 29
 _ALL_MODELS = (1 << _MODEL_BITS) - 1
 _UNTHREADED, _FINISHING = 1 << _MODEL_BITS, 2 << _MODEL_BITS
-_FOR_GROUP: "weakref.WeakValueDictionary[int, Turns]" = weakref.WeakValueDictionary()
+_FOR_GROUP: "weakref.WeakValueDictionary[int, LayerSchedule]" = weakref.WeakValueDictionary()
 
 
-class Wish(NamedTuple):
+class LayerRequest(NamedTuple):
     """The least is granted first, so that the rank which is furthest behind catches up."""
 
     can_wait: bool  # a graph's replay cannot
@@ -54,7 +54,7 @@ class Wish(NamedTuple):
         """As a layer takes them."""
         return self.chunks if self.chunks < MANY else None
 
-    def is_met_by(self, turn: "Wish") -> bool:
+    def is_met_by(self, turn: "LayerRequest") -> bool:
         return (self.layer, self.copy) == (turn.layer, turn.copy) and self.chunks <= turn.chunks
 
 
@@ -80,7 +80,7 @@ class _Absent(nn.Module):
         )
 
 
-class Turns:
+class LayerSchedule:
     """Those of all models that are sharded over one group. A model's `home` is its first buffer."""
 
     def __init__(self, group: Any) -> None:
@@ -90,12 +90,12 @@ class Turns:
         self._served: weakref.WeakValueDictionary[tuple[int, int], MoE] = (
             weakref.WeakValueDictionary()
         )
-        # Wishes have a small buffer of their own, since a model's may be in a backward pass.
+        # Requests have a small buffer of their own, since a model's may be in a backward pass.
         self._channel: Buffer | None = None
         self._waiters, self.has_one_model = Waiters(), True
 
     @classmethod
-    def of(cls, group: Any, device: Any = None) -> "Turns":
+    def of(cls, group: Any, device: Any = None) -> "LayerSchedule":
         """Collective, since some ranks may have collected the earlier models and others not."""
         known = _FOR_GROUP.get(id(group))
         is_usable = known is not None and bool(known._open_models())
@@ -129,10 +129,10 @@ class Turns:
             self._channel.close()
 
     @contextlib.contextmanager
-    def waiting(self, wish: Wish | None, home: Buffer) -> Iterator[Any]:
-        """Serves other layers until the turn that meets the wish, or until all ranks finish."""
+    def waiting(self, request: LayerRequest | None, home: Buffer) -> Iterator[Any]:
+        """Serves other layers until the turn that meets the request, or until all ranks finish."""
         home._open()
-        waiter = Waiter(self._models[home].bit, wish)
+        waiter = Waiter(self._models[home].bit, request)
         take_turn = functools.partial(self._take_turn, waiter)
         with self._waiters.waiting(waiter, _timeout_of(home), take_turn):
             yield waiter.turn
@@ -153,11 +153,13 @@ class Turns:
 
     def _take_turn(self, speaker: Waiter) -> list[Waiter] | None:
         """As `Waiters` calls it."""
-        if speaker.wish and not speaker.wish.can_wait:  # it is being captured in a graph
-            self._tell(speaker.wish.word() | _UNTHREADED, reads=False)
-            speaker.turn = speaker.wish
+        if speaker.request and not speaker.request.can_wait:  # it is being captured in a graph
+            self._tell(speaker.request.word() | _UNTHREADED, reads=False)
+            speaker.turn = speaker.request
             return [speaker]
-        present = [each for each in self._waiters.present() if not each.wish or each.wish.can_wait]
+        present = [
+            each for each in self._waiters.present() if not each.request or each.request.can_wait
+        ]
         words = self._tell(self._word_for(present))
         if (turn := _granted(words)) and not self._suits_all(turn, words):
             offer = _models_of(present) if self._waiters.expects_threads else _ALL_MODELS
@@ -170,28 +172,28 @@ class Turns:
             common = functools.reduce(operator.and_, words)
             return [each for each in present if common & (each.model | _UNTHREADED)] or None
         for waiter in present:
-            if waiter.wish and waiter.wish.is_met_by(turn):
+            if waiter.request and waiter.request.is_met_by(turn):
                 waiter.turn = turn
                 return [waiter]
         self._serve(turn)
         return []
 
     def _word_for(self, waiters: list[Waiter]) -> int:
-        wishes = [waiter.wish for waiter in waiters if waiter.wish]
-        word = min(wishes).word() if wishes else _FINISHING | _models_of(waiters)
+        requests = [waiter.request for waiter in waiters if waiter.request]
+        word = min(requests).word() if requests else _FINISHING | _models_of(waiters)
         return word | _UNTHREADED * (bool(waiters) and not self._waiters.expects_threads)
 
-    def _suits_all(self, turn: Wish, words: list[int]) -> bool:
+    def _suits_all(self, turn: LayerRequest, words: list[int]) -> bool:
         """Whether each rank is at the turn's model, or will serve any. A replay cannot be asked."""
         model = self._model_of(turn).bit
         return not turn.can_wait or all(
             word & _UNTHREADED
-            or model & (word if word & _FINISHING else self._model_of(Wish.of(word)).bit)
+            or model & (word if word & _FINISHING else self._model_of(LayerRequest.of(word)).bit)
             for word in words
         )
 
-    def _model_of(self, wish: Wish) -> _Model:
-        return self._models[self._layers[wish.layer - 1].home]
+    def _model_of(self, request: LayerRequest) -> _Model:
+        return self._models[self._layers[request.layer - 1].home]
 
     def _tell(self, word: int, reads: bool = True) -> list[int]:
         """Returns every rank's word, unless the host cannot wait for them."""
@@ -214,7 +216,7 @@ class Turns:
         return changed
 
     @torch.no_grad()
-    def _serve(self, turn: Wish) -> None:
+    def _serve(self, turn: LayerRequest) -> None:
         buffer, quant, home, _ = self._layers[turn.layer - 1]
         layer = self._served.get((turn.layer, turn.copy))
         layer = layer or MoE(buffer, _Absent(), quant=quant, tag=_tag_of(turn.layer, turn.copy))
@@ -231,12 +233,12 @@ def _models_of(waiters: list[Waiter]) -> int:
     return functools.reduce(operator.or_, (waiter.model for waiter in waiters), 0)
 
 
-def _granted(words: list[int]) -> Wish | None:
-    wishes = [Wish.of(word) for word in words if not word & _FINISHING]
-    if not wishes:
+def _granted(words: list[int]) -> LayerRequest | None:
+    requests = [LayerRequest.of(word) for word in words if not word & _FINISHING]
+    if not requests:
         return None
-    first = min(wishes)
-    return max(each for each in wishes if each[:3] == first[:3])  # with the most chunks
+    first = min(requests)
+    return max(each for each in requests if each[:3] == first[:3])  # with the most chunks
 
 
 def _tag_of(layer: int, copy: int) -> int:

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import reference
-from ._fp4 import SIZES
-from ._packing import pack
-from ._weights import BLOCK, Fp4Weights, IntegerWeights, SteppedWeights, Weights, in_steps
+from ... import reference
+from .forms import BLOCK, Fp4Weights, IntegerWeights, SteppedWeights, Weights, in_steps
+from .fp4 import SIZES
+from .packing import pack
 
 _TINY = torch.finfo(torch.float32).tiny  # keeps zeros from being divided by zero
 

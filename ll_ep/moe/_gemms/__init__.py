@@ -1,0 +1,1 @@
+"""Grouped GEMMs. `functions` checks a call, and `launch` or `plain` multiplies."""
