@@ -14,6 +14,7 @@ from .. import _engines, _jit
 from .._abi.shape import Shape
 from .._buffer import Buffer
 from .._devices import arch_of
+from .._engines.rehearsal import rehearse
 from .._errors import Error
 from .._jit import amdgpu, cache, cpu
 from .._testing import checks
@@ -115,7 +116,9 @@ def _mpi() -> str:
 
 
 def _engine(engine: _engines.Engine) -> str:
-    return f"{engine.require_known()}; LL_EP=1 makes it use ll_ep"
+    gaps = rehearse(engine).items()
+    limits = [f". Not with {feature}, as it lacks {', '.join(parts)}" for feature, parts in gaps]
+    return f"{engine.version()}; LL_EP=1 makes it use ll_ep{''.join(limits)}"
 
 
 def _deep_ep() -> str:

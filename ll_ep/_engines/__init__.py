@@ -7,9 +7,9 @@ from .engine import ENGINES, Engine
 __all__ = ["ENGINES", "Engine", "take_over"]
 
 
-def take_over(package: str) -> None:
-    """The other modules here import the engine, so each is loaded only when it is needed."""
+def take_over(package: str) -> dict[str, list[str]]:
+    """Returns the features that this engine cannot be used with, and what it lacks for each."""
     engine = ENGINES[package]
-    engine.require_known()
+    engine.require_loadable()
     importlib.import_module(f"{__name__}.deep_ep").serve(engine)
-    importlib.import_module(f"{__name__}.{package}").patch()
+    return importlib.import_module(f"{__name__}.{package}").patch().gaps

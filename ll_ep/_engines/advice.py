@@ -2,17 +2,14 @@
 
 from .._errors import (
     AboutArgument,
-    ConfigMismatch,
     Explained,
     HeapTooLarge,
     PeerFailed,
     PeerTimeout,
     TooManyTokens,
 )
+from ..compat.deep_ep._variables import ROUTE_VARIABLES, in_their_terms
 from .engine import Engine
-
-_ROUTE_VARIABLES = "LL_EP_ROUTE and LL_EP_REDUCE"
-_VARIABLES = {"transport": "LL_EP_TRANSPORT", "route": _ROUTE_VARIABLES, "reduce": "LL_EP_REDUCE"}
 
 
 def advise(error: Explained, engine: Engine) -> None:
@@ -36,9 +33,9 @@ def _message(error: Explained, engine: Engine) -> str:
             return f"{error.problem}; lower {engine.memory_share}"
         case PeerFailed():
             return f"{error.problem}; see the error on that rank"
-        case ConfigMismatch(field=field) if field in _VARIABLES:
-            return f"{error.problem}; set the same {_VARIABLES[field]} on every rank"
         case AboutArgument() if message := _about_argument(error, engine):
+            return message
+        case Explained() if message := in_their_terms(error):
             return message
         case Explained(fix=fix) if fix:  # the engine has misused the buffer
             return f"{error.problem}; restart the server, and report this if it happens again"
@@ -49,18 +46,11 @@ def _about_argument(error: AboutArgument, engine: Engine) -> str | None:
     match error.name:
         case "max_tokens":
             return f"{engine.token_limit}={error.value} {error.reason}; lower it"
-        case "transport":
-            return f"LL_EP_TRANSPORT={error.value} {error.reason}; set another, or unset it"
         case "num_rdma_bytes":
             return (
-                f"the heap that the engine has asked for {error.reason}; unset {_ROUTE_VARIABLES}, "
+                f"the heap that the engine has asked for {error.reason}; unset {ROUTE_VARIABLES}, "
                 "or choose the deepep_v2 backend"
             )
         case "on_timeout":
-            return f"--enable-fault-tolerance {error.reason}; drop it, or unset {_ROUTE_VARIABLES}"
-        case "route":
-            return (
-                f"the {error.value} route {error.reason}; give each host as many ranks, or set "
-                "LL_EP_ROUTE=direct"
-            )
+            return f"--enable-fault-tolerance {error.reason}; drop it, or unset {ROUTE_VARIABLES}"
     return None

@@ -13,7 +13,7 @@ from .._errors import Error
 class Engine:
     title: str
     package: str
-    series: str  # of the versions whose insides the plug-in knows
+    tested: str  # the versions that the tests patch. Any other that has the same parts will do
     allowed_plugins: str  # the variable that limits which plug-ins it loads
     admits_ll_ep: Callable[[str], bool]  # given a value of that variable
     flags: str  # that choose DeepEP
@@ -21,17 +21,15 @@ class Engine:
     fewer_tokens: str  # how to stay within that
     memory_share: str  # the flag for how much of a GPU it takes
 
-    def require_known(self) -> str:
-        """Returns the installed version."""
+    def version(self) -> str:
         try:
-            version = importlib.metadata.version(self.package)
+            return importlib.metadata.version(self.package)
         except importlib.metadata.PackageNotFoundError:
             raise Error(f"{self.title} is not installed") from None
-        if not version.startswith(f"{self.series}."):
-            raise Error(
-                f"LL_EP=1 can patch {self.title} {self.series}, but this is {version}; install "
-                "that, or unset LL_EP and try PYTHONPATH=$(ll-ep shim), which patches nothing"
-            )
+
+    def require_loadable(self) -> None:
+        """That it is installed, and would load the plug-in."""
+        self.version()
         allowed = os.environ.get(self.allowed_plugins)
         if allowed is not None and not self.admits_ll_ep(allowed):
             names = [name for name in map(str.strip, allowed.split(",")) if name]
@@ -41,7 +39,6 @@ class Engine:
                 f"{self.allowed_plugins}={shlex.quote(allowed)} {effect}; "
                 f"unset it, or set {self.allowed_plugins}={shlex.quote(fixed)}"
             )
-        return version
 
     def bypasses_ll_ep(self, reason: str) -> Error:
         return Error(
@@ -53,7 +50,7 @@ class Engine:
 VLLM = Engine(
     title="vLLM",
     package="vllm",
-    series="0.35",
+    tested="0.35 or 0.36",
     allowed_plugins="VLLM_PLUGINS",
     # To vLLM an empty value is an empty list, and a space is part of a name.
     admits_ll_ep=lambda value: "ll_ep" in value.split(","),
@@ -66,7 +63,7 @@ VLLM = Engine(
 SGLANG = Engine(
     title="SGLang",
     package="sglang",
-    series="1.0",
+    tested="1.0",
     allowed_plugins="SGLANG_PLUGINS",
     admits_ll_ep=lambda value: not value or "ll_ep" in map(str.strip, value.split(",")),
     flags="--tp-size 2 or more and --moe-a2a-backend deepep or deepep_v2",

@@ -61,7 +61,8 @@ def test_doctor_reads_lists_of_plugins_as_engines_do(
     monkeypatch, capsys, package, value, verdict, words
 ):
     engine = ENGINES[package]
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: f"{engine.series}.0")
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.0")
+    monkeypatch.setattr(doctor, "rehearse", lambda engine: engine.require_loadable() or {})
     monkeypatch.setenv(engine.allowed_plugins, value)
     for probes in ("_CPU", "_CUDA", "_HIP"):
         monkeypatch.setattr(doctor, probes, {})

@@ -1,9 +1,10 @@
-"""The plug-ins, as far as they go without an engine. tools/servers runs them inside the engines."""
+"""The plug-ins, as far as they go without an engine. test_admission.py has the real ones."""
 
 import contextlib
 import importlib
 import importlib.metadata
 import logging
+import os
 import re
 import sys
 import tomllib
@@ -24,7 +25,6 @@ from ll_ep._cli.workload import MODELS
 from ll_ep._engines import deep_ep
 from ll_ep._engines.calls import AT_ONCE, ROUTER_WEIGHTS, TAG, telling
 from ll_ep._engines.engine import ENGINES, SGLANG, VLLM
-from ll_ep._engines.variables import Variables
 from ll_ep._testing.checks import distinct
 from ll_ep.compat.deep_ep._sizes import HeapSettings
 
@@ -49,21 +49,25 @@ print(sorted({{"torch", "ll_ep", "deep_ep"}} & set(sys.modules)))
 
 
 @pytest.mark.parametrize("package", ENGINES)
-def test_a_plugin_does_nothing_unless_asked_and_fails_on_an_unknown_version(package, tmp_path):
+def test_a_plugin_does_nothing_unless_asked_and_fails_on_an_engine_without_its_parts(
+    package, tmp_path
+):
     for value in ("", "0"):
         assert load_plugin(package, tmp_path, "9.1.0", LL_EP=value).stdout == "[]\n"
     result = load_plugin(package, tmp_path, "9.1.0", LL_EP="1")
     assert result.returncode == 1
-    assert re.search(r"can patch \w+ [\d.]+, but this is 9.1.0.*ll-ep shim", result.stderr)
+    assert re.search(
+        rf"cannot patch \w+ 9.1.0, as that lacks {package}\..*ll-ep shim", result.stderr
+    )
 
 
 def test_a_list_of_plugins_without_ll_ep_is_noticed(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda package: "0.35.1")
     monkeypatch.setenv("VLLM_PLUGINS", "other,ll_ep")
-    assert VLLM.require_known() == "0.35.1"
+    VLLM.require_loadable()
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     with pytest.raises(ll_ep.Error, match="VLLM_PLUGINS=other keeps the plug-in out"):
-        VLLM.require_known()
+        VLLM.require_loadable()
 
 
 @pytest.mark.parametrize(
@@ -81,13 +85,12 @@ def test_bad_variables_are_named(monkeypatch, variables, message):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=message):
-        Variables.read()
+        deep_ep.serve(VLLM)
 
 
 @pytest.fixture
 def in_vllm(monkeypatch):
     monkeypatch.setattr(deep_ep._EngineHeap, "engine", VLLM, raising=False)
-    monkeypatch.setattr(deep_ep._EngineHeap, "variables", Variables.read(), raising=False)
 
 
 def join(group, shape, device, **options):
@@ -137,14 +140,13 @@ def test_the_variables_reach_the_low_latency_mode(device, seed, reduce):
 
 @pytest.mark.parametrize("max_tokens", [8, 128])
 def test_the_heap_has_room_for_the_manifests_of_relays(monkeypatch, max_tokens):
-    monkeypatch.setattr(
-        deep_ep._EngineHeap, "variables", Variables("auto", 1, "relay", None), False
-    )
     for hidden, experts, top_k, _ in MODELS.values():
         shape = Shape(32, experts, hidden, top_k, max_tokens)
-        ours = deep_ep.Buffer.get_low_latency_rdma_size_hint(max_tokens, hidden, 32, experts)
+        with monkeypatch.context() as patch:
+            patch.setenv("LL_EP_ROUTE", "relay")
+            ours = hint(shape)
         assert HeapSettings(32, ours, experts).layout(shape, relayed(8)).fits_budget()
-        with contextlib.suppress(ValueError):  # the shim's own hint is refused if it is short
+        with contextlib.suppress(ValueError):  # the usual hint is refused if it is short
             assert HeapSettings(32, hint(shape), experts).layout(shape, relayed(8)).fits_budget()
 
 
@@ -164,17 +166,19 @@ def test_errors_name_the_engines_flags(in_vllm, rng, monkeypatch):
     assert_advice(lambda: deep_ep.Buffer(None, 0, 2**47, True), "lower --gpu-memory-utilization")
     monkeypatch.setattr(deep_ep._EngineHeap, "engine", SGLANG)
     assert_advice(many.dispatch, "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK is 8; raise")
-    for variables, options, advice in [
-        (Variables("ipc", 1, None, None), {}, "LL_EP_TRANSPORT=ipc does not exist on cpu"),
-        (Variables("auto", 1, "relay", None), {"enable_shrink": True}, "--enable-fault-tolerance"),
+    for variable, options, advice in [
+        (("LL_EP_TRANSPORT", "ipc"), {}, "LL_EP_TRANSPORT=ipc does not exist on cpu"),
+        (("LL_EP_ROUTE", "relay"), {"enable_shrink": True}, "--enable-fault-tolerance"),
     ]:
-        monkeypatch.setattr(deep_ep._EngineHeap, "variables", variables)
-        assert_advice(lambda options=options: join(None, ALONE, "cpu", **options), advice)
+        with monkeypatch.context() as patch:
+            patch.setenv(*variable)
+            assert_advice(lambda options=options: join(None, ALONE, "cpu", **options), advice)
 
 
 def failing(group, seed):
     def reconnect(**changes):
-        deep_ep._EngineHeap.variables = Variables(**vars(Variables.read()) | changes)
+        for name in ("transport", "route", "reduce"):
+            os.environ[f"LL_EP_{name.upper()}"] = changes.get(name, "")
         return join(group, PAIR, "cpu")
 
     deep_ep.serve(VLLM)

@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from . import utils
+from . import _cpp, _events, utils
 from .utils import envs, math, testing
 
 
@@ -12,5 +12,7 @@ def import_as_deep_ep(module: ModuleType) -> None:
     for name in [name for name in sys.modules if name.startswith("deep_ep.")]:
         del sys.modules[name]
     sys.modules["deep_ep"] = module
+    sys.modules["deep_ep_cpp"] = sys.modules["deep_ep._C"] = _cpp
+    sys.modules["deep_ep.utils.event"] = _events
     for part in (utils, envs, math, testing):
         sys.modules[part.__name__.removeprefix("ll_ep.compat.")] = part

@@ -1,6 +1,6 @@
 """What normal mode and the elastic buffer both ask of the core, and how they read its results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +42,28 @@ def aligned_counts(batch: Handle) -> list[int]:
         return []
     counts = batch.spec.plan["counts"].view(batch.host_summary, torch.int32).tolist()
     return [round_up(count, batch.spec.form.alignment) for count in counts[: batch.spec.experts]]
+
+
+def tokens_up_to_each_rank(batch: Handle) -> list[int]:
+    """The running total of the tokens from each rank, for a batch that the host has waited for."""
+    assert batch.host_summary is not None
+    return batch.spec.plan["next_rows"].view(batch.host_summary, torch.int32)[-1, 1:].tolist()
+
+
+def tensors_of(batch: Handle) -> list[torch.Tensor | None]:
+    return [batch.plan, batch.plans, batch.sources]
+
+
+def exchange_named(key: str, exchanges: Mapping[Any, Exchange]) -> Exchange:
+    if (exchange := exchanges.get(key)) is None:
+        raise ValueError("handle is from another buffer; use it on the one that returned it")
+    return exchange
+
+
+def marked(index: torch.Tensor, size: int) -> torch.Tensor:
+    """Bool `[T, size]`: which values each row names. Those outside the range name none."""
+    marks = index.new_zeros((len(index), size + 1), dtype=torch.bool)
+    return marks.scatter_(1, index.where(index >= 0, size).clamp(max=size), True)[:, :size]
 
 
 def begin_combine(

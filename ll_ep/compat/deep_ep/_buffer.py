@@ -11,37 +11,50 @@ import torch.distributed as dist
 
 from ... import _groups
 from ..._abi.shape import Shape, whole_number
+from ..._abi.topology import ALL_MAPPED, relayed
 from ..._calls import AT_ONCE, DEFERRED, Call, Exchange, Handle
-from ..._comm import Comm, connect
+from ..._calls.traced import outside_graph
+from ..._comm import Comm
 from ..._errors import Error
 from ..._tensors import for_kernel
 from . import _sizes
 from ._events import EventHandle, EventOverlap
 from ._heap import require_rows
+from ._lacking import NotOffered
 from ._normal import NormalMode
 from ._roll_call import RollCall
 from ._statistics import Statistics
 from ._translation import Translation, handle_in, quant_for
+from ._variables import Variables
 
 Hook = Callable[[], None]
 _KEPT_SHAPES = 64  # of about 100 KB each. Every token cap is one
+_USUAL_NODE = 8  # ranks
 
 
 class Buffer(NormalMode):
     """A heap that both modes and any shapes share. Making one is collective.
 
-    The arguments are DeepEP's. `device`, `transport` and `timeout` are those of `ll_ep.Buffer`.
+    The arguments are DeepEP's. `device`, `transport` and `timeout` are those of `ll_ep.Buffer`,
+    and go before the environment's variables.
     """
 
+    _interface = "V1"
+    _reduce_applies = " in normal mode"  # a low-latency dispatch is not given the weights
     _roll_call: RollCall | None = None
 
+    runtime = NotOffered("its compiled runtime")
+    internode_dispatch = NotOffered("that step, which `dispatch` takes by itself here")
+    internode_combine = NotOffered("that step, which `combine` takes by itself here")
+
+    @outside_graph
     def __init__(
         self,
         group: Any,
         num_nvl_bytes: int = 0,
         num_rdma_bytes: int = 0,
         low_latency_mode: bool = False,
-        num_qps_per_rank: int = 24,
+        num_qps_per_rank: float = 24,
         allow_nvlink_for_low_latency_mode: bool = True,
         allow_mnnvl: bool = False,
         explicitly_destroy: bool = False,
@@ -50,17 +63,21 @@ class Buffer(NormalMode):
         *,
         use_fabric: bool = False,
         device: torch.device | str | int | None = None,
-        transport: str = "auto",
-        timeout: float = 100.0,
+        transport: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         ranks = _groups.wrap(comm if group is None else group, device)
 
         def checked() -> _sizes.HeapSettings:
-            options: dict[str, Any] = {"device": device, "transport": transport, "timeout": timeout}
-            options |= {"on_timeout": "mask" if enable_shrink else "raise"}
-            options |= {"prefers_nics": not allow_mnnvl}
-            options |= {
-                "route": self._route("direct" if low_latency_mode or enable_shrink else "relay")
+            variables = self._variables
+            usual_route = "direct" if low_latency_mode or enable_shrink else "relay"
+            options: dict[str, Any] = {
+                "device": device,
+                "transport": variables.transport if transport is None else transport,
+                "timeout": (variables.timeout or 100.0) if timeout is None else timeout,
+                "on_timeout": "mask" if enable_shrink else "raise",
+                "prefers_nics": not allow_mnnvl,
+                "route": variables.route or usual_route,
             }
             if low_latency_mode:
                 unmapped = not allow_nvlink_for_low_latency_mode
@@ -68,8 +85,7 @@ class Buffer(NormalMode):
                 return _sizes.HeapSettings(*sizes, unmapped=unmapped, **options)
             return _sizes.NormalSettings(ranks.size, num_nvl_bytes, num_rdma_bytes, **options)
 
-        settings = ranks.attempt(checked)
-        self._adopt(connect(ranks, settings), settings, ranks)
+        self._connect(ranks, checked, transport)
         self.group = comm if group is None else group
         if enable_shrink and isinstance(group, dist.ProcessGroup):  # MPI ends with any rank
             self._roll_call = RollCall(group)
@@ -91,11 +107,15 @@ class Buffer(NormalMode):
         self.low_latency_mode = True
 
     @staticmethod
+    @outside_graph
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         """The `num_rdma_bytes` that this shape needs, and that serve any smaller one too."""
-        return _sizes.size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
+        # Relays need more room for their manifests. The nodes are not known yet.
+        topology = relayed(_USUAL_NODE) if Variables.read().route == "relay" else ALL_MAPPED
+        sizes = (num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
+        return _sizes.size_hint(*sizes, topology)
 
     @staticmethod
     def capture() -> EventOverlap:
@@ -150,6 +170,7 @@ class Buffer(NormalMode):
         with torch.cuda.stream(side):
             return EventOverlap(EventHandle()), None
 
+    @outside_graph
     def _hook(self, call: Call[Any], statistics: Statistics | None) -> None:
         self._comm.notice_zeroing()
         is_forgotten = not (call.is_received or self._comm.order.is_outstanding(call))
@@ -160,6 +181,7 @@ class Buffer(NormalMode):
         else:
             call.wait(on_its_stream=True)
 
+    @outside_graph
     def low_latency_dispatch(
         self,
         x: torch.Tensor,
@@ -186,10 +208,12 @@ class Buffer(NormalMode):
         completion = self._start(call, async_finish, return_recv_hook, statistics)
         return *shape.dispatch_results(call.result), *completion
 
+    @outside_graph
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
         """The tensor that the next combine with `zero_copy=True` reads in place of its `x`."""
         return self._for_handle(handle_in(handle)).next_input()
 
+    @outside_graph
     def low_latency_combine(
         self,
         x: torch.Tensor,
@@ -227,6 +251,7 @@ class Buffer(NormalMode):
             shape.forget_next_input()
         return call.result, *completion
 
+    @outside_graph
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
@@ -267,6 +292,7 @@ class Buffer(NormalMode):
             comm.set_masked(rank, True)
         return bool(absent)
 
+    @outside_graph
     @torch.inference_mode(False)  # where writes to the view would go unnoticed
     def get_local_buffer_tensor(
         self,
@@ -297,6 +323,7 @@ class Buffer(NormalMode):
         self._comm.notice_zeroing()
         return self._comm
 
+    @outside_graph
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         comm = self._with_masks("low_latency_update_mask_buffer")
         rank = whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)
@@ -304,10 +331,12 @@ class Buffer(NormalMode):
             raise ValueError(f"rank_to_mask={rank} is this buffer's own; mask it on the others")
         comm.set_masked(rank, bool(mask))
 
+    @outside_graph
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
         lost = self._with_masks("low_latency_query_mask_buffer").region("lost")
         form = (lost.shape, (torch.int32,), lost.device, "[num_ranks]")
         torch.ne(lost, 0, out=for_kernel("mask_status", mask_status, *form))
 
+    @outside_graph
     def low_latency_clean_mask_buffer(self) -> None:
         self._with_masks("low_latency_clean_mask_buffer").unmask_all()

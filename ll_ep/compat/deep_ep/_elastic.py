@@ -1,61 +1,36 @@
 """DeepEP V2's `ElasticBuffer`, and `EPBuffer`, which is its name from 2.5 on."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import torch
 
 from ... import _groups
-from ..._abi.constants import MAX_BLOCKS, Listing
+from ..._abi.constants import MAX_BLOCKS
 from ..._abi.shape import whole_number
 from ..._calls import (
     AT_ONCE,
     DEFERRED,
     Batch,
     CombineOptions,
-    Handle,
+    Exchange,
     Schedule,
     dispatch_again,
 )
 from ..._calls.options import check_bound
-from ..._comm import Comm, connect
+from ..._calls.traced import outside_graph
+from ..._comm import Comm
 from . import _batches, _sizes
+from ._ep_handle import EPHandle
 from ._events import EventHandle
 from ._heap import SharedHeap
+from ._lacking import NotOffered
 from ._statistics import checked_totals
 
 Finish = Callable[[], tuple[Any, ...]]
 Begin = Callable[[Schedule], Finish]  # sends, and returns what does the rest
-
-
-class EPHandle:
-    """The record of a dispatch. Its tensors are valid once the dispatch's results are."""
-
-    def __init__(self, batch: Handle, topk_idx: torch.Tensor, cap: int, num_sms: int) -> None:
-        self._batch, spec = batch, batch.spec
-        self.topk_idx, self.num_max_tokens_per_rank, self.num_sms = topk_idx, cap, num_sms
-        self.do_expand, self.expert_alignment = not spec.by_rank, spec.form.alignment
-        self.num_experts = spec.shape.num_experts
-        self.num_recv_tokens_per_expert_list = _batches.aligned_counts(batch)
-
-    @property
-    def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
-        """The running total of the tokens from each rank."""
-        world = self._batch.spec.shape.world_size
-        return self._batch.planned("starts", len(Listing), world + 1)[Listing.BY_TOKEN, 1:]
-
-    @property
-    def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:
-        """If expanded, where each expert's rows end. Otherwise the total of the aligned counts."""
-        return self._by_expert("ends" if self.do_expand else "offsets")
-
-    @property
-    def num_unaligned_recv_tokens_per_expert(self) -> torch.Tensor:
-        return self._by_expert("counts")
-
-    def _by_expert(self, name: str) -> torch.Tensor:
-        return self._batch.planned(name, self._batch.spec.experts)
+# On an H100, sends on this many SMs are as fast as DeepEP's on as many. Receives take all.
+_SMS_BESIDE_COMPUTE = 16
 
 
 class ElasticBuffer(SharedHeap):
@@ -64,6 +39,26 @@ class ElasticBuffer(SharedHeap):
     The arguments are DeepEP's. `device`, `transport` and `ranks_per_node` are `ll_ep.Buffer`'s.
     """
 
+    _interface = "V2"
+
+    runtime = NotOffered("its compiled runtime")
+    get_engram_storage_size_hint = NotOffered("Engram")
+    engram_write = NotOffered("Engram")
+    engram_fetch = NotOffered("Engram")
+    get_pp_buffer_size_hint = NotOffered("pipeline parallelism")
+    pp_set_config = NotOffered("pipeline parallelism")
+    pp_send = NotOffered("pipeline parallelism")
+    pp_recv = NotOffered("pipeline parallelism")
+    get_agrs_num_max_session_bytes = NotOffered("all-gathers")
+    get_agrs_buffer_size_hint = NotOffered("all-gathers")
+    create_agrs_session = NotOffered("all-gathers")
+    destroy_agrs_session = NotOffered("all-gathers")
+    agrs_new_session = NotOffered("all-gathers")
+    agrs_set_config = NotOffered("all-gathers")
+    agrs_get_inplace_tensor = NotOffered("all-gathers")
+    all_gather = NotOffered("all-gathers")
+
+    @outside_graph
     def __init__(
         self,
         group: Any,
@@ -84,7 +79,7 @@ class ElasticBuffer(SharedHeap):
         explicitly_destroy: bool = False,
         *,
         device: torch.device | str | int | None = None,
-        transport: str = "auto",
+        transport: str | None = None,
         ranks_per_node: int | None = None,
     ) -> None:
         if num_cpu_bytes:
@@ -95,21 +90,22 @@ class ElasticBuffer(SharedHeap):
         sizes = (num_max_tokens_per_rank, hidden, num_topk)
 
         def checked() -> _sizes.ElasticSettings:
+            variables = self._variables
             return _sizes.ElasticSettings(
                 *(ranks.size, num_bytes, *sizes),
                 device=device,
-                transport=transport,
-                timeout=num_gpu_timeout_secs,
+                transport=variables.transport if transport is None else transport,
+                timeout=variables.timeout or num_gpu_timeout_secs,
                 ranks_per_node=ranks_per_node,
-                route=self._route("relay" if allow_hybrid_mode else "direct"),
+                route=variables.route or ("relay" if allow_hybrid_mode else "direct"),
             )
 
-        settings = ranks.attempt(checked)
-        self._adopt(connect(ranks, settings), settings, ranks)
+        self._connect(ranks, checked, transport)
         self.group, self.deterministic = group, deterministic
         self.explicitly_destroy = explicitly_destroy
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.num_allocated_qps = num_allocated_qps or 1
 
     @classmethod
     def _local(cls, world_size: int, *sizes: int, **comm: Any) -> list[Self]:
@@ -124,8 +120,13 @@ class ElasticBuffer(SharedHeap):
         self.rank_idx, self.num_ranks = comm.rank, comm.world_size
         self.num_bytes, self.num_max_tokens_per_rank = settings.given_bytes, settings.max_tokens
         self.allow_hybrid_mode, self.allow_multiple_reduction = settings.route == "relay", True
+        self.prefer_overlap_with_compute, self.num_allocated_qps = True, 1
+        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
+        self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
+        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, comm.rank
 
     @staticmethod
+    @outside_graph
     def get_buffer_size_hint(
         group: Any,
         num_max_tokens_per_rank: int,
@@ -144,9 +145,36 @@ class ElasticBuffer(SharedHeap):
         return EventHandle()
 
     def get_theoretical_num_sms(self, num_experts: int, num_topk: int, *_: Any, **__: Any) -> int:
-        """All of them, which is fastest. A smaller `num_sms` limits a call's sends."""
+        """A `num_sms` for the sends. Callers give their GEMMs the rest."""
+        if self.prefer_overlap_with_compute:
+            return min(_SMS_BESIDE_COMPUTE, self._all_sms)
         return self._all_sms
 
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """A `num_qps` for the calls, on which it has no effect."""
+        return self.num_allocated_qps
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        """The nodes, and the ranks in each."""
+        return self._nodes()
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        """One domain of all ranks. On any route, handles are laid out as DeepEP's are for that."""
+        return 1, self._comm.world_size
+
+    @outside_graph
+    def barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
+        """Returns once every rank's device is idle. That is more than any of the flags asks for."""
+        comm = self._comm
+        comm.access.require()
+        if comm.capturing():
+            raise NotImplementedError("barrier() waits on the host; call it outside the graph")
+        comm.serve_peers()
+        self._ranks.attempt(comm.synchronize)
+
+    @outside_graph
     def dispatch(
         self,
         x: Any,
@@ -165,7 +193,7 @@ class ElasticBuffer(SharedHeap):
         handle: EPHandle | None = None,
         do_handle_copy: bool = True,
         do_cpu_sync: bool | None = None,
-        do_expand: bool = False,
+        do_expand: bool | None = None,
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
         *,
@@ -180,7 +208,13 @@ class ElasticBuffer(SharedHeap):
         elif topk_idx is not None or do_cpu_sync:
             raise ValueError("handle brings its own routing; leave topk_idx and do_cpu_sync out")
         else:
-            exchange, cap, waits = self._exchange_of(handle, EPHandle), handle._batch.bound, False
+            exchange, cap, waits = self._exchange_of(handle), handle._batch.bound, False
+            _require_as_in(
+                handle,
+                num_experts=num_experts,
+                expert_alignment=expert_alignment,
+                do_expand=do_expand,
+            )
         totals, sms = cumulative_local_expert_recv_stats, self._sms(num_sms)
         if totals is not None:
             totals = checked_totals(exchange, totals)
@@ -193,6 +227,7 @@ class ElasticBuffer(SharedHeap):
 
         def begin(schedule: Schedule) -> Finish:
             if handle is not None:
+                handle._require_original_routing()
                 batch = dispatch_again(exchange, options, x, handle._batch, topk_weights)
             else:
                 arguments = (exchange, options, x, topk_idx, topk_weights, None, self._tag())
@@ -206,7 +241,7 @@ class ElasticBuffer(SharedHeap):
                 if totals is not None:
                     totals.add_(recv.counts)
                 weights = None if topk_weights is None else recv._weights
-                theirs = handle or EPHandle(recv._handle, topk_idx, cap, sms)  # type: ignore[arg-type]
+                theirs = handle or EPHandle(exchange, recv, topk_idx, do_handle_copy, cap, sms)  # type: ignore[arg-type]
                 return _batches.received_x(recv), recv.topk_idx, weights, theirs
 
             return finish
@@ -218,6 +253,7 @@ class ElasticBuffer(SharedHeap):
             begin, inputs, events, async_with_compute_stream, defer_epilogue, is_short
         )
 
+    @outside_graph
     def combine(
         self,
         x: torch.Tensor,
@@ -234,15 +270,25 @@ class ElasticBuffer(SharedHeap):
         defer_epilogue: bool = False,
     ) -> Any:
         """Returns each token's unweighted sum, its choices' `topk_weights`, and an event."""
-        exchange, tensors = self._exchange_of(handle, EPHandle), (x, topk_weights, bias)
-        reduce = self._reduce("node" if self.allow_multiple_reduction else "exact")
+        exchange, tensors = self._exchange_of(handle), (x, topk_weights, bias)
+        reduce = self._variables.reduce or ("node" if self.allow_multiple_reduction else "exact")
         options = CombineOptions(reduce, send_sms=self._sms(num_sms or handle.num_sms))
-        begin = partial(_batches.begin_combine, exchange, handle._batch, *tensors, options)
+
+        def begin(schedule: Schedule) -> Finish:
+            rows, weights = handle._for_plan(x, topk_weights)
+            arguments = (exchange, handle._batch, rows, weights, bias, options)
+            return _batches.begin_combine(*arguments, schedule)
+
         is_short = handle._batch.rounds == 1 and topk_weights is None
         events, inputs = (previous_event, previous_event_before_epilogue), (tensors, handle)
         return self._call(
             begin, inputs, events, async_with_compute_stream, defer_epilogue, is_short
         )
+
+    def _exchange_of(self, handle: Any) -> Exchange:
+        if not isinstance(handle, EPHandle):
+            raise TypeError(f"handle is a {type(handle).__name__}; pass what dispatch returned")
+        return _batches.exchange_named(handle._batch.owner, self._for_batches)
 
     def _sms(self, num_sms: Any) -> int:
         return whole_number("num_sms", num_sms, 0, MAX_BLOCKS) or self._all_sms
@@ -250,7 +296,7 @@ class ElasticBuffer(SharedHeap):
     def _call(
         self,
         begin: Begin,
-        inputs: Any,
+        inputs: tuple[Any, ...],  # the last is the handle, or None
         events: tuple[Any, Any],  # before the call, and before its receives
         is_async: bool,
         defers: bool,  # the results come from the event's wait()
@@ -265,7 +311,18 @@ class ElasticBuffer(SharedHeap):
             return begin(DEFERRED) if defers and is_short else begin(AT_ONCE)()
 
         results, event = self._enqueue(work, inputs, events[0], is_async)
+        if defers and is_short:
+            event.register_hook_after_wait(outside_graph(results))
+            return event
+        if inputs[-1] is None:  # so the last result is a new one
+            results[-1]._ready = event.event
         if not defers:
             return *results, event
-        event.register_hook_after_wait(results if is_short else lambda: results)
+        event.register_hook_after_wait(lambda: results)
         return event
+
+
+def _require_as_in(handle: EPHandle, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None and value != (kept := getattr(handle, name)):
+            raise ValueError(f"{name}={value!r} but the handle has {kept}; leave it out")

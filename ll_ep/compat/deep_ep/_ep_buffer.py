@@ -3,6 +3,7 @@
 from typing import Any
 
 from ._elastic import ElasticBuffer
+from ._lacking import NotOffered
 
 
 def _named(names: str, positional: tuple[Any, ...]) -> dict[str, Any]:
@@ -12,6 +13,10 @@ def _named(names: str, positional: tuple[Any, ...]) -> dict[str, Any]:
 
 
 class EPBuffer(ElasticBuffer):
+    lb_get_theoretical_num_sms = NotOffered("moving experts' weights")
+    lb_prefetch_weights = NotOffered("moving experts' weights")
+    lb_reduce_grads = NotOffered("moving experts' weights")
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         names = (
             "group num_bytes num_max_tokens_per_rank hidden num_topk use_fp8_dispatch "

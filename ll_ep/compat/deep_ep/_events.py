@@ -5,15 +5,19 @@ from typing import Any, Self
 
 import torch
 
+from ..._calls.traced import outside_graph
+
 
 class EventHandle:
     """What the current stream holds now. Without a GPU in use there is nothing to wait for."""
 
+    @outside_graph
     def __init__(self) -> None:
         self._event = None
         if torch.cuda.is_initialized():
             self._event = torch.cuda.current_stream().record_event()
 
+    @outside_graph
     def current_stream_wait(self) -> None:
         if self._event is not None:
             torch.cuda.current_stream().wait_event(self._event)

@@ -6,6 +6,7 @@ multiple of one unit: about the bytes of one rank's tokens.
 
 import bisect
 import dataclasses
+import math
 from typing import Any
 
 from ..._abi.constants import MAX_BATCH_TOKENS
@@ -87,7 +88,7 @@ class HeapSettings(CommSettings):
     size_name, hint_name = "num_rdma_bytes", "Buffer.get_low_latency_rdma_size_hint"
 
     def __init__(
-        self, world_size: int, nbytes: int, local_experts: int, outputs: int = _OUTPUTS, **comm: Any
+        self, world_size: int, nbytes: int, local_experts: Any, outputs: int = _OUTPUTS, **comm: Any
     ) -> None:
         super().__init__(world_size, **comm)
         least = _bytes_for(_GRAIN, world_size, outputs)
@@ -96,8 +97,10 @@ class HeapSettings(CommSettings):
             raise ValueError(
                 f"{self.size_name}={nbytes} holds no token; pass what {self.hint_name} returns"
             )
+        if isinstance(local_experts, float) and math.isfinite(local_experts):
+            local_experts = math.ceil(local_experts)  # callers divide the experts by the ranks
         self.local_experts = whole_number("num_qps_per_rank", local_experts, 1, 2**31)
-        self.budget = _budget(nbytes // least * _GRAIN, local_experts, outputs)
+        self.budget = _budget(nbytes // least * _GRAIN, self.local_experts, outputs)
 
     def shared_fields(self) -> dict[str, Any]:
         own = {self.size_name: self.nbytes, "num_qps_per_rank": self.local_experts}

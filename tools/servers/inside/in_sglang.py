@@ -3,13 +3,11 @@ from typing import Any
 import torch
 from sglang.srt import platforms
 from sglang.srt.distributed import parallel_state
-from sglang.srt.entrypoints import engine
 from sglang.srt.layers.moe.utils import is_tbo_enabled
-from sglang.srt.managers import data_parallel_controller
 
-from ll_ep._engines.patching import around, replace
+from ll_ep._engines.patching import replace
 
-from .witness import SHARES_GPU, before, saw, watch_ll_ep
+from .witness import SHARES_GPU, around, before, saw, watch_ll_ep
 
 
 def register() -> None:
@@ -24,9 +22,12 @@ def register() -> None:
 
 def _share_gpu() -> None:
     """NCCL refuses two ranks on one GPU."""
-    replace(engine, "compute_local_gpu_id", lambda *args, **kwargs: 0)
-    replace(data_parallel_controller, "local_worker_gpu_id", lambda *args, **kwargs: 0)
-    replace(type(platforms.current_platform), "get_torch_distributed_backend_str", lambda _: "gloo")
+    for path in (
+        "sglang.srt.entrypoints.engine:compute_local_gpu_id",
+        "sglang.srt.managers.data_parallel_controller:local_worker_gpu_id",
+    ):
+        replace(path, lambda *args, **kwargs: 0)
+    type(platforms.current_platform).get_torch_distributed_backend_str = lambda _: "gloo"
 
     @around(parallel_state.GroupCoordinator, "__init__")
     def _(original: Any, *args: Any, **kwargs: Any) -> None:

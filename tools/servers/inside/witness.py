@@ -1,18 +1,32 @@
 """Logs what ll_ep is asked to do, and which of its kernels run."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 from ll_ep._calls import Batch, Combine, Dispatch
 from ll_ep._calls.kernels import Kernels
-from ll_ep._engines.patching import around
 
 SHARES_GPU = "SERVERS_ONE_GPU" in os.environ
 
 
 def saw(*sightings: str | bool) -> None:
     print(" ".join(f"SAW {each};" for each in sightings if each), flush=True)
+
+
+def around(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Decorates a function that takes the original method, and then its arguments."""
+    original = getattr(owner, name)
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    return install
 
 
 def before(owner: type, name: str) -> Callable[[Callable[..., None]], None]:

@@ -1,4 +1,4 @@
-"""DeepEP's events, for trainers, and in submodules what its low-latency benchmark imports."""
+"""DeepEP's events, for trainers, and in submodules what its tests and benchmarks import."""
 
 from .._events import EventHandle, EventOverlap
 

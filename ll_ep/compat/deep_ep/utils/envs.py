@@ -1,11 +1,21 @@
-"""The start of a benchmark's processes."""
+"""The start of a test's processes, and what they know of each other."""
 
 import os
 import random
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+
+
+@dataclass
+class _Process:
+    local_rank: int = 0
+    global_seed: int = 0
+
+
+_PROCESS = _Process()
 
 
 def init_dist(local_rank: int, num_local_ranks: int, seed: int = 0) -> tuple[int, int, Any]:
@@ -20,6 +30,40 @@ def init_dist(local_rank: int, num_local_ranks: int, seed: int = 0) -> tuple[int
     )
     torch.set_default_device(device)
     torch.set_default_dtype(torch.bfloat16)
-    torch.manual_seed(seed + rank)
-    random.seed(seed + rank)
+    _PROCESS.local_rank = local_rank
+    init_seed(seed)
     return rank, size, dist.group.WORLD
+
+
+def init_seed(global_seed: int) -> None:
+    """Seeds PyTorch and Python, differently on each rank."""
+    _PROCESS.global_seed = global_seed
+    torch.manual_seed(get_local_seed())
+    random.seed(get_local_seed())
+
+
+def get_global_seed() -> int:
+    return _PROCESS.global_seed
+
+
+def get_local_seed() -> int:
+    return _PROCESS.global_seed + dist.get_rank()
+
+
+def dist_print(s: str = "", once_in_node: bool = False) -> None:
+    """Collective."""
+    if not (once_in_node and _PROCESS.local_rank):
+        print(s, flush=True)
+    dist.barrier()
+
+
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    """As `ElasticBuffer`'s method."""
+    return 1, group.size()
+
+
+def get_physical_domain_size(group: Any) -> NoReturn:
+    raise NotImplementedError(
+        "get_physical_domain_size(group) is not offered, since ll_ep finds the nodes only as it "
+        "connects them; call an ElasticBuffer's get_physical_domain_size()"
+    )
