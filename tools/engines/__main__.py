@@ -1,9 +1,9 @@
-"""Drives vLLM's, SGLang's and Megatron-Core's own code on the shim, and checks the results.
+"""Drives the own code of DeepEP's callers on ll_ep, and checks the results.
 
-Usage: python tools/engines [--ranks N] [--wheels FOLDER] [vllm] [sglang] [megatron_core]
-It covers what tools/servers cannot reach on an H100 with its small model. It needs the packages
-msgspec, pyzmq and regex, which the engines import. Without a GPU it leaves out the low-latency
-mode, whose classes use streams.
+Usage: python tools/engines [--ranks N] [--wheels FOLDER] [CALLER[==VERSION] ...]
+vLLM and SGLang are patched by the plug-ins, and the others get the shim. It covers what
+tools/servers cannot reach on an H100 with its small model. Without a GPU it takes a small shape,
+and leaves out what needs streams or graphs. Its status is 3 if a package cannot be downloaded.
 """
 
 import argparse
@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import in_deepspeed
+import in_lmdeploy
 import in_megatron
 import in_sglang
 import in_vllm
@@ -21,12 +23,17 @@ import trials
 import wheels
 
 from ll_ep._cli.shim import FOLDER
+from ll_ep._engines import ENGINES
 
-ENGINES = {engine.PACKAGE: engine for engine in (in_vllm, in_sglang, in_megatron)}
+CALLERS = {
+    caller.PACKAGE: caller
+    for caller in (in_vllm, in_sglang, in_megatron, in_deepspeed, in_lmdeploy)
+}
 
 
 def play(rank: int, ranks: int, store: str, name: str, wheel: Path) -> None:
-    sys.path.insert(0, str(FOLDER))
+    if name not in ENGINES:
+        sys.path.insert(0, str(FOLDER))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     if trials.has_gpu():
@@ -34,27 +41,30 @@ def play(rank: int, ranks: int, store: str, name: str, wheel: Path) -> None:
     else:
         os.environ["TRITON_INTERPRET"] = "1"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-    engine = wheels.Engine(wheel, ENGINES[name].REAL, ENGINES[name].GIVEN)
-    ENGINES[name].run()
+    package = wheels.Package(wheel, CALLERS[name])
+    CALLERS[name].run()
     if rank == 0:
-        print("  unmodified:", *sorted(engine.loaded), sep="\n    ")
+        print(f"  {len(package.loaded)} of its modules ran unmodified", flush=True)
     dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("engines", nargs="*", default=list(ENGINES), help=" or ".join(ENGINES))
+    parser.add_argument("callers", nargs="*", default=list(CALLERS), help=" or ".join(CALLERS))
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--wheels", type=Path, default=Path("build/engines"), metavar="FOLDER")
     args = parser.parse_args()
-    if args.ranks < 2 or set(args.engines) - set(ENGINES):
-        parser.error(f"it needs two ranks or more, and engines among {list(ENGINES)}")
-    for name in args.engines:
-        wheel = wheels.fetch(name, ENGINES[name].VERSION, args.wheels)
-        print(f"{wheel.name}, {args.ranks} ranks", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            job = (args.ranks, f"{folder}/store", name, wheel)
-            torch.multiprocessing.start_processes(play, job, args.ranks, start_method="fork")
+    chosen = [caller.partition("==")[::2] for caller in args.callers]
+    if args.ranks < 2 or dict(chosen).keys() - CALLERS.keys():
+        parser.error(f"it needs two ranks or more, and callers among {list(CALLERS)}")
+    for name, given in chosen:
+        wheels.provide(getattr(CALLERS[name], "IMPORTS", {}), args.wheels)
+        for version in [given] if given else CALLERS[name].VERSIONS:
+            wheel = wheels.fetch(name, version, args.wheels)
+            print(f"{name} {version}, {args.ranks} ranks", flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                job = (args.ranks, f"{folder}/store", name, wheel)
+                torch.multiprocessing.start_processes(play, job, args.ranks, start_method="fork")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""SGLang's dispatchers on the shim, with Blackwell's formats and DeepSeek's schedules."""
+"""SGLang's dispatchers under the plug-in, with Blackwell's formats and DeepSeek's schedules."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock, Mock
 
+import plugins
 import torch
 import torch.distributed as dist
 import trials
@@ -17,8 +18,19 @@ from wheels import StandIn
 from ll_ep import reference
 from ll_ep._testing.tokens import Tokens
 
-PACKAGE, VERSION = "sglang", "1.0.1"
+PACKAGE, VERSIONS = "sglang", ["1.0.1"]
+IMPORTS = {"msgspec": "msgspec"}
+UNUSED = ["meteorjson"]
 REAL = [
+    "kernels.ops.quantization.fp8_kernel",
+    "srt.arg_groups.arg_utils",
+    "srt.arg_groups.choices",
+    "srt.arg_groups.field_order",
+    "srt.arg_groups.fields*",
+    "srt.arg_groups.model_override_base",
+    "srt.configs.unlimited_ocr_v2",
+    "srt.server_args",
+    "srt.model_executor.model_runner",
     "srt.environ",
     "srt.runtime_context",
     "srt.batch_overlap.operations*",
@@ -37,9 +49,7 @@ _GEMM = SimpleNamespace(
 )
 GIVEN: dict[str, Any] = {
     "srt.layers.deep_gemm_wrapper": _GEMM,
-    "kernels.ops.quantization.fp8_kernel.sglang_per_token_group_quant_fp8": (
-        lambda x, *_, **__: reference.quantize(x)
-    ),
+    "srt.arg_groups.validation_hook.check_server_args": lambda server_args: None,
     "srt.eplb.expert_distribution.get_global_expert_distribution_recorder": Mock,
     "srt.utils.nvtx_utils.operations_nvtx_range": lambda **label: contextlib.nullcontext(),
     **{
@@ -85,13 +95,13 @@ def _routing(batch: Tokens) -> SimpleNamespace:
     return SimpleNamespace(topk_ids=batch.topk_idx.int(), topk_weights=batch.topk_weights)
 
 
-def _layers(quant: str | None, hooks: bool = True) -> list[Experts]:
+def _layers(quant: str | None, hooks: bool = True, mode: str = "low_latency") -> list[Experts]:
     from sglang.srt.layers.moe.token_dispatcher import deepep
 
     shape, _GEMM.DEEPGEMM_BLACKWELL = trials.shape(), quant == "fp8_ue8m0"
     scheme: dict[str, Any] = {"dispatcher_output_dtype": "fp8" if quant else "bf16"}
     if quant == "nvfp4":
-        scheme["input_global_scale"] = torch.ones(1, device="cuda")
+        scheme["input_global_scale"] = torch.ones(1, device=trials.device())
 
     def dispatcher() -> Any:
         made = deepep.DeepEPDispatcher(
@@ -101,7 +111,7 @@ def _layers(quant: str | None, hooks: bool = True) -> list[Experts]:
             num_local_experts=shape.num_experts // shape.world_size,
             hidden_size=shape.hidden,
             params_dtype=shape.dtype,
-            deepep_mode=deepep.DeepEPMode.LOW_LATENCY,
+            deepep_mode=deepep.DeepEPMode(mode),
             return_recv_hook=hooks,
         )
         made.set_quant_config(scheme)
@@ -146,8 +156,7 @@ def _values(received: Any) -> torch.Tensor:
 
 
 def _token_sums(received: Any) -> torch.Tensor:
-    first, ids = trials.shape().experts_of(dist.get_rank()).start, received.topk_ids
-    return trials.sums(_values(received), (ids + first).where(ids >= 0, -1), received.topk_weights)
+    return trials.local_sums(_values(received), received.topk_ids, received.topk_weights)
 
 
 def _through_v2(dispatcher: Any, batch: Tokens) -> torch.Tensor:
@@ -178,29 +187,78 @@ def _v2_as_on_blackwell() -> None:
         trials.run_eagerly("V2, prefill, not expanded", forward, quant)
 
 
+def _prefill(layers: Sequence[Experts], batch: Tokens) -> torch.Tensor:
+    for dispatcher in (layer.dispatchers[0] for layer in layers):
+        received = dispatcher.dispatch(batch.x, _routing(batch))
+        answer = (_token_sums(received), received.topk_ids, received.topk_weights)
+        batch = batch._replace(x=dispatcher.combine(answer))
+    return batch.x
+
+
+def _auto() -> None:
+    """Prefill and decode take turns on one buffer, which later dispatchers share."""
+    from sglang.srt.layers import dp_attention
+
+    layers = _layers("fp8", mode="auto")
+    for _ in range(2):
+        dp_attention.set_is_extend_in_batch(True)
+        trials.run_eagerly("auto, prefill", functools.partial(_prefill, layers), "fp8")
+        dp_attention.set_is_extend_in_batch(False)
+        trials.run("auto, decode", functools.partial(_plain, layers), 1, "fp8")
+
+
+def _low_latency(strategies: Any) -> None:
+    for quant in (None, "fp8_ue8m0", "nvfp4"):
+        trials.run("one batch", functools.partial(_plain, _layers(quant)), 1, quant)
+    step = functools.partial(_plain, _layers(None), [trials.some_tokens()])
+    plugins.require_halves("one batch", (False, False), step)
+    trials.run("async_finish", functools.partial(_plain, _layers("fp8", hooks=False)), 1, "fp8")
+    if trials.has_gpu():
+        layers = _beside_shared_experts(_layers("fp8"))
+        trials.run("combine on a second stream", functools.partial(_plain, layers), 1, "fp8")
+    for phase in ("decode", "prefill"):
+        strategy_of = getattr(strategies, f"_compute_moe_deepseek_blog_{phase}")
+        strategy = strategies.OperationsStrategy.concat(list(map(strategy_of, _layers("fp8"))))
+        forward = functools.partial(_overlapped, strategy)
+        trials.run(f"two-batch overlap in the {phase} order", forward, 2, "fp8")
+
+
+def _flags() -> None:
+    from sglang.srt.server_args import ServerArgs
+
+    ServerArgs.check_server_args(SimpleNamespace(moe_a2a_backend="deepep"))
+    check = functools.partial(ServerArgs.check_server_args, SimpleNamespace(moe_a2a_backend="none"))
+    plugins.require_error("flags without DeepEP", "backend is none", check)
+
+
+def _out_of_step() -> None:
+    """It leaves the buffer unusable."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    layers, batch = _layers(None), trials.some_tokens()
+    layers[dist.get_rank() % 2].dispatchers[0].dispatch(batch.x, _routing(batch))
+    trials.synchronize()
+    step = functools.partial(ModelRunner.forward, None, None)
+    plugins.require_error("ranks in different layers", "in different layers", step)
+
+
 def run() -> None:
     logging.Logger.info_once = logging.Logger.info
+    from sglang.kernels.ops.quantization import fp8_kernel
     from sglang.srt import runtime_context
     from sglang.srt.layers.moe.token_dispatcher import deepep, deepep_v2  # noqa: F401
 
     GIVEN["srt.layers.moe.token_dispatcher.DeepEPConfig"] = deepep.DeepEPConfig
     from sglang.srt.batch_overlap import operations_strategy as strategies
 
+    fp8_kernel.sglang_per_token_group_quant_fp8 = lambda x, *_, **__: reference.quantize(x)
+    if not trials.has_gpu():  # SGLang asks for the number of SMs
+        torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=40)
+    plugins.take_over(PACKAGE)
     runtime_context._CONTEXT._server_args = ()  # no flags were given
     StandIn.armed = True
-    if trials.has_gpu():
-        _low_latency(strategies)
+    _flags()
+    _auto()
+    _low_latency(strategies)
     _v2_as_on_blackwell()
-
-
-def _low_latency(strategies: Any) -> None:
-    for quant in (None, "fp8_ue8m0", "nvfp4"):
-        trials.run("one batch", functools.partial(_plain, _layers(quant)), 1, quant)
-    trials.run("async_finish", functools.partial(_plain, _layers("fp8", hooks=False)), 1, "fp8")
-    layers = _beside_shared_experts(_layers("fp8"))
-    trials.run("combine on a second stream", functools.partial(_plain, layers), 1, "fp8")
-    for phase in ("decode", "prefill"):
-        strategy_of = getattr(strategies, f"_compute_moe_deepseek_blog_{phase}")
-        strategy = strategies.OperationsStrategy.concat(list(map(strategy_of, _layers("fp8"))))
-        forward = functools.partial(_overlapped, strategy)
-        trials.run(f"two-batch overlap in the {phase} order", forward, 2, "fp8")
+    _out_of_step()

@@ -12,7 +12,6 @@ from ll_ep._cli.workload import Tokens, random_tokens
 from ll_ep._testing.checks import differences, distinct
 
 LAYERS = 2
-PREFILL = 1500  # the most tokens of a rank
 Forward = Callable[[Sequence[Tokens]], Sequence[torch.Tensor]]  # an output for each batch
 
 
@@ -21,8 +20,16 @@ def has_gpu() -> bool:
     return torch.cuda.device_count() > 0
 
 
+PREFILL = 1500 if has_gpu() else 40  # the most tokens of a rank
+
+
 def device() -> torch.device:
     return torch.device("cuda" if has_gpu() else "cpu")
+
+
+def synchronize() -> None:
+    if has_gpu():
+        torch.cuda.synchronize()
 
 
 def report(line: str) -> None:
@@ -33,6 +40,8 @@ def report(line: str) -> None:
 
 def shape() -> Shape:
     ranks = dist.get_world_size()
+    if not has_gpu():
+        return Shape(ranks, num_experts=2 * ranks, hidden=256, top_k=2, max_tokens=8)
     return Shape(ranks, num_experts=8 * ranks, hidden=2048, top_k=6, max_tokens=128)
 
 
@@ -48,6 +57,12 @@ def sums(rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.
     own = shape().experts_of(dist.get_rank())
     ids = ids.where((ids >= own.start) & (ids < own.stop), -1)
     return reference.combine(distinct(ids[..., None], rows[:, None]), ids, weights)
+
+
+def local_sums(rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The same, by local id."""
+    first = shape().experts_of(dist.get_rank()).start
+    return sums(rows, (ids + first).where(ids >= 0, -1), weights)
 
 
 def _require_exact(
@@ -73,6 +88,13 @@ def run(name: str, forward: Forward, batches: int, quant: str | None) -> None:
             batch.topk_idx[-1] = -1  # engines pad their batches so
         return drawn
 
+    if not has_gpu():
+        for drawn in (fresh() for _ in range(3)):
+            with torch.inference_mode():
+                for out, batch in zip(forward(drawn), drawn, strict=True):
+                    _require_exact(name, out, batch, quant)
+        return report(f"{name}, {quant or 'bf16'}: exact")
+
     statics, graph = [batch.to("cuda") for batch in fresh()], torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream := torch.cuda.Stream()), torch.inference_mode():
         torch.cuda.synchronize()
@@ -91,7 +113,13 @@ def run(name: str, forward: Forward, batches: int, quant: str | None) -> None:
     report(f"{name}, {quant or 'bf16'}: exact, eagerly and in a graph")
 
 
-def run_eagerly(name: str, forward: Callable[[Tokens], torch.Tensor], quant: str | None) -> None:
+def some_tokens() -> Tokens:
+    return random_tokens(shape(), shape().max_tokens, np.random.default_rng(), True).to(device())
+
+
+def run_eagerly(
+    name: str, forward: Callable[[Tokens], torch.Tensor], quant: str | None, by_rank: bool = True
+) -> None:
     """For calls that wait on the host. In turn the last rank has the most tokens, and none.
 
     The weights are powers of two, so it makes no difference on which side they are applied.
@@ -101,5 +129,5 @@ def run_eagerly(name: str, forward: Callable[[Tokens], torch.Tensor], quant: str
         batch = random_tokens(shape(), count if is_last else rng.integers(1, PREFILL), rng, True)
         batch = batch._replace(topk_weights=batch.topk_weights.log2().round().exp2())
         with torch.inference_mode():
-            _require_exact(name, forward(batch.to(device())), batch, quant, by_rank=True)
+            _require_exact(name, forward(batch.to(device())), batch, quant, by_rank)
     report(f"{name}, {quant or 'bf16'}: exact")

@@ -1,26 +1,63 @@
-"""Imports chosen modules straight from an engine's wheel, and stand-ins for all its others."""
+"""Imports chosen modules straight from a caller's wheel, and stand-ins for all its others."""
 
+import contextlib
 import fnmatch
 import importlib.abc
 import importlib.util
 import re
 import subprocess
 import sys
+import tarfile
 import types
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+_UNAVAILABLE = 3  # the tool's status
+_WITHOUT_WHEELS = {"deepspeed"}
+
+
+def _pip(*arguments: str) -> None:
+    if subprocess.run([sys.executable, "-m", "pip", "-q", *arguments, "--no-deps"]).returncode:
+        raise SystemExit(_UNAVAILABLE)
+
+
+def provide(packages: dict[str, str], folder: Path) -> None:
+    """Makes small packages importable, which are given by their modules' names."""
+    sys.path.append(site := str(folder / f"site-{sys.implementation.cache_tag}"))
+    if absent := [name for module, name in packages.items() if not find_spec(module)]:
+        _pip("install", "--target", site, *absent)
+        importlib.invalidate_caches()
+
 
 def fetch(package: str, version: str, folder: Path) -> Path:
-    pattern = f"{package}-{version}-*.whl"
+    pattern, wanted = f"{package}-{version}-*.whl", f"{package}=={version}"
     if not any(folder.glob(pattern)):
-        download = ["pip", "download", "--no-deps", "-d", str(folder), f"{package}=={version}"]
-        # Only Python files are read, and not every engine has a wheel for every version.
-        download += ["--only-binary=:all:", "--python-version=3.12"]
-        subprocess.run([sys.executable, "-m", *download], check=True)
+        if package in _WITHOUT_WHEELS:
+            _pip("download", "-d", str(folder), "--no-build-isolation", wanted)
+            _as_wheel(folder, f"{package}-{version}")
+        else:  # only Python files are read, and not every caller has a wheel for every Python
+            _pip(
+                "download",
+                "-d",
+                str(folder),
+                "--only-binary=:all:",
+                "--python-version=3.12",
+                wanted,
+            )
     return next(folder.glob(pattern))
+
+
+def _as_wheel(folder: Path, name: str) -> None:
+    with (
+        tarfile.open(folder / f"{name}.tar.gz") as sources,
+        zipfile.ZipFile(folder / f"{name}-sources.whl", "w") as wheel,
+    ):
+        for file in sources:
+            if file.isfile() and file.name.endswith(".py"):
+                wheel.writestr(file.name.partition("/")[2], sources.extractfile(file).read())
 
 
 class StandIn(type):
@@ -38,10 +75,14 @@ class StandIn(type):
             return super().__call__(*args, **kwargs)
         if StandIn.armed:
             raise RuntimeError(f"the engine called {cls.__name__}, which is only a stand-in")
-        return args[0] if args and isinstance(args[0], types.FunctionType) else cls
+        is_decorating = args and isinstance(args[0], types.FunctionType | type)
+        return args[0] if is_decorating else cls
 
     def __getitem__(cls, key: Any) -> "StandIn":
         return cls
+
+    def __iter__(cls) -> Iterator[Any]:
+        return iter(())
 
     def __bool__(cls) -> bool:
         return False
@@ -51,14 +92,34 @@ def stand_in(name: str) -> StandIn:
     return StandIn(name, (), {"__module__": __name__})
 
 
-class Engine(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """`real` holds patterns of module names, and `given` working stand-ins by dotted name."""
+@contextlib.contextmanager
+def armed() -> Iterator[None]:
+    StandIn.armed = True
+    yield
+    StandIn.armed = False
 
-    def __init__(self, wheel: Path, real: Sequence[str], given: dict[str, Any]) -> None:
+
+def is_real(module: types.ModuleType, part: Any) -> bool:
+    return "__file__" in vars(module) and not (
+        isinstance(part, StandIn) and part.__module__ == __name__
+    )
+
+
+class Package(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """The caller's module says what is loaded how:
+
+    REAL    Patterns of the names of the modules that run unmodified.
+    GIVEN   Working stand-ins, by dotted name.
+    UNUSED  Other packages that those modules import. They are all stand-ins.
+    """
+
+    def __init__(self, wheel: Path, caller: types.ModuleType) -> None:
         self.wheel, self.package = zipfile.ZipFile(wheel), re.split("[-_]", wheel.name)[0]
-        self.real, self.given = [f"{self.package}.{pattern}" for pattern in real], given
+        self.real, self.given = [f"{self.package}.{each}" for each in caller.REAL], caller.GIVEN
+        self.served = {self.package, *getattr(caller, "UNUSED", ())}
         self.loaded: list[str] = []
         sys.meta_path.insert(0, self)
+        sys.path.append(str(wheel))  # for its version
 
     def _file_of(self, name: str) -> str | None:
         files = [name.replace(".", "/") + end for end in (".py", "/__init__.py")]
@@ -68,7 +129,7 @@ class Engine(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return any(fnmatch.fnmatch(name, pattern) for pattern in self.real)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name.partition(".")[0] == self.package and ".third_party." not in name:
+        if name.partition(".")[0] in self.served and ".third_party." not in name:
             return importlib.util.spec_from_loader(name, self, is_package=True)
         return None
 
