@@ -298,10 +298,12 @@ class Buffer(CommOwner):
                 of step then get an error, and not each other's experts.
             async_op: Only send. `wait()` on the result receives.
         """
-        options = DispatchOptions(quant, layout, alignment)
-        return self._dispatch(
-            options, x, topk_idx, topk_weights, global_scale, tag, out, None, async_op
-        )
+        options, ids, weights = (quant, layout, alignment), topk_idx, topk_weights
+        if is_compiling() or (is_grad_enabled() and needs_gradient(x, weights)):
+            tensors = (x, ids, weights, global_scale)
+            return self._recorded(DispatchOptions(*options), tensors, tag, out, None, async_op)
+        call = Dispatch(self._exchange, options, x, ids, weights, global_scale, tag, out)
+        return call.start(self._deferred).pending() if async_op else call.start().result
 
     @overload
     def dispatch_any(
@@ -361,38 +363,37 @@ class Buffer(CommOwner):
             async_op: Only begin. `wait()` does the rest, if need be from copies of the inputs.
         """
         options = DispatchOptions(quant, layout, alignment, is_batch=True)
-        # The size of an exact result depends on the peers, so no graph can have it.
-        send = self._dispatch if bound is not None else self._dispatch_outside_graph
-        return send(options, x, topk_idx, topk_weights, global_scale, tag, None, bound, async_op)
+        tensors = (x, topk_idx, topk_weights, global_scale)
+        if is_compiling() or (is_grad_enabled() and needs_gradient(x, topk_weights)):
+            return self._recorded(options, tensors, tag, None, bound, async_op)
+        call = Batch(self._exchange, options, *tensors, tag, bound=bound)
+        return call.start(self._deferred).pending() if async_op else call.start().outcome()
 
-    def _dispatch(
+    def _recorded(
         self,
         options: DispatchOptions,
-        x: Rows,
-        ids: Tensor,
-        weights: Tensor | None,
-        global_scale: Tensor | None,
+        tensors: tuple[Rows, Tensor, Tensor | None, Tensor | None],
         tag: int,
         out: Rows | None,
         bound: int | None,
         async_op: bool,
     ) -> Received | Pending[Received]:
-        exchange = self._exchange
-        has_gradient = is_grad_enabled() and needs_gradient(x, weights)
-        if has_gradient or is_compiling():
-            arguments = (options, x, ids, weights, global_scale, tag, out, bound, async_op)
-            if not has_gradient:
-                return traced.dispatch(exchange, self._order, *arguments)
-            again = functools.partial(self._dispatch, *arguments)
-            return autograd.dispatch(exchange, again, x, weights, out)
-        call: Dispatch
-        if options.is_batch:
-            call = Batch(exchange, options, x, ids, weights, global_scale, tag, bound=bound)
-        else:
-            call = Dispatch(exchange, options, x, ids, weights, global_scale, tag, out)
-        return call.start(self._deferred).pending() if async_op else call.start().outcome()
+        """A dispatch that autograd or the compiler has to know of."""
+        exchange, (x, _, weights, _) = self._exchange, tensors
 
-    _dispatch_outside_graph = traced.outside_graph(_dispatch)
+        def send() -> Received | Pending[Received]:
+            call: Dispatch
+            if options.is_batch:
+                call = Batch(exchange, options, *tensors, tag, bound=bound)
+            else:
+                call = Dispatch(exchange, options, *tensors, tag, out)
+            return call.start(self._deferred).pending() if async_op else call.start().outcome()
+
+        if is_grad_enabled() and needs_gradient(x, weights):
+            return autograd.dispatch(exchange, send, x, weights, out)
+        if options.is_batch and bound is None:  # its size depends on the peers
+            return torch.compiler.disable(send)()
+        return traced.dispatch(exchange, self._order, options, *tensors, tag, out, bound, async_op)
 
     @overload
     def dispatch_again(
@@ -515,7 +516,7 @@ class Buffer(CommOwner):
             async_op: Only send. `wait()` on the result receives.
         """
         exchange, handle = self._exchange, self._handle_of(recv)
-        options, weights = CombineOptions(reduce, quant), topk_weights
+        options, weights = (reduce, quant), topk_weights
         has_gradient = is_grad_enabled() and (recv._trace or needs_gradient(y, weights))
         if has_gradient or is_compiling():
             keywords = {"reduce": reduce, "quant": quant, "out": out, "async_op": async_op}
@@ -524,7 +525,8 @@ class Buffer(CommOwner):
                 return autograd.combine(exchange, again, y, recv, weights, quant, out, async_op)
             if handle.host_summary is not None:  # each exact size would be compiled anew
                 return torch.compiler.disable(again)()
-            return traced.combine(exchange, self._order, options, handle, y, weights, out, async_op)
+            arguments = (CombineOptions(*options), handle, y, weights, out, async_op)
+            return traced.combine(exchange, self._order, *arguments)
         call = Combine(exchange, options, handle, y, weights, out)
         return call.start(self._deferred).pending() if async_op else call.start().outcome()
 

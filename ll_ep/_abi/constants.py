@@ -133,7 +133,7 @@ ENUMS = (
     *(Kind, Half, Layout, Listing, Path, Posting, Recipients),
     *(Field, Purpose, Payload, Halt, Step, Refusal, Withheld),
 )
-DISPATCH, COMBINE = Kind
+DISPATCH, COMBINE = map(int, Kind)  # an enum is slower as an index
 KINDS = ("dispatch", "combine")
 LAYOUTS = ("expert", "packed", "rank")  # the public names, in the order of Layout
 

@@ -188,6 +188,7 @@ class Batch(Dispatch):
             return
         super()._address_receive(table)
         handle, (x, scales) = self.handle, self.rows if self._keeps_own_rows else (None, None)
+        receive.rows = handle.spec.rows[0]
         receive.sources = self.outputs[-1].data_ptr()
         receive.first_token = self._round * self.exchange.shape.max_tokens
         receive.scale_row_step, receive.scale_word_step = handle.spec.scale_steps

@@ -50,7 +50,7 @@ class Combine(Round[Tensor]):
     def __init__(
         self,
         exchange: Exchange,
-        options: CombineOptions,
+        options: CombineOptions | tuple[Any, Any],  # its first fields are quicker to make
         handle: Handle,
         y: Any,
         topk_weights: Any = None,
@@ -62,7 +62,7 @@ class Combine(Round[Tensor]):
         try:
             prepared = exchange.prepared[options, spec.by_rank]
         except (KeyError, TypeError):  # the checks name an option that is not even hashable
-            prepared = PreparedCombine(exchange, options, spec.by_rank)
+            prepared = PreparedCombine(exchange, CombineOptions(*options), spec.by_rank)
             exchange.prepared[options, spec.by_rank] = prepared
 
         if not is_checked:
@@ -75,7 +75,7 @@ class Combine(Round[Tensor]):
                 size, meaning = (tokens, shape.top_k), "[tokens, top_k]"
                 weights = for_kernel("topk_weights", weights, size, _FLOAT32, device, meaning)
                 if prepared.by_token:
-                    raise _weights_too_late(options, handle)
+                    raise _weights_too_late(prepared.options, handle)
             if out is not None:
                 size, meaning = (tokens, shape.hidden), "[tokens, hidden]"
                 out = for_kernel("out", out, size, dtypes, device, meaning)

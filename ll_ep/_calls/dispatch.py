@@ -36,7 +36,7 @@ class PreparedDispatch:
         spec = functools.partial(OutputSpec, heap, exchange.device, len(exchange.experts), form)
         self.spec = spec(0 if options.is_batch else None)
         self.batch_spec = functools.lru_cache(16)(spec)  # given its rows
-        launches = functools.partial(dispatch_launches, kernels, options, form)
+        launches = functools.partial(dispatch_launches, kernels, options, self.spec)
         self.launches = functools.lru_cache(_KEPT_TABLES)(launches)
 
 
@@ -53,7 +53,7 @@ class Dispatch(Round[Received]):
     def __init__(
         self,
         exchange: Exchange,
-        options: DispatchOptions,
+        options: DispatchOptions | tuple[Any, Any, Any],  # its first fields are quicker to make
         x: Any,
         topk_idx: Any,
         topk_weights: Any = None,
@@ -64,9 +64,9 @@ class Dispatch(Round[Received]):
     ) -> None:
         pair = Pair.of(x) if isinstance(x, tuple) else None
         try:
-            prepared = exchange.prepared[options, pair, type(options.alignment)]  # True is not 1
+            prepared = exchange.prepared[options, pair, type(options[2])]  # True is not 1
         except (KeyError, TypeError):  # the checks name an option that is not even hashable
-            prepared = PreparedDispatch(exchange, options, pair)
+            prepared = PreparedDispatch(exchange, DispatchOptions(*options), pair)
             exchange.prepared[options, pair, int] = prepared
 
         shape, device = exchange.shape, exchange.device
@@ -76,7 +76,7 @@ class Dispatch(Round[Received]):
         elif not is_checked:
             x = for_kernel("x", x, (-1, shape.hidden), exchange.dtypes, device, "[tokens, hidden]")
         tokens = x.shape[0]
-        if tokens > shape.max_tokens and not options.is_batch:
+        if tokens > shape.max_tokens and not self.is_batch:
             raise _too_many(exchange, tokens)
         if not is_checked:
             size, meaning = (tokens, shape.top_k), "[tokens, top_k]"
@@ -142,13 +142,12 @@ class Dispatch(Round[Received]):
         self.rows = self.choices = ()
 
     def _address_receive(self, table: Launches) -> None:
-        receive, spec = table.receive_arguments, self.handle.spec
+        receive = table.receive_arguments
         if self.out and self.is_dropped:  # its caller may be using `out` for something else
             with self.kernels.runtime.using(self.stream):
-                self.outputs = [*map(operator.call, spec.allocators)]
+                self.outputs = [*map(operator.call, self.handle.spec.allocators)]
         x, scales, ids, weights, _ = self.outputs
         receive.plan = self.plan.data_ptr()
-        receive.rows = spec.rows[-1]
         receive.x = x.data_ptr()
         if scales is not None:
             receive.scales = scales.data_ptr()

@@ -20,7 +20,7 @@ from .._abi.constants import (
     Recipients,
     Step,
 )
-from .._abi.outputs import Form
+from .._abi.outputs import Form, OutputSpec
 from .._abi.topology import DIRECT
 from . import grids
 from .kernels import Kernels, Launch
@@ -54,19 +54,19 @@ class BatchStep(NamedTuple):
 def dispatch_launches(
     kernels: Kernels,
     options: DispatchOptions,
-    form: Form,
+    spec: OutputSpec,  # of which a batch's rows are each call's own
     tokens: int,
     budget: int,
     variant: tuple[bool, int | None, BatchStep | None],
 ) -> Launches:
     """The variant says whether the halves are one kernel, in which slot the result is read in
     place, and which step of a batch this is."""
-    is_fused, rows_slot, part = variant
+    form, (is_fused, rows_slot, part) = spec.form, variant
     heap, comm, table = kernels.layout, kernels.comm, Launches()
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     signature = _signature(options, form, rows_slot, part)
     send_name, send_work, send = _dispatch_send(kernels, form, tokens, signature, rows_slot, part)
-    name, work, receive = _dispatch_receive(kernels, options, form, tokens, signature, part)
+    name, work, receive = _dispatch_receive(kernels, options, spec, tokens, signature, part)
     send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
     first_copy_block = grids.first_copy_block(heap, tokens, send_blocks)
 
@@ -147,15 +147,16 @@ def _dispatch_send(
 def _dispatch_receive(
     kernels: Kernels,
     options: DispatchOptions,
-    form: Form,
+    spec: OutputSpec,
     tokens: int,
     signature: int,
     part: BatchStep | None,
 ) -> tuple[str, grids.Work, Any]:
-    heap, row = kernels.layout, _row_layout(kernels, form)
+    heap, form = kernels.layout, spec.form
+    row = _row_layout(kernels, form)
     common = {"signature": signature, "expert_alignment": form.alignment}
     if part is None:
-        whole = structs.blank(structs.DispatchReceive, **common, row=row)
+        whole = structs.blank(structs.DispatchReceive, **common, row=row, rows=spec.rows[-1])
         whole.layout, whole.records_ranges = LAYOUTS.index(form.layout), heap.is_deep_ep
         return "dispatch_receive", grids.dispatch_receive(heap, tokens), whole
     common["overlaps"] = not part.is_last and _can_overlap(kernels)

@@ -1,13 +1,17 @@
 """A rank's experts as a module."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
-from ._gemms.functions import Input, as_weights, check_activation, result_dtype, run_gemm
+from ._gemms.functions import Input, as_weights, check_activation, run_gemms
 from ._gemms.product import GemmOptions
 from ._gemms.rows import Rows
 from ._weights.forms import FLOATS, Weights, in_steps
 from ._weights.stored import Parts, StoredWeights
+
+_SECOND = GemmOptions(is_first=False)
 
 
 class Experts(nn.Module):
@@ -52,7 +56,8 @@ class Experts(nn.Module):
                 "experts holds {} experts of {} channels; ".format(*self._size)
                 + f"pass those of {own}, with {x.shape[1]}"
             )
-        for tensor in (self.up.tensor("values"), self.down.tensor("values")):
+        up, down = self._matrices()
+        for tensor in (up.tensor("values"), down.tensor("values")):
             if tensor.device != x.device or (tensor.dtype in FLOATS and tensor.dtype != x.dtype):
                 raise ValueError(
                     f"experts holds {tensor.dtype} on {tensor.device}; "
@@ -62,13 +67,15 @@ class Experts(nn.Module):
     def forward(self, x: Input, rows: Rows, out: torch.Tensor | None = None) -> torch.Tensor:
         """The outputs for `x`, unweighted. The arguments are those of the GEMMs."""
         first = GemmOptions(self.activation, self._gated, quantizes=self.quant is not None)
-        return run_experts(x, rows, out, self.up.parts(), self.down.parts(), first)
+        up, down = self._matrices()
+        return run_experts(x, rows, out, up.parts(), down.parts(), first)
+
+    def _matrices(self) -> tuple[Any, Any]:
+        """A module's own way to find its children takes a microsecond for each."""
+        return self._modules["up"], self._modules["down"]
 
 
 def run_experts(
     x: Input, rows: Rows, out: torch.Tensor | None, up: Parts, down: Parts, first: GemmOptions
 ) -> torch.Tensor:
-    inner, dtype = run_gemm(first, x, up, rows, None, None), None
-    if isinstance(inner, tuple):  # in FP8, which does not tell the result's dtype
-        dtype = result_dtype(x[0] if isinstance(x, tuple) else x, up, rows, None)
-    return run_gemm(GemmOptions(is_first=False, dtype=dtype), inner, down, rows, None, out)
+    return run_gemms((first, _SECOND), x, (up, down), rows, None, out)

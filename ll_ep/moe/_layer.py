@@ -1,5 +1,6 @@
 """Dispatch, experts and combine as one module."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,10 +26,17 @@ _FORWARD = Purpose.LAYER_FORWARD
 _LEAST_CHUNKS = 4  # in a batch
 
 
+@functools.cache
+def _options(quant: str | None, layout: str, micro_batch: int) -> DispatchOptions:
+    return DispatchOptions(quant, layout, purpose=_FORWARD, micro_batch=micro_batch)
+
+
 def _contiguous(
     name: str, given: Any, size: Any, dtypes: Any, device: torch.device, meaning: str
 ) -> Tensor:
-    tensor = given if type(given) is Tensor else unwrapped(name, given, differentiable=True)
+    if type(given) is Tensor and given.layout is torch.strided and given.is_contiguous():
+        return for_kernel(name, given, size, dtypes, device, meaning)
+    tensor = unwrapped(name, given, differentiable=True)
     return for_kernel(name, tensor, size, dtypes, device, meaning, strides_of(tensor)).contiguous()
 
 
@@ -91,7 +99,7 @@ class MoE(nn.Module):
         """
         batch = (x, topk_idx, topk_weights)
         if not torch.compiler.is_compiling():
-            return self._eagerly(*batch, chunks, self.shared)
+            return self._eagerly(x, topk_idx, topk_weights, chunks, self.shared)
         is_ours = type(self.experts) is Experts  # others may need the host, or autocast
         is_cast = not is_ours and torch.is_autocast_enabled(self.buffer.device.type)
         if is_cast or not _compiled.can_trace(self, *batch):
@@ -133,7 +141,7 @@ class MoE(nn.Module):
         size, meaning = (x.shape[0], shape.top_k), "[tokens, top_k]"
         ids = _contiguous("topk_idx", ids, size, (torch.int64, torch.int32), device, meaning)
         weights = _contiguous("topk_weights", weights, size, FLOATS[::-1], device, meaning)
-        if isinstance(experts := self.experts, Experts):
+        if isinstance(experts := self._modules["experts"], Experts):
             experts._require_fit(buffer.local_experts, x)
         return x, ids, weights.float()
 
@@ -147,8 +155,8 @@ class MoE(nn.Module):
         """The routed sum, and the number of chunks that it took."""
         out, size = torch.empty_like(batch[0]), self.buffer.max_tokens
         # Other experts may rely on the size of a chunk's result, or give bits that depend on it.
-        takes_batches = type(self.experts) is Experts and self._layout == "packed"
-        takes_batches = takes_batches and not (is_fixed or self.overlap)
+        takes_batches = not (is_fixed or self.overlap) and self._layout == "packed"
+        takes_batches = takes_batches and type(self.experts) is Experts
         with RoundTrips(self.buffer, self.tag) as trips:
             for done in itertools.count(1):
                 first = (done - 1) * size
@@ -202,9 +210,7 @@ class MoE(nn.Module):
             halves = zip(*(tensor.tensor_split(2) for tensor in chunk), strict=True)
             micro_batches = dict(enumerate(halves, start=1))
         for number, (x, ids, weights, out) in micro_batches.items():
-            options = DispatchOptions(
-                self.quant, self._layout, purpose=_FORWARD, micro_batch=number
-            )
+            options = _options(self.quant, self._layout, number)
             call = Dispatch(trips.exchange, options, x, ids, weights, tag=self.tag, is_checked=True)
             call.first_token, call.note = first_token, note.word()
             call.start(schedule)
@@ -225,4 +231,5 @@ class MoE(nn.Module):
     def _expert_outputs(self, recv: Received) -> Tensor:
         in_place = self._in_place and not recv._handle.spec.is_batch
         out = self.buffer.combine_input(recv) if in_place else None
-        return self.experts((recv.x, recv.scales), recv, out)
+        experts: Any = self._modules["experts"]  # which is quicker than the attribute
+        return experts((recv.x, recv.scales), recv, out)

@@ -1,6 +1,7 @@
 """Grouped GEMMs: each row times the matrix of its expert."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def up_gemm(
         out: Where to put the result. Rows that belong to no expert are left as they are.
     """
     check_activation(activation, gated=False)
-    return run_gemm(GemmOptions(activation), x, Parts.of(weights), rows, None, out)
+    return run_gemms((GemmOptions(activation),), x, [Parts.of(weights)], rows, None, out)
 
 
 def gate_up_gemm(
@@ -53,7 +54,9 @@ def gate_up_gemm(
     `activation` may also be gpt-oss's "swiglu_oai", whose gates and ups are interleaved.
     """
     check_activation(activation, gated=True)
-    return run_gemm(GemmOptions(activation, gated=True), x, Parts.of(weights), rows, None, out)
+    return run_gemms(
+        (GemmOptions(activation, gated=True),), x, [Parts.of(weights)], rows, None, out
+    )
 
 
 def down_gemm(
@@ -68,7 +71,7 @@ def down_gemm(
 
     After `row_weights=recv.row_weights`, give `combine` weights of 1.
     """
-    return run_gemm(GemmOptions(is_first=False), x, Parts.of(weights), rows, row_weights, out)
+    return run_gemms((GemmOptions(is_first=False),), x, [Parts.of(weights)], rows, row_weights, out)
 
 
 def as_weights(weights: Any) -> Weights:
@@ -101,11 +104,11 @@ def _check_input(x: Any, weights: Weights) -> tuple[torch.Tensor, torch.Tensor |
     return x, scales
 
 
-def result_dtype(
-    x: torch.Tensor, weights: Parts, rows: Any, out: Any, default: torch.dtype | None = None
+def _result_dtype(
+    x: torch.Tensor, weights: Weights, rows: Any, out: Any, default: torch.dtype | None
 ) -> torch.dtype:
     """All that are not FP8 agree on it."""
-    own = weights.tensors["scales" if weights.kind is IntegerWeights else "values"]
+    own = weights.scales if isinstance(weights, IntegerWeights) else weights.values
     parts = {"x": x, "weights": own, "out": out}
     found = {name: t.dtype for name, t in parts.items() if getattr(t, "dtype", None) in FLOATS}
     if len(set(found.values())) > 1:
@@ -115,36 +118,51 @@ def result_dtype(
     return next(iter(found.values()), default)
 
 
-def run_gemm(
-    options: GemmOptions, x: Any, weights: Parts, rows: Any, row_weights: Any, out: Any
-) -> Any:
-    """The result, or if the options quantize it, perhaps a pair."""
+def run_gemms(
+    options: tuple[GemmOptions, ...],
+    x: Any,
+    weights: Sequence[Parts],
+    rows: Any,
+    row_weights: Any,
+    out: Any,
+) -> torch.Tensor:
+    """Each takes the result of the one before. `row_weights` and `out` are the last one's."""
     call = launch_cache.describe(options, x, weights, rows, row_weights, out)
-    if call and (cached := launch_cache.find(call[0])):
-        return cached(call[1], call[2], out)
+    if call and (result := launch_cache.launch_again(call, out)) is not None:
+        return result
 
-    product, needs_gradient = _checked(options, x, weights, rows, row_weights, out)
-    if needs_gradient or not (product.x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
-        plain.multiply(product)
-    elif product.weights.shape[0] and product.out.numel():
-        launch = _kernel_launcher()(product)
-        if call and launch.kernel:
-            launch_cache.keep(call[0], launch)
-    return product.out if product.out_scales is None else (product.out, product.out_scales)
+    launches, dtype = [], None
+    for number, (own, matrices) in enumerate(zip(options, weights, strict=True), start=1):
+        factors, target = (row_weights, out) if number == len(options) else (None, None)
+        product, needs_gradient = _checked(own, x, matrices, rows, factors, target, dtype)
+        if needs_gradient or not (product.x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
+            plain.multiply(product)
+        elif product.weights.shape[0] and product.out.numel():
+            launches.append(_kernel_launcher()(product))
+        x, dtype = (product.out, product.out_scales), product.dtype
+    if call and len(launches) == len(options) and launches[0].kernel:
+        launch_cache.keep(call, launches)
+    return product.out
 
 
 def _checked(
-    options: GemmOptions, x: Any, parts: Parts, rows: Any, row_weights: Any, out: Any
+    options: GemmOptions,
+    x: Any,
+    parts: Parts,
+    rows: Any,
+    row_weights: Any,
+    out: Any,
+    dtype: torch.dtype | None,  # of the result, where the arguments do not tell
 ) -> tuple[Product, bool]:
     """Also allocates the result, and says whether that needs a gradient."""
-    activation, gated, first, quantizes, dtype = options
+    activation, gated, first, quantizes = options
     check_activation(activation, gated)
     weights = parts.weights()
     x, scales = _check_input(x, weights)
     experts, width, _ = weights.shape
     if gated and width % 2:
         raise ValueError(f"weights has {width} outputs; pass a gate and an up half of equal size")
-    groups, dtype = check_rows(rows, x, experts), result_dtype(x, parts, rows, out, dtype)
+    groups, dtype = check_rows(rows, x, experts), _result_dtype(x, weights, rows, out, dtype)
     fan_out = rows.top_k if first and isinstance(rows, SortedRows) else 1
     size = (*x.shape[:-2], x.shape[-2] * fan_out, width // 2 if gated else width)
     if row_weights is not None:

@@ -40,7 +40,6 @@ class GemmOptions(NamedTuple):
     gated: bool = False
     is_first: bool = True  # of an expert's two. With sorted rows it reads a row for each token
     quantizes: bool = False  # the result, into a pair, except for a gradient or without FP8
-    dtype: torch.dtype | None = None  # of the result, where the arguments do not tell
 
 
 class Product(NamedTuple):

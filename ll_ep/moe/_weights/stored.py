@@ -1,6 +1,6 @@
 """Weights inside a module."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -28,9 +28,6 @@ class Parts(NamedTuple):
         tensors = {name: each for name, each in fields if not isinstance(each, int)}
         numbers = tuple((name, each) for name, each in fields if name not in tensors)
         return Parts(type(weights), tensors, numbers)
-
-    def operands(self) -> Iterator[Any]:
-        return map(self.tensors.get, ("values", "scales", "bias", "factors"))
 
     def weights(self) -> Weights:
         return self.kind(**self.tensors, **dict(self.numbers))  # type: ignore[arg-type]
