@@ -34,7 +34,8 @@ def operator(
     name: str, function: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
 ) -> Any:
     """`torch.library.custom_op` would do this too, but its wrappers cost 30 us a call."""
-    _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=["order"]), tags=tags)
+    schema = torch.library.infer_schema(function, mutates_args=["order"])
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ll_ep::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.ll_ep, name).default
