@@ -381,7 +381,7 @@ class Buffer(CommOwner):
         """A dispatch that autograd or the compiler has to know of."""
         exchange, (x, _, weights, _) = self._exchange, tensors
 
-        def send() -> Received | Pending[Received]:
+        def send() -> Any:
             call: Dispatch
             if options.is_batch:
                 call = Batch(exchange, options, *tensors, tag, bound=bound)
@@ -438,7 +438,7 @@ class Buffer(CommOwner):
         if topk_weights is None and recv._trace:
             topk_weights = recv._trace.weights
 
-        def send() -> Received | Pending[Received]:
+        def send() -> Any:
             options = DispatchOptions(quant)
             call = dispatch_again(exchange, options, x, origin, topk_weights, global_scale)
             return call.start(self._deferred).pending() if async_op else call.start().outcome()
@@ -554,7 +554,7 @@ class Buffer(CommOwner):
         exchange, handle = self._open(), self._handle_of(recv)
         form = (handle.spec.labels, (torch.float32,), self.device, "the size of recv's weights")
 
-        def send() -> Tensor | Pending[Tensor]:
+        def send() -> Any:
             own, by_rank = (
                 aligned(for_kernel("values", values, *form)),
                 handle.spec.layout == "rank",

@@ -45,6 +45,10 @@ class Format:
     def scale_bytes(self, hidden: int) -> int:
         return self.scale_width(hidden) * self.scale_dtypes[0].itemsize if self.name else 0
 
+    def scale_words(self, hidden: int) -> int:
+        """Scales travel as 32-bit words."""
+        return ceil_div(self.scale_bytes(hidden), 4)
+
 
 _E4M3, _EITHER = (E4M3,), (E4M3, E4M3_FNUZ)
 PLAIN = Format(0, None)

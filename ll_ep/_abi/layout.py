@@ -46,7 +46,7 @@ def row_layout(format_: Format, shape: Shape) -> RowLayout:
         data_bytes=data,
         scales_at=scales_at,
         scale_bytes=scales,
-        scale_words=ceil_div(scales, 4),
+        scale_words=format_.scale_words(shape.hidden),
         stride=_lines(routes_at),
         routes_at=routes_at,
         token_stride=_lines(routes_at + _size(Route) * shape.top_k),

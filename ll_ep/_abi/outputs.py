@@ -128,7 +128,7 @@ class OutputSpec:
         self.y = dense((*self.rows, shape.hidden), shape.dtype)
         self.x = self._data(heap)
         self._in_columns = form.scales.in_columns if form.scales else not self.by_rank
-        words = form.scales.words if form.scales else heap.row_layouts[form.format].scale_words
+        words = form.scales.words if form.scales else form.format.scale_words(shape.hidden)
         # From a row's word of scales to the next row's, and to its own next, if there is one plane
         # and they are not tiled. Columns start on 16 bytes.
         self.scale_steps = (1, max(round_up(count, 4), 1)) if self._in_columns else (words, 1)

@@ -140,7 +140,7 @@ def _given_scales(
         raise TypeError(f"x[0] has dtype {data_dtype}; pass one of {DATA_DTYPES}")
     if scale_dtype not in SCALE_DTYPES:
         raise TypeError(f"x[1] has dtype {scale_dtype}; pass one of {SCALE_DTYPES}")
-    most = heap.row_layouts[FP8].scale_words
+    most = FP8.scale_words(heap.shape.hidden)
     if words is None or not 1 <= words <= most:
         found = "no two dimensions" if words is None else f"{words} words for a token"
         raise ValueError(f"x[1] has {found}; pass [tokens, 1 to {most} words]")
@@ -153,7 +153,7 @@ def _given_scales(
 def _carrier(given: GivenScales, heap: HeapLayout, compiled: Collection[Format]) -> Format:
     """The format with the shortest rows that have room for these scales."""
     narrow = FORMATS["fp8_ue8m0"]
-    fits = given.words <= heap.row_layouts[narrow].scale_words
+    fits = given.words <= narrow.scale_words(heap.shape.hidden)
     return narrow if fits and narrow in compiled else FP8
 
 

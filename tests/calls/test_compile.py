@@ -90,6 +90,19 @@ def test_a_batch_with_a_bound_compiles_whole(local, device, rng, recipe, async_o
             assert len(sources) >= bound
 
 
+@pytest.mark.parametrize("layout", ["expert", "rank"])
+def test_one_scale_for_each_token_compiles(local, device, rng, layout):
+    (buffer,), (x, ids, weights) = local(ALONE, device), tokens(ALONE, 8, rng).to(device)
+    scales = x.float().abs().amax(1, keepdim=True) / 448
+    pair = ((x / scales).to(torch.float8_e4m3fn), scales)
+
+    def layer(pair):
+        recv = buffer.dispatch(pair, ids, weights, layout=layout)
+        return buffer.combine(answer(buffer, recv), recv)
+
+    assert_same_bits(whole(layer)(pair), layer(pair))
+
+
 def test_a_compiled_call_launches_what_an_eager_one_does(local, device, rng, monkeypatch):
     (buffer,), batch = local(ALONE, device), tokens(ALONE, 8, rng).to(device)
     names = launched_by(buffer, monkeypatch)
