@@ -24,6 +24,8 @@ def outside_graph(function: Function) -> Function:
         is_traced = torch.compiler.is_compiling()
         return (torch.compiler.disable(function) if is_traced else function)(*args, **kwargs)
 
+    # torch.compile limits the variants of each code object, so the wrappers must not share one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return call  # type: ignore[return-value]
 
 
