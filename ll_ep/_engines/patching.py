@@ -54,11 +54,13 @@ class Patches:
 
 def find(path: str) -> Any:
     try:
+        pkgutil.resolve_name(f"{path.partition(':')[0]}:")
+    except (ImportError, AttributeError) as error:  # such as for a name that the shim lacks
+        raise Missing(f"{_dotted(path)} ({error})") from None
+    try:
         return pkgutil.resolve_name(path)
     except AttributeError:
         raise Missing(_dotted(path)) from None
-    except ImportError as error:
-        raise Missing(f"{_dotted(path)} ({error})") from None
 
 
 def require_fields(path: str, *names: str) -> None:

@@ -22,7 +22,8 @@ def take_over(package: str) -> None:
         part = resolve(path)
         if not is_real(resolve(path.partition(":")[0]), part):
             raise SystemExit(f"the plug-in has patched a stand-in for {path}; add it to REAL")
-        found.add(path)
+        if not path.endswith(":"):  # a whole module
+            found.add(path)
         return part
 
     with mock.patch.object(pkgutil, "resolve_name", checked):

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tarfile
+import tempfile
 import types
 import zipfile
 from collections.abc import Iterator
@@ -24,29 +25,37 @@ def _pip(*arguments: str) -> None:
         raise SystemExit(_UNAVAILABLE)
 
 
+@contextlib.contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """Only finished files move from there into the folder, which runs may share."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        yield Path(scratch)
+
+
 def provide(packages: dict[str, str], folder: Path) -> None:
     """Makes small packages importable, which are given by their modules' names."""
-    sys.path.append(site := str(folder / f"site-{sys.implementation.cache_tag}"))
-    if absent := [name for module, name in packages.items() if not find_spec(module)]:
-        _pip("install", "--target", site, *absent)
-        importlib.invalidate_caches()
+    for name in [name for module, name in packages.items() if not find_spec(module)]:
+        if not (site := folder / f"{name}-{sys.implementation.cache_tag}").exists():
+            with _scratch(folder) as scratch:
+                _pip("install", "--no-compile", "--target", str(scratch / name), name)
+                with contextlib.suppress(OSError):  # another run was first
+                    (scratch / name).rename(site)
+        sys.path.append(str(site))
 
 
 def fetch(package: str, version: str, folder: Path) -> Path:
-    pattern, wanted = f"{package}-{version}-*.whl", f"{package}=={version}"
+    pattern = f"{package}-{version}-*.whl"
     if not any(folder.glob(pattern)):
-        if package in _WITHOUT_WHEELS:
-            _pip("download", "-d", str(folder), "--no-build-isolation", wanted)
-            _as_wheel(folder, f"{package}-{version}")
-        else:  # only Python files are read, and not every caller has a wheel for every Python
-            _pip(
-                "download",
-                "-d",
-                str(folder),
-                "--only-binary=:all:",
-                "--python-version=3.12",
-                wanted,
-            )
+        with _scratch(folder) as scratch:
+            download = ("download", "-d", str(scratch), f"{package}=={version}")
+            if package in _WITHOUT_WHEELS:
+                _pip(*download, "--no-build-isolation")
+                _as_wheel(scratch, f"{package}-{version}")
+            else:  # only Python files are read, and not every caller has a wheel for every Python
+                _pip(*download, "--only-binary=:all:", "--python-version=3.12")
+            (wheel,) = scratch.glob(pattern)
+            wheel.rename(folder / wheel.name)
     return next(folder.glob(pattern))
 
 
