@@ -22,7 +22,7 @@ from .call import AT_ONCE, Call, Schedule
 from .choices import choices_of
 from .dispatch import Dispatch
 from .exchange import Exchange
-from .launches import BatchStep, Launches
+from .launches import BatchStep, DispatchLaunches, dispatch_variant
 from .options import DispatchOptions, check_bound
 from .results import Handle, Received
 from .rounds import Rounds, Steps, copy_of, in_turn, part_of
@@ -133,13 +133,17 @@ class Batch(Dispatch):
 
     def _allocate(self, schedule: Schedule) -> None:
         if self._round is None:
-            self.variant = (False, None, BatchStep(Step.TOTALS_STEP, 0, not self._steps_left))
+            self.variant = dispatch_variant(
+                False, None, BatchStep(Step.TOTALS_STEP, 0, not self._steps_left)
+            )
             return
         if not schedule.is_round:
             self._allocate_result(summary=None)
         size = self.exchange.shape.max_tokens
         most = min(self._bound - self._round * size, size)
-        self.variant = (False, None, BatchStep(Step.ROUND_STEP, most, not self._steps_left))
+        self.variant = dispatch_variant(
+            False, None, BatchStep(Step.ROUND_STEP, most, not self._steps_left)
+        )
         self.note = self._bound | 1 << _BOUNDED.shift
         is_quantizing = self.rows[1] is None and self.prepared.form.format is not PLAIN
         self._keeps_own_rows = not (schedule.copies_inputs or is_quantizing)
@@ -170,7 +174,7 @@ class Batch(Dispatch):
         handle.sources = self.outputs[-1]
         self.result = Received(handle, self.outputs)
 
-    def _address_send(self, table: Launches) -> None:
+    def _address_send(self, table: DispatchLaunches) -> None:
         super()._address_send(table)
         send = table.send_arguments
         send.note |= self._refusal << _REFUSAL.shift
@@ -181,7 +185,7 @@ class Batch(Dispatch):
         if not self._keeps_own_rows:
             super()._let_go()
 
-    def _address_receive(self, table: Launches) -> None:
+    def _address_receive(self, table: DispatchLaunches) -> None:
         receive = table.receive_arguments
         if self._round is None:
             receive.plan = self.plan.data_ptr()

@@ -18,7 +18,7 @@ from .._comm.order import Sent
 from .._comm.reports import VoidDispatch
 from .._errors import Error
 from .kernels import Kernels, Launch
-from .launches import Launches
+from .launches import CombineVariant, DispatchVariant, Launches
 from .results import Pending
 
 T = TypeVar("T")
@@ -101,7 +101,7 @@ class Round(Call[T]):
 
     tokens: int
     prepared: Any  # its `launches` takes the tokens, a budget and the variant
-    variant: tuple[Any, ...]  # the first says whether both halves are one kernel
+    variant: DispatchVariant | CombineVariant
     home: int | None  # the stream on which its tensors were allocated, if it is one
     has_epilogue = False
 
@@ -110,16 +110,16 @@ class Round(Call[T]):
         """Makes the result, and chooses the variant."""
 
     @abstractmethod
-    def _address_send(self, table: Launches) -> None: ...
+    def _address_send(self, table: Any) -> None: ...
 
     @abstractmethod
-    def _address_receive(self, table: Launches) -> None: ...
+    def _address_receive(self, table: Any) -> None: ...
 
     @abstractmethod
     def _let_go(self) -> None:
         """Of the inputs that the receive of a deferred call does not need."""
 
-    def _address_relay(self, table: Launches) -> None:
+    def _address_relay(self, table: Any) -> None:
         pass
 
     def _epilogue(self) -> None:
@@ -139,7 +139,7 @@ class Round(Call[T]):
         if stream != self.home:
             runtime.keep(self.tensors(), stream)
 
-        is_fused = self.variant[0]
+        is_fused = self.variant.is_fused
         table = self._table(stream, not is_fused)
         self._address_send(table)
         if is_fused:  # so no interrupt can come between its halves
@@ -167,7 +167,8 @@ class Round(Call[T]):
     def finish(self, stream: int) -> None:
         comm, kind = self.kernels.comm, self.kind
         order = comm.order
-        if order.siblings or list(order.outstanding[kind])[:1] != [self]:
+        outstanding = order.outstanding[kind]
+        if order.siblings or not outstanding or outstanding[0] is not self:
             receive_earliest(comm, kind, keep=order.sent_since(self))
             order.admit_receive(self)
         if self.kernels.runtime.capture(stream) != self.capture:

@@ -13,7 +13,7 @@ from .._tensors import ALIGNMENT, aligned, for_kernel, overlap
 from .call import AT_ONCE, Call, Round, Schedule
 from .choices import choices_of, choices_of_rows, first_choices
 from .exchange import Exchange
-from .launches import Launches, combine_launches
+from .launches import CombineLaunches, combine_launches, combine_variant
 from .options import CombineOptions, check_combine
 from .results import Handle
 from .rounds import Rounds, Steps, copy_of, in_turn, part_of
@@ -60,8 +60,10 @@ class Combine(Round[Tensor]):
     ) -> None:
         spec, tokens, weights = handle.spec, handle.tokens, topk_weights
         try:
-            prepared = exchange.prepared[options, spec.by_rank]
-        except (KeyError, TypeError):  # the checks name an option that is not even hashable
+            prepared = exchange.prepared.get((options, spec.by_rank))
+        except TypeError:  # the checks name an option that is not even hashable
+            prepared = None
+        if prepared is None:
             prepared = PreparedCombine(exchange, CombineOptions(*options), spec.by_rank)
             exchange.prepared[options, spec.by_rank] = prepared
 
@@ -142,7 +144,7 @@ class Combine(Round[Tensor]):
         if self.is_batch and not is_fused and y is not None and prepared.options.quant is None:
             is_large = handle.tokens > self.kernels.few_tokens and not schedule.copies_inputs
             self._reads_y = is_large or handle.rounds > 1
-        self.variant = (is_fused, input_slot, self._reads_y, self.is_last)
+        self.variant = combine_variant(is_fused, input_slot, self._reads_y, self.is_last)
 
         if out is None or out.data_ptr() % ALIGNMENT or (self._reads_y and overlap(out, y)):
             self._sums = exchange.new_rows(self.tokens, exchange.shape.hidden)
@@ -154,7 +156,7 @@ class Combine(Round[Tensor]):
             ids = None if self.ids is None else torch.empty_like(self.ids)
             self._kept = (torch.empty_like(self.weights), ids)
 
-    def _address_send(self, table: Launches) -> None:
+    def _address_send(self, table: CombineLaunches) -> None:
         handle, y = self.handle, self.y
         for send in table.send_arguments:
             send.plan = self.plan.data_ptr()
@@ -181,11 +183,11 @@ class Combine(Round[Tensor]):
         if not self._reads_y:
             self.y = None
 
-    def _address_relay(self, table: Launches) -> None:
+    def _address_relay(self, table: CombineLaunches) -> None:
         for arguments in table.relay_arguments:
             arguments.plan = self.plan.data_ptr()
 
-    def _address_receive(self, table: Launches) -> None:
+    def _address_receive(self, table: CombineLaunches) -> None:
         receive, y, weights, ids = table.receive_arguments, self.y, self.weights, self.ids
         if self.claim and self.out is not None and self.is_dropped:
             with self.kernels.runtime.using(self.stream):  # its caller may be using `out` again

@@ -15,7 +15,7 @@ from .._errors import TooManyTokens
 from .._tensors import ALIGNMENT, aligned, for_kernel, require_aligned, strides_of
 from .call import Round, Schedule
 from .exchange import Exchange
-from .launches import Launches, dispatch_launches
+from .launches import DispatchLaunches, dispatch_launches, dispatch_variant
 from .options import DispatchOptions, Pair, form_of
 from .results import Handle, Received
 
@@ -63,11 +63,14 @@ class Dispatch(Round[Received]):
         is_checked: bool = False,
     ) -> None:
         pair = Pair.of(x) if isinstance(x, tuple) else None
+        key = (options, pair, type(options[2]))  # or an alignment of True would pass for 1
         try:
-            prepared = exchange.prepared[options, pair, type(options[2])]  # True is not 1
-        except (KeyError, TypeError):  # the checks name an option that is not even hashable
+            prepared = exchange.prepared.get(key)
+        except TypeError:  # the checks name an option that is not even hashable
+            prepared = None
+        if prepared is None:
             prepared = PreparedDispatch(exchange, DispatchOptions(*options), pair)
-            exchange.prepared[options, pair, int] = prepared
+            exchange.prepared[key] = prepared
 
         shape, device = exchange.shape, exchange.device
         scales, ids, weights = None, topk_idx, topk_weights
@@ -116,9 +119,11 @@ class Dispatch(Round[Received]):
             # Taking a slot comes last, since nothing would give it back after an error.
             self.outputs = [*(self.out or exchange.in_place.rows(handle)), *labels]
         self.result = Received(handle, self.outputs)
-        self.variant = (self.kernels.can_fuse and not schedule.deferred, handle.rows_slot, None)
+        self.variant = dispatch_variant(
+            self.kernels.can_fuse and not schedule.deferred, handle.rows_slot, None
+        )
 
-    def _address_send(self, table: Launches) -> None:
+    def _address_send(self, table: DispatchLaunches) -> None:
         send, routes = table.send_arguments, table.routes
         (x, scales), (ids, weights) = self.rows, self.choices
         routes.ids = ids.data_ptr()
@@ -141,7 +146,7 @@ class Dispatch(Round[Received]):
     def _let_go(self) -> None:
         self.rows = self.choices = ()
 
-    def _address_receive(self, table: Launches) -> None:
+    def _address_receive(self, table: DispatchLaunches) -> None:
         receive = table.receive_arguments
         if self.out and self.is_dropped:  # its caller may be using `out` for something else
             with self.kernels.runtime.using(self.stream):

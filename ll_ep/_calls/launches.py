@@ -5,7 +5,8 @@ its addresses into the same structs, under the lock of its kind, and then launch
 """
 
 import copy
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._abi import structs
@@ -31,16 +32,29 @@ from .options import CombineOptions, DispatchOptions
 class Launches:
     """The launches before a call's `wait`, and those of the wait."""
 
-    send: list[Launch] = field(default_factory=list)  # empty if both halves are one kernel
-    relay: list[Launch] = field(default_factory=list)  # the part of the wait that peers need
-    receive: list[Launch] = field(default_factory=list)
-    # The structs in those launches that lack a call's addresses.
-    send_arguments: Any = None  # a DispatchSend, or a list of CombineSend
-    receive_arguments: Any = None
-    routes: Any = None  # of a dispatch
-    repeat_check: Any = None  # of one that repeats another's routing
-    kept_choices: Any = None  # of a combine in halves
-    relay_arguments: list[Any] = field(default_factory=list)  # of a combine; they lack its plan
+    send: list[Launch]  # empty if both halves are one kernel
+    relay: list[Launch]  # the part of the wait that peers need
+    receive: list[Launch]
+
+
+@dataclass(slots=True)
+class DispatchLaunches(Launches):
+    """With the structs in them that lack a call's addresses."""
+
+    send_arguments: structs.DispatchSend
+    routes: structs.Routes
+    receive_arguments: Any  # a DispatchReceive, or for a batch a TotalsReceive or a RoundReceive
+    repeat_check: structs.RepeatCheck | None
+
+
+@dataclass(slots=True)
+class CombineLaunches(Launches):
+    """With the structs in them that lack a call's addresses."""
+
+    send_arguments: list[structs.CombineSend]
+    relay_arguments: list[structs.CombineRelay | structs.CombineSend]  # these lack only the plan
+    receive_arguments: structs.CombineReceive
+    kept_choices: structs.KeptChoices | None = None
 
 
 class BatchStep(NamedTuple):
@@ -51,59 +65,76 @@ class BatchStep(NamedTuple):
     is_last: bool  # otherwise the next one is sent before it is received
 
 
+class DispatchVariant(NamedTuple):
+    """What shows only as a call is sent."""
+
+    is_fused: bool  # both halves are one kernel
+    rows_slot: int | None  # if the result is read in place
+    part: BatchStep | None
+
+
+class CombineVariant(NamedTuple):
+    """What shows only as a call is sent."""
+
+    is_fused: bool
+    input_slot: int | None  # if peers read y in place
+    keeps_own_rows: bool  # in y, from which the receive reads them
+    is_last: bool  # otherwise a batch's next round is sent before this one is received
+
+
+# Finding a record again takes half as long as making one.
+dispatch_variant = functools.lru_cache(256)(DispatchVariant)
+combine_variant = functools.cache(CombineVariant)
+
+
 def dispatch_launches(
     kernels: Kernels,
     options: DispatchOptions,
     spec: OutputSpec,  # of which a batch's rows are each call's own
     tokens: int,
     budget: int,
-    variant: tuple[bool, int | None, BatchStep | None],
-) -> Launches:
-    """The variant says whether the halves are one kernel, in which slot the result is read in
-    place, and which step of a batch this is."""
-    form, (is_fused, rows_slot, part) = spec.form, variant
-    heap, comm, table = kernels.layout, kernels.comm, Launches()
-    send_budget = min(budget, kernels.send_sms, options.send_sms)
-    signature = _signature(options, form, rows_slot, part)
-    send_name, send_work, send = _dispatch_send(kernels, form, tokens, signature, rows_slot, part)
+    variant: DispatchVariant,
+) -> DispatchLaunches:
+    heap, comm, part = kernels.layout, kernels.comm, variant.part
+    signature = _signature(options, spec.form, variant)
+    send_name, send_work, send = _dispatch_send(kernels, spec.form, tokens, signature, variant)
     name, work, receive = _dispatch_receive(kernels, options, spec, tokens, signature, part)
+    send_budget = min(budget, kernels.send_sms, options.send_sms)
     send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
-    first_copy_block = grids.first_copy_block(heap, tokens, send_blocks)
+    sends, relays, receives = [], [], []
 
-    if is_fused:
+    if variant.is_fused:
         both = structs.WholeDispatch(send_blocks, send, receive)
         send, receive = both.send, both.receive
-        name = "dispatch_whole_by_rank" if form.by_rank else "dispatch_whole"
+        name = "dispatch_whole_by_rank" if spec.by_rank else "dispatch_whole"
         halves = [(send_work, send_budget), (grids.copied_rows(heap, tokens), budget)]
-        table.receive.append(_fused(kernels, DISPATCH, name, halves, BLOCK_SIZES[-1], both))
+        receives.append(_fused(kernels, DISPATCH, name, halves, BLOCK_SIZES[-1], both))
     else:
-        table.send.append(kernels.launch_of(DISPATCH, send_name, send_work, send_budget, send))
+        sends.append(kernels.launch_of(DISPATCH, send_name, send_work, send_budget, send))
         if heap.topology.has_put_peers:
-            post = structs.DispatchPost(comm.posting)
-            table.send.append(_post(kernels, DISPATCH, send_budget, post))
+            sends.append(_post(kernels, DISPATCH, send_budget, structs.DispatchPost(comm.posting)))
         if heap.topology.relays:  # which also flush
             relay = (grids.dispatch_relay(heap), budget, structs.DispatchRelay(comm.flushes))
-            table.relay.append(kernels.launch_of(DISPATCH, "dispatch_relay", *relay))
+            relays.append(kernels.launch_of(DISPATCH, "dispatch_relay", *relay))
         elif comm.flushes:
-            table.receive.append(_flush(kernels, DISPATCH, budget))
-        table.receive.append(kernels.launch_of(DISPATCH, name, work, budget, receive))
+            receives.append(_flush(kernels, DISPATCH, budget))
+        receives.append(kernels.launch_of(DISPATCH, name, work, budget, receive))
 
+    check = None
     if options.repeats and (part is None or (part.step == Step.ROUND_STEP and part.is_last)):
-        table.repeat_check = structs.blank(structs.RepeatCheck)
-        check = (grids.AFTER_A_FAILURE, budget, table.repeat_check)
-        table.receive.append(kernels.launch_of(DISPATCH, "dispatch_check_repeat", *check))
+        check, name = structs.blank(structs.RepeatCheck), "dispatch_check_repeat"
+        receives.append(kernels.launch_of(DISPATCH, name, grids.AFTER_A_FAILURE, budget, check))
 
-    table.routes, table.receive_arguments = send.routes, receive
+    routes = send.routes
     if isinstance(send, structs.TotalsSend):
-        table.send_arguments = send.empty
+        send = send.empty
     else:
-        table.send_arguments, send.first_copy_block = send, first_copy_block
-    return table
+        send.first_copy_block = grids.first_copy_block(heap, tokens, send_blocks)
+    return DispatchLaunches(sends, relays, receives, send, routes, receive, check)
 
 
-def _signature(
-    options: DispatchOptions, form: Form, rows_slot: int | None, part: BatchStep | None
-) -> int:
+def _signature(options: DispatchOptions, form: Form, variant: DispatchVariant) -> int:
+    rows_slot, part = variant.rows_slot, variant.part
     return pack(
         "signature",
         FORMAT=form.format.code,
@@ -129,12 +160,12 @@ def _dispatch_send(
     form: Form,
     tokens: int,
     signature: int,
-    rows_slot: int | None,
-    part: BatchStep | None,
+    variant: DispatchVariant,
 ) -> tuple[str, grids.Work, Any]:
-    heap, routes = kernels.layout, structs.Routes(tokens=tokens)
-    send = structs.blank(structs.DispatchSend)
-    send.signature = signature
+    """The kernel's name, its work and its arguments."""
+    heap, rows_slot, part = kernels.layout, variant.rows_slot, variant.part
+    routes = structs.Routes(tokens=tokens)
+    send = structs.blank(structs.DispatchSend, signature=signature)
     if part and part.step == Step.TOTALS_STEP:
         totals = structs.TotalsSend(send, routes)
         return "dispatch_totals_send", grids.totals_send(heap, tokens), totals
@@ -152,6 +183,7 @@ def _dispatch_receive(
     signature: int,
     part: BatchStep | None,
 ) -> tuple[str, grids.Work, Any]:
+    """The kernel's name, its work and its arguments."""
     heap, form = kernels.layout, spec.form
     row = _row_layout(kernels, form)
     common = {"signature": signature, "expert_alignment": form.alignment}
@@ -184,13 +216,10 @@ def combine_launches(
     by_rank: bool,  # the dispatch's layout
     tokens: int,
     budget: int,
-    variant: tuple[bool, int | None, bool, bool],
-) -> Launches:
-    """The variant says whether the halves are one kernel, in which slot peers read y in place,
-    whether the receive reads this rank's own rows from y, and whether no round of a batch follows.
-    """
+    variant: CombineVariant,
+) -> CombineLaunches:
+    heap, comm = kernels.layout, kernels.comm
     is_fused, input_slot, keeps_own_rows, is_last = variant
-    heap, comm, table = kernels.layout, kernels.comm, Launches()
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     mode = _combine_mode(kernels, options, by_rank, input_slot)
     sums_rows = bool(mode.listing) and not by_rank
@@ -210,14 +239,12 @@ def combine_launches(
     if is_fused:
         send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
         both = structs.WholeCombine(send_blocks, send, receive)
-        name, halves = (
-            "combine_whole" + "_few" * spreads,
-            [(send_work, send_budget), (work, budget)],
-        )
-        table.receive.append(_fused(kernels, COMBINE, name, halves, grids.BESIDE_EACH_OTHER, both))
-        table.send_arguments, table.receive_arguments = [both.send], both.receive
-        return table
+        name = "combine_whole" + "_few" * spreads
+        halves = [(send_work, send_budget), (work, budget)]
+        fused = _fused(kernels, COMBINE, name, halves, grids.BESIDE_EACH_OTHER, both)
+        return CombineLaunches([], [], [fused], [both.send], [], both.receive)
 
+    table = CombineLaunches([], [], [], [], [], receive)
     name = "combine_send" + "_sums" * sums_rows + "_fp8" * mode.fp8
     _add_combine_sends(table, kernels, name, send_work, tokens, send_budget, send)
     if heap.topology.relays:
@@ -230,7 +257,6 @@ def combine_launches(
         receive.overlaps = not is_last and _can_overlap(kernels)
         work = grids.overlapping_sums(heap, tokens) if receive.overlaps else work
     table.receive.append(kernels.launch_of(COMBINE, name, work, budget, receive))
-    table.receive_arguments = receive
     return table
 
 
@@ -247,7 +273,7 @@ def _combine_mode(
 
 
 def _add_combine_sends(
-    table: Launches,
+    table: CombineLaunches,
     kernels: Kernels,
     name: str,
     work: grids.Work,
@@ -259,11 +285,10 @@ def _add_combine_sends(
     posts, posting = kernels.layout.topology == DIRECT, kernels.comm.posting
     # Puts that are really copies take the GPU's time, so the order gains them nothing.
     puts_first = posts and posting != Posting.BY_BLOCK and not send.mode.input
-    turns = [Recipients.ALL_PEERS]
+    groups = [Recipients.ALL_PEERS]
     if puts_first and tokens >= kernels.many_tokens:
-        turns = [Recipients.PUT_PEERS, Recipients.MAPPED_PEERS]
-    table.send_arguments = []
-    for recipients in turns:
+        groups = [Recipients.PUT_PEERS, Recipients.MAPPED_PEERS]
+    for recipients in groups:
         send.recipients = recipients
         lone = structs.LoneCombineSend(send, structs.KeptChoices())
         table.send.append(kernels.launch_of(COMBINE, name, work, budget, lone))
@@ -276,7 +301,7 @@ def _add_combine_sends(
 
 
 def _add_combine_relay(
-    table: Launches, kernels: Kernels, tokens: int, budget: int, mode: structs.CombineMode
+    table: CombineLaunches, kernels: Kernels, tokens: int, budget: int, mode: structs.CombineMode
 ) -> None:
     work = grids.node_sums(kernels.layout, tokens) if mode.by_node else grids.ONE_BLOCK
     relay = structs.CombineRelay(plan=0, mode=mode)

@@ -65,7 +65,8 @@ class Pair(NamedTuple):
         if len(x) != 2:
             return None
         data, scales = x
-        width = scales.size(1) if isinstance(scales, torch.Tensor) and scales.ndim == 2 else None
+        is_matrix = isinstance(scales, torch.Tensor) and scales.ndim == 2 and not scales.is_nested
+        width = scales.size(1) if is_matrix else None
         return Pair(getattr(data, "dtype", None), getattr(scales, "dtype", None), width)
 
 
