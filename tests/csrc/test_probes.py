@@ -104,7 +104,7 @@ def a_slow_peer_keeps_its_timeout(seed):
 def without_ticks_only_the_timeout_counts(seed):
     job = Job(seed, timeout=0.1, unmapped=True)
     job.kill(3)
-    with pytest.raises(ll_ep.PeerTimeout, match=r"rank 3 in dispatch \(timeout="):
+    with pytest.raises(ll_ep.PeerTimeout, match=r"rank 3 in dispatch after 0.1 s"):
         job.send(0, 1, 2)[0].wait()
         job.buffers[0].check()
 
