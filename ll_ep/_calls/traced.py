@@ -19,14 +19,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def outside_graph(function: Function) -> Function:
     """torch.compile breaks its graph there. Its own `disable` would import the compiler now."""
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         is_traced = torch.compiler.is_compiling()
         return (torch.compiler.disable(function) if is_traced else function)(*args, **kwargs)
 
     # torch.compile limits the variants of each code object, so the wrappers must not share one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call  # type: ignore[return-value]
+    return functools.wraps(function)(call)  # type: ignore[return-value]
 
 
 def dispatch(
