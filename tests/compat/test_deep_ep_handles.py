@@ -129,7 +129,9 @@ def rewriting(buffer, rng):
         twin.recv_src_metadata = twin.recv_src_metadata[:tokens]
         for each in (twin, handle):
             sums = compact(y, each.recv_src_metadata)
-            assert_same_bits(buffer.combine(sums, each)[0], round_trip_by_rank(batch))
+            out, _, event = buffer.combine(sums, each, async_with_compute_stream=waits)
+            event.current_stream_wait()
+            assert_same_bits(out, round_trip_by_rank(batch))
             if any(counts):
                 with pytest.raises(ValueError, match="recv_src_metadata has been rewritten"):
                     buffer.dispatch(x, handle=each)

@@ -54,6 +54,7 @@ def test_the_line_says_where_early_sums_apply(monkeypatch, caplog):
     assert re.search("serves DeepEP V2 on 1 ranks.*local sums$", second)
 
 
+@pytest.mark.slow
 def test_a_program_that_knows_only_deep_ep():
     script = """
 from deep_ep_cpp import EventHandle

@@ -305,16 +305,20 @@ class ElasticBuffer(SharedHeap):
         if defers and not is_async:
             raise ValueError("defer_epilogue=True needs async_with_compute_stream=True; pass both")
 
+        # Metadata is computed when it is first read, which may be after the caller's own event.
+        handle = inputs[-1]
+        reads = EventHandle() if is_async and handle and handle._has_lent_metadata() else None
+
         def work() -> Any:
-            if events[1] is not None:
-                events[1].current_stream_wait()
+            for earlier in filter(None, (events[1], reads)):
+                earlier.current_stream_wait()
             return begin(DEFERRED) if defers and is_short else begin(AT_ONCE)()
 
         results, event = self._enqueue(work, inputs, events[0], is_async)
         if defers and is_short:
             event.register_hook_after_wait(outside_graph(results))
             return event
-        if inputs[-1] is None:  # so the last result is a new one
+        if handle is None:  # so the last result is a new one
             results[-1]._ready = event.event
         if not defers:
             return *results, event

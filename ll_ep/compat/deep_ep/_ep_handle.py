@@ -181,12 +181,15 @@ class EPHandle:
         own = [self._row_experts, self._assigned_metadata, *self._made.values()]
         return [*_batches.tensors_of(self._batch), *own]
 
+    def _has_lent_metadata(self) -> bool:
+        return self._assigned_metadata is not None or _METADATA in self._made
+
     def _edited_metadata(self) -> Tensor | None:
         """Checks all that the caller has had. None if that does not include the metadata."""
         for name, tensor in self._made.items():
             if name != _METADATA:
                 require_unedited(f"handle.{name}", tensor)
-        if self._assigned_metadata is None and _METADATA not in self._made:
+        if not self._has_lent_metadata():
             return None
         original, table = self._original_metadata(), self.recv_src_metadata
         form = ((-1, original.shape[1]), (torch.int32,), original.device, "[tokens, 2 + top_k]")
