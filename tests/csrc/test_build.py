@@ -25,7 +25,7 @@ needs_cuda_extra = pytest.mark.skipif(
 
 @pytest.mark.slow
 @needs_cuda_extra
-@pytest.mark.parametrize("arch", ["sm_80", "sm_103"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_103", "sm_120"])
 def test_cuda_kernels_compile_and_link(tmp_path, arch):
     """sm_103 links with NVSHMEM's code for sm_100. An example in docs/cli.md builds for sm_90."""
     assert main(["build", "--arch", arch, "--model=deepseek-v3", "--out", str(tmp_path)]) == 0
