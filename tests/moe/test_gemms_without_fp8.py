@@ -12,7 +12,7 @@ from ll_ep import moe
 
 pytest.importorskip("triton")
 
-from ll_ep.moe._gemms import functions, launch  # noqa: E402
+from ll_ep.moe._gemms import functions, launch
 
 CASES = [
     Case("down", E4M3, rows="packed", width=70, depth=200),
