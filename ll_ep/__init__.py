@@ -20,4 +20,4 @@ __all__ = [
     "reference",
 ]
 
-__getattr__ = _lazy.submodules(__name__, "compat", "moe")
+__getattr__ = _lazy.submodules(__name__, "balance", "compat", "moe")

@@ -61,6 +61,10 @@ def check_ranks_in_one_process(x, ids, outputs, **_):
         assert_near(out, x.double() * (ids >= 0).sum(1, keepdim=True), 0)
 
 
+def check_plan(plan, **_):
+    assert plan.speedup > 2 and (plan.experts == 0).sum() > (plan.experts == 255).sum() == 1
+
+
 def check_experts_that_return_their_rows(x, weights, out, **_):
     assert_near(out, x.double() * weights.sum(1, keepdim=True))
 
@@ -97,7 +101,7 @@ def check_gemms_on_fp8(x, ids, weights, gate_up, down, out, **_):
 # One for each block of a page. It is given the page's variables as the block has left them.
 CHECKS = {
     "README.md": [check_first_round_trip],
-    "api.md": [check_ranks_in_one_process],
+    "api.md": [check_ranks_in_one_process, check_plan],
     "batches.md": [
         check_experts_that_return_their_rows,
         check_gradient_through_tanh,
