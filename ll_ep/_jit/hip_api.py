@@ -15,7 +15,6 @@ class IpcHandle(ctypes.Structure):
 
 CONSTANTS = {
     "hipDeviceAttributeWallClockRate": 10017,
-    "hipDevP2PAttrNativeAtomicSupported": 2,
     "hipDeviceMallocFinegrained": 1,
     "hipDeviceMallocUncached": 3,
     "hipEventDisableTiming": 2,
@@ -24,7 +23,6 @@ CONSTANTS = {
 # Each returns a status. Those whose first argument is a POINTER give their result there.
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
-    "hipDeviceGetP2PAttribute": (POINTER(c_int), c_int, c_int, c_int),
     "hipModuleLoadData": (POINTER(c_void_p), c_char_p),
     "hipModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
     "hipModuleLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),

@@ -7,7 +7,7 @@ import torch
 
 from .._devices import platform_of
 from .._errors import Error
-from .._jit import hip_api
+from . import kfd
 from .base import Site, Transport, gpu_id
 
 
@@ -56,11 +56,10 @@ def _has_atomics(device: torch.device, own: Site, other: Site) -> bool:
     """For a GPU that is mapped. False over PCIe, and in doubt, since puts are always right."""
     if own.gpu == other.gpu or own.host != other.host:  # only NVLink maps another host's GPU
         return True
-    if (index := _visible_index(other)) is None:
-        return platform_of(device) == "cuda" and bool(_hidden_link(own, other, "ATOMICS"))
     if platform_of(device) == "hip":
-        native = hip_api.CONSTANTS["hipDevP2PAttrNativeAtomicSupported"]
-        return bool(hip_api.get("hipDeviceGetP2PAttribute", native, device.index, index))
+        return kfd.has_atomics(own.gpu, other.gpu)
+    if (index := _visible_index(other)) is None:
+        return bool(_hidden_link(own, other, "ATOMICS"))
     from .._jit.cuda import checked, driver
 
     native = driver.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED

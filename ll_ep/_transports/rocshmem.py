@@ -5,7 +5,9 @@ The library is never finalised, since that waits for every rank.
 
 import importlib
 import os
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +20,10 @@ from .base import Heap, Transport
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
 
 _POOL = SymmetricPool("rocSHMEM")
-_GDA_DRIVERS = {"mlx5_core", "bnxt_en", "ionic"}  # of the NICs that its kernels drive themselves
+# The drivers of the NICs that its back end GDA drives from the GPU, each with its build option.
+# RO, the other one that reaches other hosts, leaves that to MPI on the CPU.
+_GDA_OPTIONS = {"mlx5_core": "GDA_MLX5", "bnxt_en": "GDA_BNXT", "ionic": "GDA_IONIC"}
+_BACK_ENDS = ("USE_GDA", "USE_RO", "USE_IPC")
 
 
 def bindings() -> Any:
@@ -40,6 +45,49 @@ def _has_mpi(ranks: int) -> bool:
     return "mpi4py.MPI" in sys.modules or os.environ.get("OMPI_COMM_WORLD_SIZE") == str(ranks)
 
 
+def _build_options(lib: Path) -> set[str]:
+    """Those that were on. The bindings do not tell, but a header that is installed with them."""
+    header = lib.absolute().parent / "include/rocshmem/rocshmem_config.h"
+    if not header.is_file():
+        raise Error(
+            f"{header} is missing, which tells whether rocSHMEM can reach other hosts; set "
+            "ROCSHMEM_LIB_DIR to the lib folder of a whole installation"
+        )
+    return set(re.findall(r"^#define (\w+)", header.read_text("utf-8"), re.M))
+
+
+def _back_ends_tried(options: set[str]) -> list[str]:
+    """Only a build with all of them has a choice. Any other runs the first that it has."""
+    built = [back_end for back_end in _BACK_ENDS if back_end in options]
+    if len(built) < len(_BACK_ENDS):
+        return built[:1]
+    asked = "USE_" + os.environ.get("ROCSHMEM_BACKEND", "").upper()
+    return [asked] if asked in built else built
+
+
+def _obstacle_between_hosts(options: set[str], network: networks.Network, ranks: int) -> str | None:
+    """rocSHMEM ends the process if none of the back ends that it tries can run."""
+    if not network.has_nic:
+        return network.problem
+    tried = _back_ends_tried(options)
+    providers = {_GDA_OPTIONS[driver] for driver in network.drivers & _GDA_OPTIONS.keys()}
+    if ("USE_GDA" in tried and providers & options) or ("USE_RO" in tried and _has_mpi(ranks)):
+        return None
+    if len(tried) == 1 and options.issuperset(_BACK_ENDS):
+        setting = f"ROCSHMEM_BACKEND={os.environ['ROCSHMEM_BACKEND']}"
+        if "USE_RO" in tried:
+            return f"{setting} needs ranks that mpirun has started"
+        return f"{setting} cannot use {network.describe()}; unset it"
+    if "USE_RO" in tried and not providers:
+        return f"{network.describe()} needs MPI; start the ranks with mpirun"
+    wanted = [*_BACK_ENDS, *sorted(providers)] if providers else ["USE_RO"]
+    flags = [f"-D{option}=ON" for option in wanted] + ["-DUSE_GDA=OFF"] * (not providers)
+    return (
+        f"this rocSHMEM was not built for {network.describe()}; rebuild it with "
+        f"`cmake {' '.join(flags)}`, and then rocshmem4py"
+    )
+
+
 class Rocshmem(Transport):
     name = "rocshmem"
     puts = "rocshmem"
@@ -47,20 +95,14 @@ class Rocshmem(Transport):
     def obstacle(self) -> str | None:
         try:
             bindings()
-            amdgpu.rocshmem_bitcode(arch_of(self.device))
+            bitcode = amdgpu.rocshmem_bitcode(arch_of(self.device))
+            if _is_running() or not (gap := self.distant_peer()):
+                return None
+            options = _build_options(bitcode.parent)
         except Error as error:
             return str(error)
-        if _is_running() or not (gap := self.distant_peer()):
-            return None
-        # rocSHMEM ends the process if none of its back ends can run.
-        network, has_mpi = networks.find(), _has_mpi(self.group.size)
-        if os.environ.get("ROCSHMEM_BACKEND", "").lower() == "ro":
-            return None if has_mpi else "ROCSHMEM_BACKEND=ro needs ranks that mpirun has started"
-        if network.drivers & _GDA_DRIVERS or (network.has_nic and has_mpi):
-            return None
-        if not network.has_nic:
-            return f"{gap}, and {network.problem}"
-        return f"{gap}, and {network.describe()} needs MPI; start the ranks with mpirun"
+        problem = _obstacle_between_hosts(options, networks.find(), self.group.size)
+        return problem and f"{gap}, and {problem}"
 
     def _initialise(self) -> None:
         api, group = bindings(), self.group

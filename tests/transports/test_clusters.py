@@ -18,7 +18,7 @@ import ll_ep
 from ll_ep import _groups
 from ll_ep._cli import cluster
 from ll_ep._jit import cpu
-from ll_ep._transports import CudaIpc, Site, libraries, networks, nvshmem, rocshmem
+from ll_ep._transports import CudaIpc, Site, gpus, kfd, libraries, networks, nvshmem, rocshmem
 
 needs_cuda_extra = pytest.mark.skipif(
     not importlib.util.find_spec("nvshmem"), reason="the cuda extra is not installed"
@@ -195,21 +195,69 @@ def test_the_memory_guard_counts_in_nvshmems_steps(host, granularity, free):
         host.choose(TWO_HOSTS).allocate(10**6)
 
 
+EVERYTHING = "USE_IPC USE_RO USE_GDA GDA_MLX5 GDA_BNXT"
+MPIRUN = {"OMPI_COMM_WORLD_SIZE": "2"}
+FOR_MLX5 = "`cmake -DUSE_GDA=ON -DUSE_RO=ON -DUSE_IPC=ON -DGDA_MLX5=ON`"
+
+
+def rocshmems_obstacle(host, options, sites=TWO_HOSTS):
+    """For a build with these options, or None for one without its header."""
+    host.patch(rocshmem.amdgpu, "rocshmem_bitcode", lambda arch: host.root / "rocm/lib/device.bc")
+    if options is not None:
+        lines = [
+            f"#define {name}" if name in options.split() else f"/* #undef {name} */"
+            for name in EVERYTHING.split()
+        ]
+        host.add_file("rocm/include/rocshmem/rocshmem_config.h", "\n".join(lines))
+    return rocshmem.Rocshmem(SimpleNamespace(size=2), GPU, sites).obstacle()
+
+
 @pytest.mark.parametrize(
-    ("driver", "variables", "cause"),
+    ("options", "driver", "variables", "cause"),
     [
-        ("bnxt_en", {}, None),
-        ("ice", {}, "RDMA through ice needs MPI"),
-        ("ice", {"OMPI_COMM_WORLD_SIZE": "2"}, None),
-        ("mlx5_core", {"ROCSHMEM_BACKEND": "ro"}, "needs ranks that mpirun has started"),
-        (None, {}, "no RDMA device"),
+        (EVERYTHING, "bnxt_en", {}, None),
+        (EVERYTHING, "ice", {}, "RDMA through ice needs MPI"),
+        (EVERYTHING, "ice", MPIRUN, None),
+        (EVERYTHING, "ionic", {}, "-DGDA_IONIC=ON"),
+        (EVERYTHING, "mlx5_core", {"ROCSHMEM_BACKEND": "ro"}, "ranks that mpirun has started"),
+        (EVERYTHING, "mlx5_core", {"ROCSHMEM_BACKEND": "ipc"}, "ROCSHMEM_BACKEND=ipc cannot"),
+        (EVERYTHING, "ice", {"ROCSHMEM_BACKEND": "gda", **MPIRUN}, "ROCSHMEM_BACKEND=gda cannot"),
+        (EVERYTHING, None, {}, "no RDMA device"),
+        ("USE_IPC", "mlx5_core", MPIRUN, FOR_MLX5),
+        ("USE_IPC", "ice", MPIRUN, "`cmake -DUSE_RO=ON -DUSE_GDA=OFF`"),
+        ("USE_IPC USE_RO", "mlx5_core", MPIRUN, None),
+        ("USE_IPC USE_RO", "mlx5_core", {}, FOR_MLX5),
+        ("USE_GDA GDA_MLX5", "mlx5_core", {"ROCSHMEM_BACKEND": "ro"}, None),
+        ("USE_GDA USE_RO GDA_BNXT", "mlx5_core", MPIRUN, FOR_MLX5),
+        (None, "mlx5_core", {}, "rocshmem_config.h is missing"),
     ],
 )
-def test_rocshmem_is_not_started_where_it_would_exit(host, driver, variables, cause):
+def test_rocshmem_is_not_started_where_it_would_exit(host, options, driver, variables, cause):
     host.add_rdma(driver)
     os.environ.update(variables)
-    obstacle = rocshmem.Rocshmem(SimpleNamespace(size=2), GPU, TWO_HOSTS).obstacle()
+    obstacle = rocshmems_obstacle(host, options)
     assert cause in obstacle if cause else obstacle is None
+
+
+@pytest.mark.parametrize("options", ["USE_IPC", None])
+def test_rocshmems_default_build_serves_one_host(host, options):
+    assert rocshmems_obstacle(host, options, ONE_HOST) is None
+
+
+def test_amds_driver_tells_how_hidden_gpus_are_linked(host):
+    host.show_gpus(1, None)
+    host.patch(gpus, "platform_of", lambda device: "hip")
+    host.patch(kfd, "NODES", host.root / "nodes")
+    host.add_file("nodes/0/properties", "cpu_cores_count 64\n")
+    # From GPU 1: xGMI, PCIe, xGMI without atomics, and xGMI to a GPU that a cgroup withholds.
+    for node, kind, flags in [(0, 2, 1), (2, 11, 3), (3, 2, 1), (4, 11, 13), (5, 11, 1)]:
+        link = f"type {kind}\nnode_from 1\nnode_to {node}\nflags {flags}\n"
+        host.add_file(f"nodes/1/io_links/{node}/properties", link)
+    for node in range(1, 5):
+        host.add_file(f"nodes/{node}/properties", f"unique_id {0x0123456789ABCDE0 + node}\n")
+    host.add_file("nodes/5/name")
+    sites = [site("alpha", f"30313233-3435-3637-3839-61626364653{node}") for node in range(1, 6)]
+    assert gpus.with_atomics(GPU, 0, sites, [True] * 5) == [True, True, False, False, False]
 
 
 def empty_library(path):
