@@ -12,7 +12,7 @@ TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
 WORKERS := -n auto --maxprocesses 12 --dist worksteal
 
-.PHONY: verify install test test-all test-gpu softnet test-network bench lint clangd
+.PHONY: verify install test test-all test-amd test-gpu softnet test-network bench lint clangd
 
 verify: $(READY)
 	$(BIN)/ll-ep verify
@@ -20,10 +20,14 @@ verify: $(READY)
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q $(WORKERS) -m 'not slow and not network'
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'not slow and not amd and not network'
 
-test-all: test
+test-all: test test-amd
 	$(BIN)/python -m pytest -q $(WORKERS) -m slow
+
+# Runs AMD's code objects in an interpreter. With ALL=1, every set-up runs for both chips.
+test-amd: $(READY)
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'amd$(if $(ALL),, and not exhaustive)'
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q $(WORKERS) -m gpu

@@ -1,22 +1,23 @@
 """The code objects for AMD's GPUs, disassembled."""
 
 import re
-import shutil
 import subprocess
 
 import amd
 import pytest
+from amd.rocshmem import install_bitcode
 
+from ll_ep import Error
 from ll_ep._abi import structs
+from ll_ep._abi.layout import HeapLayout
+from ll_ep._abi.shape import Shape
+from ll_ep._abi.topology import ALL_MAPPED, DIRECT, relayed
 from ll_ep._cli import main
-from ll_ep._jit import amdgpu
+from ll_ep._devices import fp8_on
+from ll_ep._jit import Program, amdgpu
 
-pytestmark = [
-    amd.needs_tools,
-    pytest.mark.skipif(not shutil.which("llvm-objdump-22"), reason="llvm-22 is not installed"),
-]
-MAPPED = [*structs.KERNELS, *structs.FP8_KERNELS]
-KERNELS = [*MAPPED, *structs.PUT_KERNELS]
+pytestmark = [pytest.mark.amd, amd.needs_tools]
+DEEPSEEK = Shape(world_size=8, num_experts=256, hidden=7168, top_k=8, max_tokens=128)
 MOVERS = re.compile("(?!.*totals).*(send|receive|whole)")
 WRITE_BACK, INVALIDATE = "buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"
 
@@ -40,8 +41,11 @@ def assert_sound(path, names):
     kernels = kernels_in(path)
     assert sorted(kernels) == sorted(names)
     notes = output("llvm-readelf-22", "--notes", path)
-    assert re.findall(r"private_segment_fixed_size: (\d+)", notes) == ["0"] * len(names)
-    assert re.findall(r"wavefront_size: (\d+)", notes) == ["64"] * len(names)
+    assert [name for name, code in kernels.items() if "scratch_" in code] == []
+    # A kernel that may call rocSHMEM reserves a stack for it.
+    stacks = re.findall(r"private_segment_fixed_size: (\d+)", notes)
+    assert [size != "0" for size in stacks] == ["s_swappc" in code for code in kernels.values()]
+    assert re.findall(r"wavefront_size: (\d+)", notes) == ["64"] * len(names)  # and no others
     for name in filter(MOVERS.match, names):
         code, wide = accesses(kernels[name]), "dwordx2" if "receive_few" in name else "dwordx4"
         assert f"global_store_{wide}" in code, name
@@ -57,30 +61,56 @@ def assert_sound(path, names):
     assert "v_cvt_pk_fp8_f32" in kernels["dispatch_send"]
 
 
-@pytest.mark.slow
+def case(arch, topology, puts, *features, usual=False):
+    layout = HeapLayout(DEEPSEEK, topology, *features, fp8=fp8_on(arch))
+    route = "relays" if topology.relays else "direct" if topology.has_put_peers else "mapped"
+    marks = [] if usual else [pytest.mark.exhaustive]
+    return pytest.param(arch, Program(layout, puts), marks=marks, id=f"{arch}-{route}-{puts}")
+
+
+MASKING_AND_MORE = (True, frozenset(["rank"]), 2)  # with rows in place, and replicas
+
+
 @pytest.mark.parametrize(
-    ("arch", "options"),
+    ("arch", "program"),
     [
-        ("gfx942", []),
-        ("gfx942", ["--route=relay", "--ranks-per-node=4"]),
-        ("gfx950", ["--on-timeout=mask", "--in-place", "rank", "--replicas=2"]),
+        case("gfx942", ALL_MAPPED, "copy", usual=True),
+        case("gfx942", DIRECT, "copy"),
+        case("gfx942", DIRECT, "rocshmem", usual=True),
+        case("gfx942", relayed(4), "copy"),
+        case("gfx942", relayed(4), "rocshmem"),
+        case("gfx950", ALL_MAPPED, "copy", *MASKING_AND_MORE),
+        case("gfx950", DIRECT, "copy", *MASKING_AND_MORE),
+        case("gfx950", DIRECT, "rocshmem", *MASKING_AND_MORE),
+        case("gfx950", relayed(4), "rocshmem", usual=True),
     ],
 )
-def test_every_kernel_variant(arch, options, tmp_path, monkeypatch, capsys):
-    bitcode, source = tmp_path / f"librocshmem_device_{arch}.bc", amd.HERE / "rocshmem_device.h"
-    flags = [*amdgpu.FLAGS.split(), f"--offload-arch={arch}", "-fgpu-rdc", "-emit-llvm", "-c"]
-    output(amd.CLANG, *flags, source, "-o", bitcode)
+def test_every_kernel_of_a_large_shape(arch, program, tmp_path, monkeypatch):
+    install_bitcode(tmp_path, arch)
     monkeypatch.setenv("ROCSHMEM_LIB_DIR", str(tmp_path))
-    shape = ["--model=deepseek-v3", "--ranks=8", *options]
-    assert main(["build", "--arch", arch, *shape]) == 0  # into the cache, as cases share programs
-    mapped, copies, linked = re.findall(rf"\S+\.{arch}\.hsaco", capsys.readouterr().out)
-    whole = [] if "--on-timeout=mask" in options else structs.WHOLE_KERNELS
-    assert_sound(mapped, [*MAPPED, *whole])
-    with_puts = [*KERNELS, *(structs.RELAY_KERNELS if "--route=relay" in options else [])]
-    assert_sound(copies, with_puts)
-    assert_sound(linked, with_puts)
+    path, layout = amdgpu.build(program, arch), program.layout
+    names = [*structs.KERNELS, *structs.FP8_KERNELS]
+    names += structs.WHOLE_KERNELS if layout.has_whole_calls else []
+    names += structs.PUT_KERNELS if layout.topology.has_put_peers else []
+    names += structs.RELAY_KERNELS if layout.topology.relays else []
+    assert_sound(path, names)
+    assert f"amdhsa--{arch}" in output("llvm-readelf-22", "--notes", path)
+
+
+@pytest.mark.exhaustive
+def test_the_build_command_links_rocshmem(tmp_path, monkeypatch, capsys):
+    install_bitcode(tmp_path, "gfx942")
+    monkeypatch.setenv("ROCSHMEM_LIB_DIR", str(tmp_path))
+    assert main(["build", "--arch=gfx942", "--model=deepseek-v3", "--ranks=8"]) == 0
+    (linked,) = re.findall(r"(\S+)  rocSHMEM puts", capsys.readouterr().out)
     assert "ROCSHMEM_CTX_DEFAULT" in output("llvm-readelf-22", "--dyn-syms", linked)
-    assert f"amdhsa--{arch}" in output("llvm-readelf-22", "--notes", linked)
+
+
+def test_bitcode_that_cannot_be_read_is_named(tmp_path, monkeypatch):
+    (tmp_path / "librocshmem_device_gfx942.bc").write_text("not bitcode")
+    monkeypatch.setenv("ROCSHMEM_LIB_DIR", str(tmp_path))
+    with pytest.raises(Error, match=r"opt .*librocshmem_device_gfx942.bc failed"):
+        amdgpu.build(Program(HeapLayout(DEEPSEEK, DIRECT), "rocshmem"), "gfx942")
 
 
 def test_refusals_name_the_fix(capsys, monkeypatch, tmp_path):

@@ -1,5 +1,5 @@
 // Stands in for libamdhip64, with the declarations of its real header. It logs each call, runs
-// emulated kernels, and shares memory between processes.
+// kernels in the interpreter, and shares memory between processes.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <hip/hip_runtime_api.h>
@@ -10,12 +10,14 @@
 #include <map>
 #include <string>
 
+#include "interpreter/launch.h"
+
 struct Mapping {
   size_t bytes;
   int file;
 };
 
-static std::string calls;
+static std::string calls, kernels_run, fault;
 static std::map<void*, Mapping> mappings;
 
 #define DONE (calls += std::string(__func__) + " ", hipSuccess)
@@ -32,34 +34,54 @@ static bool unmap(void* address) {
   return found && !munmap(address, found.mapped().bytes) && !close(found.mapped().file);
 }
 
+static hipError_t fail(const std::string& where, const std::exception& error) {
+  fault = "a fault in " + where + ": " + error.what();
+  return hipErrorLaunchFailure;
+}
+
 extern "C" const char* logged_calls() { return calls.c_str(); }
-const char* hipGetErrorName(hipError_t) { return "hipErrorInvalidValue"; }
+extern "C" const char* logged_kernels() { return kernels_run.c_str(); }
+
+// The interpreter's message takes the place of a name, and so reaches ll_ep's exception.
+const char* hipGetErrorName(hipError_t error) {
+  return error == hipErrorLaunchFailure ? fault.c_str() : "hipErrorInvalidValue";
+}
 hipError_t hipGetLastError() { return DONE; }
 
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
   return *value = attribute == hipDeviceAttributeWallClockRate ? 100000 : 0, DONE;
 }
-hipError_t hipDeviceGetP2PAttribute(int* value, hipDeviceP2PAttr attribute, int from, int to) {
-  return *value = attribute == hipDevP2PAttrNativeAtomicSupported && to == from + 1, DONE;
-}
 
-// The image is the path of an emulation.
-hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
-  *module = hipModule_t(dlopen((const char*)image, RTLD_NOW));
-  return *module ? DONE : hipErrorInvalidValue;
+hipError_t hipModuleLoadData(hipModule_t* module, const void* image) try {
+  return *module = hipModule_t(new cdna::CodeObject((const cdna::u8*)image)), DONE;
+} catch (const std::exception& error) {
+  return fail("the code object", error);
 }
 hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name) {
-  *function = hipFunction_t(dlsym(module, name));
-  return *function ? DONE : hipErrorInvalidValue;
+  auto& kernels = ((cdna::CodeObject*)module)->kernels;
+  if (!kernels.contains(name)) return hipErrorInvalidValue;
+  return *function = hipFunction_t(&kernels.at(name)), DONE;
 }
+hipError_t hipModuleGetGlobal(hipDeviceptr_t* address, size_t*, hipModule_t module,
+                              const char* name) {
+  *address = ((cdna::CodeObject*)module)->address_of(name);
+  return *address ? hipSuccess : hipErrorInvalidValue;
+}
+// The kernel has ended when this returns.
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned y, unsigned z,
                                  unsigned threads, unsigned thread_y, unsigned thread_z,
                                  unsigned shared, hipStream_t, void** parameters, void** extra) {
   if (y * z * thread_y * thread_z != 1 || shared || extra) return hipErrorInvalidValue;
-  ((void (*)(int, int, void**))function)(blocks, threads, parameters);
+  const auto& kernel = *(cdna::Kernel*)function;
+  try {
+    cdna::Launch(kernel, blocks, threads, parameters).run();
+  } catch (const std::exception& error) {
+    return fail(kernel.name, error);
+  }
+  kernels_run += kernel.name + " ";
   return DONE;
 }
-hipError_t hipModuleUnload(hipModule_t) { return DONE; }
+hipError_t hipModuleUnload(hipModule_t module) { return delete (cdna::CodeObject*)module, DONE; }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
   return *event = hipEvent_t(&calls), flags == hipEventDisableTiming ? DONE : hipErrorInvalidValue;
