@@ -30,7 +30,7 @@ inline const Table<Function> ARITHMETIC = {
     OP("add_i32", with_overflow(i64(i32(a)) + i32(b), scc)),
     OP("sub_i32", with_overflow(i64(i32(a)) - i32(b), scc)),
     OP("mul_i32", (a * b)),
-    OP("mul_hi_u32", a* b >> 32),
+    OP("mul_hi_u32", (a * b) >> 32),
     OP("mul_hi_i32", i64(i32(a)) * i32(b) >> 32),
     OP("min_u32", (scc = a < b) ? a : b),
     OP("max_u32", (scc = a > b) ? a : b),
