@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .epilogue import activate, gated, quantize
-from .unpacking import at, e4m3_from_bytes, first_step, load_step
+from .unpacking import at, e4m3_from_bytes, first_step, halves_in_fnuz, load_step
 
 # Triton 3.6's interpreter takes a `tl.condition` for true, and would loop for ever.
 _condition = (lambda holds, **_: holds) if triton.knobs.runtime.interpret else tl.condition
@@ -46,6 +46,7 @@ def _sums(
 ) -> tl.tensor:
     """`[outputs, rows]`. One chain of steps along D, whatever the batch, fixes every bit."""
     SCALED: tl.constexpr = x.scales is not None or (w.scales is not None and C.bits == 0)
+    HALVED: tl.constexpr = C.in_fp8 and w.items.data.dtype.element_ty.is_int8()
     channels = tl.arange(0, C.step)
     x_at = at(x.items, expert, rows[None, :], channels[:, None])
     w_at = first_step(w, expert, outputs, C)
@@ -57,7 +58,9 @@ def _sums(
         matrix = load_step(w_at, w, expert, outputs, k, inside, C)
         x_at += C.step * x.items.column
         w_at += w.step
-        if not C.in_fp8:
+        if HALVED:
+            matrix = halves_in_fnuz(matrix)
+        elif not C.in_fp8:
             matrix, inputs = _widened(matrix, C), _widened(inputs, C)
         if SCALED:  # FP8 tensor cores accumulate with fewer bits, so each step starts afresh
             part = tl.dot(matrix, inputs, input_precision="ieee")
@@ -68,6 +71,8 @@ def _sums(
             sums += part
         else:
             sums = tl.dot(matrix, inputs, sums, input_precision="ieee")
+    if HALVED:
+        sums *= 2
     if w.factors is not None:
         sums *= tl.load(at(w.factors, expert, outputs, 0))[:, None]
     if w.bias is not None:

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from ..._abi.shape import ceil_div
-from ..._devices import multiplies_fp8, platform_of
+from ..._devices import E4M3, E4M3_FNUZ, multiplies_fp8, platform_of
 from ..._tensors import unwrapped, with_memory
 from .._weights import fp4
 from .._weights.forms import BLOCK, Fp4Weights, IntegerWeights, SteppedWeights, Weights
@@ -141,14 +141,14 @@ def _capacities(device: torch.device) -> Capacities:
     return Capacities(properties.multi_processor_count, is_roomy, nvidia, starts_early, has_fp8)
 
 
-def _readable(name: str, items: Strided, gpu: Capacities) -> Strided:
-    """Triton has no type for E4M3 on a GPU without FP8, so there the kernel decodes its bytes."""
+def _readable(name: str, items: Strided, gpu: Capacities, as_fnuz: bool = False) -> Strided:
+    """The kernel decodes E4M3's bytes itself on a GPU without FP8, and to multiply them by FNUZ."""
     dtype = items.data.dtype
     if gpu.nvidia and dtype in _AMD_FP8:
         raise TypeError(
             f"{name} has dtype {dtype}, which only AMD's GPUs have; quantize to torch.float8_e4m3fn"
         )
-    if dtype == torch.float8_e4m3fn and not gpu.has_fp8:
+    if dtype == E4M3 and (as_fnuz or not gpu.has_fp8):
         return items._replace(data=items.data.view(torch.int8))
     return items
 
@@ -159,7 +159,8 @@ def _in_fp8(p: Product, gpu: Capacities) -> bool:
         return False
     if isinstance(p.weights, Fp4Weights):
         return p.scales is not None and p.weights.group == 32 and gpu.nvidia
-    return p.scales is not None and p.weights.values.dtype == p.x.dtype
+    weights, x = p.weights.values.dtype, p.x.dtype
+    return p.scales is not None and (weights == x or (weights, x) == (E4M3, E4M3_FNUZ))
 
 
 def _tiling(p: Product, gpu: Capacities) -> Tiling:
@@ -212,7 +213,8 @@ def multiply(p: Product) -> Launch:
     gpu = _capacities(p.x.device)
     tiling = _tiling(p, gpu)
     matrices, bits, group = _matrices(p.weights, tiling.step)
-    matrices = matrices._replace(items=_readable("weights", matrices.items, gpu))
+    as_fnuz = _in_fp8(p, gpu) and p.x.dtype == E4M3_FNUZ
+    matrices = matrices._replace(items=_readable("weights", matrices.items, gpu, as_fnuz))
     x = Operand(_readable("x", _strided(p.x), gpu), _strided(p.scales))
     result = Result(_strided(p.out), _strided(p.out_scales), _by_row(p.row_weights))
     operands = (x, matrices, result)

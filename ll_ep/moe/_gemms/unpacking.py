@@ -18,6 +18,17 @@ def e4m3_from_bytes(codes: tl.tensor) -> tl.tensor:
     return tl.where((codes & 0x7F) == 0x7F, float("nan"), small * 256).to(tl.float16)
 
 
+@triton.jit
+def halves_in_fnuz(codes: tl.tensor) -> tl.tensor:
+    """Half of each standard E4M3 byte, exactly, for gfx942's FP8 units.
+
+    That is what the same byte means in their FNUZ, which has no -0, and its one NaN in that place.
+    """
+    is_nan = (codes & 0x7F) == 0x7F
+    codes = tl.where(is_nan, -128, tl.where(codes == -128, 0, codes))
+    return codes.to(tl.int8).to(tl.float8e4b8, bitcast=True)
+
+
 @triton.constexpr_function
 def _ptx_for_pairs(shift: int, bits: int, fp16: bool) -> str:
     """`(raised field + offset) * scale`, for two weights in each instruction."""

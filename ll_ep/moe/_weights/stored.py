@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from .._training.tensor import local
-from . import fnuz
 from .forms import BLOCK, FLOATS, FP8, IntegerWeights, SteppedWeights, Weights
 from .packing import by_step
 from .requantizing import requantized
@@ -39,7 +38,6 @@ class StoredWeights(nn.Module):
 
     values: torch.Tensor
     scales: torch.Tensor | None
-    _reads_as_fnuz = False
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
@@ -49,11 +47,6 @@ class StoredWeights(nn.Module):
             if value is not None and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value) if weights.scales is None else nn.Buffer(value)
             setattr(self, name, value)
-        self._suit_device()
-
-    def _suit_device(self) -> None:
-        """For whenever the values have been replaced or moved."""
-        self._reads_as_fnuz = fnuz.prepare(self.values)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """A model's `.to(dtype)` must leave quantized values and their exact scales as they are."""
@@ -65,9 +58,7 @@ class StoredWeights(nn.Module):
             is_kept = like.dtype != tensor.dtype and tensor is not self.bias
             return tensor.to(like.device) if is_kept else fn(tensor)
 
-        super()._apply(keeping_dtypes, recurse)
-        self._suit_device()
-        return self
+        return super()._apply(keeping_dtypes, recurse)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Brings plain matrices, as a trainer has them, into this form. `state` is a copy."""
@@ -80,7 +71,6 @@ class StoredWeights(nn.Module):
             elif given.dtype in FP8 and self._kind is SteppedWeights:
                 state[prefix + "values"] = by_step(given, BLOCK)
         super()._load_from_state_dict(state, prefix, *others)
-        self._suit_device()
 
     def tensor(self, name: str) -> Any:
         """One of the weights' fields, as the GEMMs take it."""
@@ -89,17 +79,9 @@ class StoredWeights(nn.Module):
             return local(self._parameters[name])
         return self._buffers[name] if name in self._buffers else getattr(self, name)
 
-    def _stored_parts(self) -> Parts:
+    def parts(self) -> Parts:
         tensors = {name: self.tensor(name) for name in self._names}
         return Parts(self._kind, tensors, self._numbers)
 
-    def parts(self) -> Parts:
-        """As the GEMMs are to read them."""
-        parts = self._stored_parts()
-        if self._reads_as_fnuz:
-            return parts._replace(tensors=fnuz.reinterpreted(parts.tensors))
-        return parts
-
     def weights(self) -> Weights:
-        """As they are stored."""
-        return self._stored_parts().weights()
+        return self.parts().weights()
