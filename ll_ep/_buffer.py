@@ -17,6 +17,7 @@ from ._abi.shape import Shape, whole_number
 from ._calls import (
     DEFERRED,
     Batch,
+    Call,
     Combine,
     CombineOptions,
     Dispatch,
@@ -367,7 +368,7 @@ class Buffer(CommOwner):
         if is_compiling() or (is_grad_enabled() and needs_gradient(x, topk_weights)):
             return self._recorded(options, tensors, tag, None, bound, async_op)
         call = Batch(self._exchange, options, *tensors, tag, bound=bound)
-        return call.start(self._deferred).pending() if async_op else call.start().outcome()
+        return self._start(call, async_op)
 
     def _recorded(
         self,
@@ -387,7 +388,7 @@ class Buffer(CommOwner):
                 call = Batch(exchange, options, *tensors, tag, bound=bound)
             else:
                 call = Dispatch(exchange, options, *tensors, tag, out)
-            return call.start(self._deferred).pending() if async_op else call.start().outcome()
+            return self._start(call, async_op)
 
         if is_grad_enabled() and needs_gradient(x, weights):
             return autograd.dispatch(exchange, send, x, weights, out)
@@ -441,7 +442,7 @@ class Buffer(CommOwner):
         def send() -> Any:
             options = DispatchOptions(quant)
             call = dispatch_again(exchange, options, x, origin, topk_weights, global_scale)
-            return call.start(self._deferred).pending() if async_op else call.start().outcome()
+            return self._start(call, async_op)
 
         if is_grad_enabled() and needs_gradient(x, topk_weights):
             return autograd.dispatch(exchange, send, x, topk_weights, out=None)
@@ -562,7 +563,7 @@ class Buffer(CommOwner):
             if by_rank:  # the plan does not say which choices are this rank's
                 own = own.where(recv._ids >= 0, 0)
             call = combine_weights(exchange, handle, own, sums_ranks=by_rank)
-            return call.start(self._deferred).pending() if async_op else call.start().outcome()
+            return self._start(call, async_op)
 
         if is_grad_enabled() and needs_gradient(values):
             return autograd.refuse_weights(send, values)
@@ -628,6 +629,10 @@ class Buffer(CommOwner):
         traceback: TracebackType | None,
     ) -> None:
         self._close(math.inf if error is None else HURRIED_SECONDS, error)
+
+    def _start(self, call: Call[Any], async_op: bool) -> Any:
+        """`dispatch` and `combine` spell this out, to spare the host a call in each layer."""
+        return call.start(self._deferred).pending() if async_op else call.start().outcome()
 
     def _open(self) -> Exchange:
         self._comm.access.require()

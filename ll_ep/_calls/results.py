@@ -67,6 +67,9 @@ class Handle:
         """Waits for the dispatch, and returns each rank's note. That of a lost rank is 0."""
         return self.planned("notes", self.spec.shape.world_size).tolist()
 
+    def tensors(self) -> list[Tensor | None]:
+        return [self.plan, self.plans, self.sources]
+
     def without_slots(self) -> "Handle":
         """For a call that follows the routing, and leaves the room in the heap to the combine."""
         if self.spec.is_batch:
@@ -107,9 +110,7 @@ class Received:
         self.x, self.scales, self._ids, self._weights, _ = parts
 
     def _tensors(self) -> list[Tensor | None]:
-        handle = self._handle
-        own = [self.x, self.scales, self._ids, self._weights]
-        return [*own, handle.plan, handle.plans, handle.sources]
+        return [self.x, self.scales, self._ids, self._weights, *self._handle.tensors()]
 
     @property
     def counts(self) -> Tensor:

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from types import SimpleNamespace
 
 import gemms
 import pytest
@@ -16,7 +15,7 @@ from ll_ep._devices import E4M3, E4M3_FNUZ
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-from test_gemms_compile import Compiling, GPUTarget  # noqa: E402
+from test_gemms_compile import GPUTarget, compile_for  # noqa: E402
 
 from ll_ep.moe._gemms import functions, launch  # noqa: E402
 from ll_ep.moe._gemms.unpacking import halves_in_fnuz  # noqa: E402
@@ -50,19 +49,11 @@ def test_weights_become_fnuz_exactly_in_tritons_interpreter(seed):
 @pytest.mark.amd
 @torch.no_grad()
 def test_both_gemms_compile_to_the_fp8_units(monkeypatch):
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("hip", "gfx942", 64),
-    )
     capacities = launch.Capacities(304, False, nvidia=False, starts_early=False, has_fp8=True)
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(launch, "_capacities", lambda device: capacities)
-    monkeypatch.setattr(launch, "gemm_on_runs", kernel := Compiling(launch.gemm_on_runs))
-    monkeypatch.setattr(functions, "plain", launch)
+    compiled = compile_for(GPUTarget("hip", "gfx942", 64), capacities, monkeypatch)
     monkeypatch.setattr(functions, "fp8_of", lambda device: E4M3_FNUZ)
     weights, *_ = gemms.weights_for(Case("up", E4M3, width=128, depth=128), 1, None, "cpu")
     x = reference.quantize(torch.randn(8, 128), fp8=E4M3_FNUZ)
     moe.Experts(weights, weights, quant="fp8")(x, torch.tensor([8], dtype=torch.int32))
-    inputs = [set(re.findall(r"v_mfma_f32_[\dx]+_(\w+)", k.asm["amdgcn"])) for k in kernel.compiled]
+    inputs = [set(re.findall(r"v_mfma_f32_[\dx]+_(\w+)", k.asm["amdgcn"])) for k in compiled]
     assert inputs == [{"fp8_fp8"}] * 2

@@ -30,8 +30,21 @@ class Compiling:
         return lambda *arguments, **options: self.compiled.append(warmup(*arguments, **options))
 
 
-def compile_for(arch, monkeypatch):
+def compile_for(target, capacities, monkeypatch):
     """Returns a list, to which GEMMs on the CPU's tensors add what they would launch there."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(launch, "_capacities", lambda device: capacities)
+    monkeypatch.setattr(launch, "gemm_on_runs", kernel := Compiling(launch.gemm_on_runs))
+    monkeypatch.setattr(functions, "plain", launch)
+    return kernel.compiled
+
+
+def compile_for_nvidia(arch, monkeypatch):
     properties = SimpleNamespace(
         major=arch // 10,
         multi_processor_count=108,
@@ -40,17 +53,8 @@ def compile_for(arch, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(arch, 10))
     capacities = launch._capacities.__wrapped__(torch.device("cuda"))
-    monkeypatch.setattr(launch, "_capacities", lambda device: capacities)
     monkeypatch.setattr("ll_ep._devices.platform_of", lambda device: "cuda")
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(launch, "gemm_on_runs", kernel := Compiling(launch.gemm_on_runs))
-    monkeypatch.setattr(functions, "plain", launch)
-    return kernel.compiled
+    return compile_for(GPUTarget("cuda", arch, 32), capacities, monkeypatch)
 
 
 @pytest.mark.slow
@@ -69,7 +73,7 @@ def compile_for(arch, monkeypatch):
 )
 @torch.no_grad()
 def test_experts_compile(monkeypatch, arch, weights, x, quant):
-    compiled = compile_for(arch, monkeypatch)
+    compiled = compile_for_nvidia(arch, monkeypatch)
     case = Case("up", weights, x, width=512, depth=512)  # deep enough to fill a pipeline
     matrices, *_ = gemms.weights_for(case, 1, torch.bfloat16, "cpu")
     rows = gemms.input_for(case, 4, torch.bfloat16)[:2]
@@ -81,7 +85,7 @@ def test_experts_compile(monkeypatch, arch, weights, x, quant):
 
 
 def test_amds_fp8_is_refused_on_an_nvidia_gpu(monkeypatch):
-    compile_for(80, monkeypatch)
+    compile_for_nvidia(80, monkeypatch)
     weights = moe.Weights(torch.ones(1, 16, 16).to(torch.float8_e4m3fnuz), torch.ones(1, 16))
     with pytest.raises(TypeError, match=r"weights has dtype .*fnuz, which only AMD's GPUs have"):
         moe.down_gemm(torch.ones(1, 16), weights, torch.ones(1, dtype=torch.int32))

@@ -50,10 +50,6 @@ def tokens_up_to_each_rank(batch: Handle) -> list[int]:
     return batch.spec.plan["next_rows"].view(batch.host_summary, torch.int32)[-1, 1:].tolist()
 
 
-def tensors_of(batch: Handle) -> list[torch.Tensor | None]:
-    return [batch.plan, batch.plans, batch.sources]
-
-
 def exchange_named(key: str, exchanges: Mapping[Any, Exchange]) -> Exchange:
     if (exchange := exchanges.get(key)) is None:
         raise ValueError("handle is from another buffer; use it on the one that returned it")

@@ -179,7 +179,7 @@ class EPHandle:
     # The rest is for the buffer.
     def _tensors(self) -> list[Any]:
         own = [self._row_experts, self._assigned_metadata, *self._made.values()]
-        return [*_batches.tensors_of(self._batch), *own]
+        return [*self._batch.tensors(), *own]
 
     def _has_lent_metadata(self) -> bool:
         return self._assigned_metadata is not None or _METADATA in self._made

@@ -49,7 +49,7 @@ class NormalHandle(Sequence[Tensor]):
         return self._parts[index]
 
     def _tensors(self) -> list[Any]:
-        return _batches.tensors_of(self._batch)
+        return self._batch.tensors()
 
     def _unpack(self) -> tuple[Tensor, ...]:
         """Launches nothing, since the dispatch may still be running on another stream."""

@@ -163,9 +163,9 @@ def _in_fp8(p: Product, gpu: Capacities) -> bool:
     return p.scales is not None and (weights == x or (weights, x) == (E4M3, E4M3_FNUZ))
 
 
-def _tiling(p: Product, gpu: Capacities) -> Tiling:
+def _tiling(p: Product, gpu: Capacities, in_fp8: bool) -> Tiling:
     """Measured on an H100."""
-    weights, in_fp8 = p.weights, _in_fp8(p, gpu)
+    weights = p.weights
     if isinstance(weights, IntegerWeights):
         tiling = Tiling(128, weights.values.shape[3] * 16 // weights.bits, 4, 4)
     elif isinstance(weights, Fp4Weights):
@@ -211,9 +211,10 @@ def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
 def multiply(p: Product) -> Launch:
     (experts, _, depth), (capacity, width) = p.weights.shape, p.out.shape[-2:]
     gpu = _capacities(p.x.device)
-    tiling = _tiling(p, gpu)
+    in_fp8 = _in_fp8(p, gpu)
+    tiling = _tiling(p, gpu, in_fp8)
     matrices, bits, group = _matrices(p.weights, tiling.step)
-    as_fnuz = _in_fp8(p, gpu) and p.x.dtype == E4M3_FNUZ
+    as_fnuz = in_fp8 and p.x.dtype == E4M3_FNUZ
     matrices = matrices._replace(items=_readable("weights", matrices.items, gpu, as_fnuz))
     x = Operand(_readable("x", _strided(p.x), gpu), _strided(p.scales))
     result = Result(_strided(p.out), _strided(p.out_scales), _by_row(p.row_weights))
@@ -229,7 +230,7 @@ def multiply(p: Product) -> Launch:
     else:
         groups = Runs(_addressable(sort.counts), sort.ends)
     problem = (experts, width, depth, p.x.ndim == 2, p.gated, p.activation)
-    numbers = (_TYPES[p.dtype], bits, group, _in_fp8(p, gpu), gpu.nvidia, gpu.starts_early)
+    numbers = (_TYPES[p.dtype], bits, group, in_fp8, gpu.nvidia, gpu.starts_early)
     constants = _constants(*problem, *numbers, rows, *tiling[:4])
     # Only the kernel knows the tiles. Most experts have one, and programs loop over any more.
     across = ceil_div(width * (1 + p.gated), tiling.outputs)

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from .... import reference
+from ...._abi import shape
 
 
 def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
+    return shape.ceil_div(x, y)
 
 
 def align(x: int, y: int) -> int:
-    return x + -x % y
+    return shape.round_up(x, y)
 
 
 def safe_div(a: float, b: float) -> float:
