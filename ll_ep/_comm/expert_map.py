@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 
+from .._abi.shape import experts_of
+from .._errors import ConfigMismatch
+from .._groups import Group
 from .._tensors import unwrapped, with_memory
 
 MAX_REPLICAS = 256
@@ -36,6 +39,23 @@ def table_of(expert_map: Any, num_experts: int, size: torch.Size | None = None) 
         )
     table = torch.cat([used.sum(1, keepdim=True), replicas], 1).int()
     return torch.nn.functional.pad(table, (0, 0, 0, num_experts - len(table)))
+
+
+def require_one_placement(table: torch.Tensor, group: Group) -> None:
+    """Collective. Ranks may use different replicas, but an expert's own rank says what it holds."""
+    rows = enumerate(table.tolist())
+    own = {(id_, expert) for id_, (count, *replicas) in rows for expert in replicas[:count]}
+    everyones = group.all_gather(own)
+    holders = [rank for rank in range(group.size) for _ in experts_of(rank, group.size, len(table))]
+    for rank, pairs in enumerate(everyones):
+        for id_, expert in sorted(pairs):
+            if (id_, expert) not in everyones[holders[expert]]:
+                raise ConfigMismatch(
+                    f"expert_map on rank {rank} sends id {id_} to expert {expert}, but that on "
+                    f"rank {holders[expert]}, which holds it, does not",
+                    "expert_map",
+                    fix="make the maps from one placement, such as a plan for all ranks' loads",
+                )
 
 
 def identity_like(table: torch.Tensor) -> torch.Tensor:

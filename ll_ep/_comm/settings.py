@@ -27,6 +27,7 @@ class CommSettings(ABC):
     """What connecting the ranks depends on."""
 
     orders_all_launches = False  # across streams. Otherwise only those of one kind of call are
+    expert_table: torch.Tensor | None = None
     has_check = True  # or else its calls are the only place to raise a rank's own errors
 
     def __init__(
@@ -93,7 +94,7 @@ class Settings(CommSettings):
         self.in_place = _check_in_place(in_place)
         self.max_sms = check_sms("max_sms", max_sms)
         self.max_send_sms = check_sms("max_send_sms", max_send_sms)
-        self.expert_table = self.expert_map_size = None
+        self.expert_map_size = None
         if expert_map is not None:
             self.expert_table = table_of(expert_map, shape.num_experts)
             self.expert_map_size = expert_map.shape
