@@ -242,6 +242,8 @@ DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>&
         if (loading && Mover::inside(piece, i)) addends[b][i].load(row, Mover::offset(piece, i));
       }
     }
+    // Without a branch here, ptxas starts adding after half of the loads, to save registers.
+    if (!remaining) break;
     UNROLLED
     for (int b = 0; b < BATCH; ++b, remaining &= remaining - 1) {
       // A missing row adds 0 * 0, which is cheaper than a branch and changes no sum: one that
