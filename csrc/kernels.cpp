@@ -13,13 +13,15 @@
 #include "kernels/dispatch_totals.h"
 #include "kernels/post.h"
 #include "kernels/whole_calls.h"
-#include "sync/handover.h"
+#include "sync/optional_rounds.h"
 #include "sync/readers.h"
 #include "testing/clock.h"
 #include "testing/delay.h"
 
-// Each half of a call is a device function, which run_half() makes into a kernel.
-#define HALF(name, kind, ...) KERNEL(name, run_half<ll_ep::kind, ll_ep::__VA_ARGS__>)
+// Each half of a call is a device function, which these make into a kernel, and so is each of the
+// smaller steps that go with them.
+#define HALF(name, kind, ...) KERNEL(name, half_unless_skipped<ll_ep::kind, ll_ep::__VA_ARGS__>)
+#define SIDE_STEP(name) KERNEL(name, step_unless_skipped<ll_ep::name>)
 
 HALF(dispatch_send, DISPATCH, dispatch_send)
 HALF(dispatch_receive, DISPATCH, dispatch_receive<ll_ep::ANY_LAYOUT>)
@@ -35,7 +37,7 @@ HALF(combine_receive_few, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::NARROW_S
 HALF(combine_round_receive, COMBINE, combine_round_receive<ll_ep::OWN_IN_Y>)
 HALF(combine_round_receive_sums, COMBINE, combine_round_receive<ll_ep::OWN_TO_BE_SUMMED>)
 
-KERNEL(dispatch_check_repeat, dispatch_check_repeat)
+SIDE_STEP(dispatch_check_repeat)
 KERNEL(combine_await_readers, only_wait_for_readers)
 KERNEL(delay, delay)
 KERNEL(read_clock, read_clock)
@@ -54,13 +56,13 @@ HALF(combine_receive_fp8, COMBINE, combine_receive<ll_ep::FP8, ll_ep::SUM_WIDTH>
 #endif
 
 #if LL_EP_HAS_PUT_PEERS
-KERNEL(dispatch_post, dispatch_post)
-KERNEL(combine_post, combine_post)
-KERNEL(flush_arrivals, flush_arrivals)
+SIDE_STEP(dispatch_post)
+SIDE_STEP(combine_post)
+SIDE_STEP(flush_arrivals)
 KERNEL(finish_puts, finish_puts)
 #endif
 
 #if LL_EP_RELAYS
-KERNEL(dispatch_relay, dispatch_relay)
+SIDE_STEP(dispatch_relay)
 HALF(combine_relay, COMBINE, combine_relay)
 #endif

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 E4M3, E4M3_FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+Size = tuple[int, ...]  # and no subclass, such as torch.Size
+Allocator = Callable[[Size, Size, torch.dtype], torch.Tensor]  # given the size and the strides
 _IDLE_STREAMS: dict[torch.device, list[torch.cuda.Stream]] = {}
 
 
@@ -33,6 +35,20 @@ def fp8_of(device: torch.device) -> torch.dtype:
 
 def multiplies_fp8(device: torch.device) -> bool:
     return platform_of(device) != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def allocator_on(device: torch.device) -> Allocator:
+    """`torch.empty_strided` in half the time, as the code that PyTorch compiles has it."""
+    allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    index = device.index
+
+    def on_the_gpu(size: Size, strides: Size, dtype: torch.dtype) -> torch.Tensor:
+        if torch._C._cuda_getDevice() == index:
+            return allocate(size, strides, dtype)
+        with torch.cuda.device(index):
+            return allocate(size, strides, dtype)
+
+    return on_the_gpu if device.type == "cuda" else allocate
 
 
 def outside_pools(device: torch.device, allocate: Callable[[], torch.Tensor]) -> torch.Tensor:

@@ -66,7 +66,7 @@ DEVICE void describe_row(const Rank& me, const RoundReceive& args, const Places&
   const float weight = mean_weight(routes, expert);
   if (lane() != 0) return;
   args.sources[row] = source;
-  args.sources[u64(args.rows) + row] = args.first_token + token;
+  args.sources[u64(args.rows) + row] = args.round * me.max_tokens + token;
   args.sources[2 * u64(args.rows) + row] = choices;
   if (!places.is_dense()) set_label(args, row, expert, weight);
   const auto listing = places.is_dense() ? me.plan.tokens : me.plan.rows;
@@ -105,6 +105,7 @@ DEVICE void mark_padding(const Rank& me, const RoundReceive& args, const Places&
 DEVICE bool advance_places(const Rank& me, const RoundReceive& args, const Places& places) {
   const Manifests& manifests = places.manifests;
   const bool was_spoilt = *at<u32>(args.earlier, plan::POISONED);
+  const bool is_last = places.is_last();
   const int experts = experts_on(me.index);
   bool spoilt = was_spoilt || places.used() > args.rows;
   ROLLED
@@ -117,10 +118,10 @@ DEVICE bool advance_places(const Rank& me, const RoundReceive& args, const Place
       const bool is_absent = manifests.recv.tags[source] == ABSENT;
       next += line == TOKEN_LINE ? manifests.size(source, BY_TOKEN)
                                  : manifests.rows_for(me, source, line);
-      if (args.is_last && (line == TOKEN_LINE) == places.is_dense() && is_absent) {
+      if (is_last && (line == TOKEN_LINE) == places.is_dense() && is_absent) {
         mark_unused(places, next, end, 0, 1);
       }
-      const bool has_changed = next > end || (args.is_last && next < end && !is_absent);
+      const bool has_changed = next > end || (is_last && next < end && !is_absent);
       if (has_changed && !was_spoilt) report(me, status::REFUSED, source, ROUTING_CHANGED);
       spoilt |= has_changed;
     }
@@ -153,6 +154,7 @@ DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
   manifests.wait(me);
   if (!stays_after_wait()) return;
   const Places places = {me, args, manifests, firsts};
+  const bool is_last = places.is_last();  // in flight during the copies
   const bool sums_up = !args.summary && block() == blocks() - 1;
   if (sums_up || (!args.summary && !places.is_dense())) {
     find_expert_starts(me, manifests, args.expert_alignment, firsts);
@@ -162,7 +164,7 @@ DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
   copy_round(me, args, places);
   describe_rows(me, args, places);
   if (args.unweighted) forget_weights(me, args);
-  if (args.is_last) mark_padding(me, args, places);
+  if (is_last) mark_padding(me, args, places);
   if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
   return_credit(me, DISPATCH);
   end_overlap(args.overlaps);

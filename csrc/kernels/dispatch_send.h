@@ -6,6 +6,7 @@
 #include "platform/data.h"
 #include "platform/grid.h"
 #include "routing/manifest.h"
+#include "routing/meanings.h"
 #include "routing/nodes.h"
 #include "routing/packer.h"
 #include "routing/pairing.h"
@@ -77,6 +78,7 @@ DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
     return manifest;
   };
   const u32 tag = sorter.sort(me, args.routes, peer, args.plan, locate);
+  if (REPLICAS > 0 && manifest.head) write_meanings(args.routes, peer, manifest.head);
   if (!is_bookkeeping_thread()) return;
   *at<u32>(args.plan, plan::SENT_TAGS, peer) = tag;
   if (!manifest.head) return;

@@ -19,6 +19,7 @@ DEVICE void write_totals(const Rank& me, const TotalsSend& args, const Tally& ta
   }
   if (lane() != 0) return;
   *header_of(head) = CallIdentity::load(me, args.empty).header(me, args.empty, tally.tokens);
+  *at<u32>(head, manifest::ROUNDS) = ceil_div(args.routes.tokens, me.max_tokens);
   if (RELAYS) *node_header_of(head) = {};
 }
 
@@ -61,6 +62,7 @@ DEVICE void dispatch_totals_receive(const Rank& me, const TotalsReceive& args) {
   find_expert_starts(me, manifests, args.expert_alignment, firsts);
   record_first_rows(me, args.plan, manifests, firsts);
   record_counts(me, args.plan, manifests, firsts);
+  if (wave() == 0) record_needed_rounds(me, args.plan, manifests);
   if (is_recording_wave()) record_call(me, args.plan, manifests, report_refusals(me, manifests));
   return_credit(me, DISPATCH);
   end_overlap(args.overlaps);

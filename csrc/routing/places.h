@@ -23,6 +23,10 @@ struct Places {
   const Manifests& manifests;
   const u32* firsts;  // of each packed expert, if there are no totals
 
+  // Whether no later round will run.
+  DEVICE bool is_last() const {
+    return args.is_last || args.round + 1 == *at<u32>(args.summary, plan::NEEDED_ROUNDS);
+  }
   DEVICE bool is_dense() const { return signature::BY_RANK.in(args.signature); }
   DEVICE Listing listing() const { return is_dense() ? BY_TOKEN : BY_ENTRY; }
   DEVICE u32 count() const { return manifests.starts[listing()][WORLD]; }

@@ -4,6 +4,7 @@
 
 #include "platform/grid.h"
 #include "routing/manifest.h"
+#include "routing/meanings.h"
 #include "routing/pairing.h"
 #include "routing/placement.h"
 #include "routing/received.h"
@@ -37,8 +38,8 @@ DEVICE void record_places(const Rank& me, u8* plan, u8* manifest, int source, u3
 }
 
 // Records each peer's header, and returns whether the call is spoilt: a peer's call is unlike this
-// rank's, what has arrived from this rank is not the send of this call, or a relay would put
-// outputs that this rank has missed. Done by one wave.
+// rank's or means other experts, what has arrived from this rank is not the send of this call, or a
+// relay would put outputs that this rank has missed. Done by one wave.
 DEVICE bool record_headers(const Rank& me, u8* plan, const Manifests& manifests) {
   u8* own_manifest = manifests.of(me, me.index);
   const ManifestHeader own = *header_of(own_manifest);
@@ -54,6 +55,12 @@ DEVICE bool record_headers(const Rank& me, u8* plan, const Manifests& manifests)
         peer == me.index ? own.plan != name_of_plan(plan) : are_unlike(header, own);
     if (differs && has_own && !absent) report_unlike(me, peer, manifest, own_manifest);
     spoilt |= absent ? RELAYS : differs;
+    const bool has_meanings = signature::STEP.in(own.signature) != TOTALS_STEP;
+    if (has_meanings && has_own && !absent && !differs &&
+        means_other_experts(me, manifest, own_manifest)) {
+      halt(me, peer, OTHER_EXPERT_MAP);  // as the maps would spoil every later call too
+      spoilt = true;
+    }
   }
   return wave_or(spoilt);
 }

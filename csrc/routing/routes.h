@@ -12,12 +12,20 @@ DEVICE i64 given_id(const Routes& routes, u32 choice) {
   return routes.id_bytes == 8 ? ((const i64*)routes.ids)[choice] : ((const int*)routes.ids)[choice];
 }
 
+// An expert map has a row for each id: how many replicas it has, and then those. A last column is
+// indexed by expert, and has its meaning; see ll_ep/_comm/expert_map.py.
+constexpr int MAP_COLUMNS = REPLICAS + 2;
+
+DEVICE u32 meaning_of(const Routes& routes, u32 expert) {
+  return routes.expert_map[(expert + 1) * MAP_COLUMNS - 1];
+}
+
 // The expert that an id stands for. EXPERTS stands for any id that is too large, and ~0 for any
 // negative one. Tokens take an expert's replicas in turn, and each rank begins with another.
 DEVICE u32 expert_for(const Routes& routes, i64 id, u32 token) {
   if (u64(id) >= EXPERTS) return id < 0 ? ~0u : EXPERTS;
   if (REPLICAS == 0) return id;
-  const int* replicas = routes.expert_map + id * (1 + REPLICAS);
+  const int* replicas = routes.expert_map + id * MAP_COLUMNS;
   return replicas[0] == 0 ? EXPERTS : replicas[1 + (token + routes.first_turn) % replicas[0]];
 }
 

@@ -10,6 +10,7 @@
 #include "routing/received.h"
 #include "routing/routes.h"
 #include "sync/failures.h"
+#include "sync/optional_rounds.h"
 
 namespace ll_ep {
 
@@ -100,6 +101,21 @@ DEVICE void record_first_rows(const Rank& me, u8* plan, const Manifests& manifes
   for (int source = thread(); source <= WORLD; source += threads()) {
     *at<u32>(plan, plan::NEXT_ROWS, TOKEN_LINE, source) = manifests.starts[BY_TOKEN][source];
   }
+}
+
+// All ranks must skip the same rounds, so none is skipped unless all have sent totals. Nor with
+// masking, since those of a rank that dies may reach only some. Done by one wave.
+DEVICE void record_needed_rounds(const Rank& me, u8* plan, const Manifests& manifests) {
+  u32 needed = MASKING ? ALL_ROUNDS : 1;
+  for (int peer = lane(); peer < WORLD; peer += WAVE) {
+    const u32* rounds = at<u32>(manifests.of(me, peer), manifest::ROUNDS);
+    needed = greater(needed, manifests.size(peer, BY_ENTRY) ? *rounds : ALL_ROUNDS);
+  }
+  UNROLLED
+  for (int step = 1; step < lesser(WAVE, WORLD); step *= 2) {
+    needed = greater(needed, from_lane(needed, lane() ^ step));
+  }
+  if (lane() == 0) *at<u32>(plan, plan::NEEDED_ROUNDS) = needed;
 }
 
 // Returns whether a rank has refused the batch, and tells the host. A rank that refuses has an

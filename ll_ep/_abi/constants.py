@@ -100,7 +100,8 @@ class Halt(IntEnum):
     MASKED_BY_PEER = 1
     OUT_OF_TURN = 2  # a graph was replayed between the halves of a call
     SLOT_OVERWRITTEN = 3  # or while a result was held in place
-    OUT_OF_STEP = 4  # plus the field that shows it
+    OTHER_EXPERT_MAP = 4
+    OUT_OF_STEP = 5  # plus the field that shows it
 
 
 class Step(IntEnum):

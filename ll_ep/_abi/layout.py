@@ -214,6 +214,8 @@ class HeapLayout:
         table.add("header", _size(structs.ManifestHeader))
         table.add("node_header", relays * _size(structs.NodeHeader))
         table.add("starts", 4, self.local_experts + 1)  # of each expert's entries
+        table.add("rounds", 4)  # in a batch's totals: those that the sender's tokens take
+        table.add("meanings", 4, self.local_experts if self.replicas else 0)
         # Of the tokens for the peer, and on the relay route of those for its node.
         words = ceil_div(self.shape.max_tokens, 32)
         table.add("bitmaps", _size(structs.TokenBitmap), words, 1 + relays)
@@ -262,8 +264,10 @@ class HeapLayout:
         table.add("sent_tags", 4, world)  # what this rank sent to each peer
         table.add("relayed", _size(structs.RelayedSource), sources)
         table.add("sum_starts", 4, sources + relays)  # of each relayed source in `node_terms`
-        # For a batch: where each packed expert's rows end without their padding, and where the next
-        # round's rows from each source go. That has a line for each expert, and one for tokens.
+        # For a batch: the most rounds that any rank's tokens take, where each packed expert's rows
+        # end without their padding, and where the next round's rows from each source go. That has a
+        # line for each expert, and one for tokens.
+        table.add("needed_rounds", 4)
         table.add("ends", 4, self.local_experts)
         table.add("next_rows", 4, self.local_experts + 1, world + 1)
         table.fix()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._devices import E4M3, E4M3_FNUZ
+from .._devices import E4M3, E4M3_FNUZ, Allocator, allocator_on
 from .formats import Format
 from .layout import HeapLayout
 from .shape import ceil_div, round_up
@@ -31,16 +31,16 @@ class TensorSpec:
         extents = (size * stride for size, stride in zip(self.size, self.strides, strict=True))
         return max(extents) * self.dtype.itemsize
 
-    def allocate(self, device: torch.device) -> torch.Tensor:
-        return self.allocator(device)()
-
-    def allocator(self, device: torch.device) -> Callable[[], torch.Tensor]:
-        """Allocating from a model tensor skips a microsecond of argument parsing."""
-        model = torch.empty(0, dtype=self.dtype, device=device)
-        size, strides = self.size, self.strides
+    def allocator(self, allocate: Allocator) -> Callable[[], torch.Tensor]:
+        size, strides, dtype = self.size, self.strides, self.dtype
         if len(size) == 2 and strides[0] > size[1]:  # the last row gets its padding too
-            return lambda: model.new_empty((size[0], strides[0]))[:, : size[1]]
-        return functools.partial(model.new_empty_strided, size, strides)
+            return lambda: allocate((size[0], strides[0]), strides, dtype)[:, : size[1]]
+        return functools.partial(allocate, size, strides, dtype)
+
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        """The slower way, which a compiler can trace."""
+        model = torch.empty(0, dtype=self.dtype, device=device)
+        return self.allocator(lambda size, strides, _: model.new_empty_strided(size, strides))()
 
     def view(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
         """A tensor like this that begins `offset` bytes into a heap."""
@@ -143,7 +143,8 @@ class OutputSpec:
     @functools.cached_property
     def allocators(self) -> list[Callable[[], Any]]:
         """One for each part. Those that are absent give None."""
-        return [part.allocator(self.device) if part else type(None) for part in self.parts]
+        allocate = allocator_on(self.device)
+        return [part.allocator(allocate) if part else type(None) for part in self.parts]
 
     def _data(self, heap: HeapLayout) -> TensorSpec:
         format_, shape = self.form.format, self.shape

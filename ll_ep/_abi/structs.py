@@ -163,7 +163,7 @@ class RowLayout:
     token_stride: U32  # with them
 
 
-# A kernel's first argument, which is the same for every call.
+# A kernel's first argument.
 
 
 @struct
@@ -218,9 +218,18 @@ class PlanArrays:
 
 
 @struct
+class OptionalRound:
+    """A round of a batch that this rank has no tokens for; see csrc/sync/optional_rounds.h."""
+
+    needed_rounds: Annotated[Pointer, "const u32*"] = 0  # null for any other call
+    round: U32 = 0
+
+
+@struct
 class Rank:
     """The rank that runs a kernel."""
 
+    optional: OptionalRound  # the only field that changes between calls
     heap: Bytes
     peers: Annotated[Pointer, "const Peer*"]
     status: Bytes  # in host memory
@@ -327,10 +336,10 @@ class RoundReceive:
     id_bytes: Byte
     zeroes_padding: Flag
     unweighted: Flag  # a combine ignores the weights
-    is_last: Flag = False
+    is_last: Flag = False  # of those that the host launches
     overlaps: Flag = False
     tokens: U32 = 0  # that this rank has sent in the round
-    first_token: U32 = 0
+    round: U32 = 0
     plan: Bytes = 0
     summary: Bytes = 0  # null if the batch has only this round, which then writes it
     earlier: Bytes = 0  # the plan of the round before, or at first the summary

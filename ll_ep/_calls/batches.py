@@ -5,7 +5,6 @@ the peers that it refuses, and raises only afterwards.
 """
 
 import copy
-import itertools
 import operator
 from collections.abc import Generator
 from typing import Any
@@ -25,7 +24,7 @@ from .exchange import Exchange
 from .launches import BatchStep, DispatchLaunches, dispatch_variant
 from .options import DispatchOptions, check_bound
 from .results import Handle, Received
-from .rounds import Rounds, Steps, copy_of, in_turn, part_of
+from .rounds import Rounds, Steps, all_rounds, certain_rounds, copy_of, in_turn, part_of
 
 _TOKENS, _BOUNDED, _REFUSAL = WORDS["batch_note"].values()
 
@@ -45,6 +44,7 @@ class Batch(Dispatch):
     # For one step.
     _round: int | None = 0  # None for the totals, whose plan is the summary of all rounds
     _steps_left = 0  # which this rank takes even if this one fails
+    _may_be_last = True  # of the rounds that run
     _keeps_own_rows = False  # in x, from which the receive reads them
 
     def __init__(
@@ -101,7 +101,7 @@ class Batch(Dispatch):
         self.handle.host_summary, rounds = host_summary, self.handle.rounds
         note = self._bound | 1 << _BOUNDED.shift
         totals = [] if self._is_exact else [self._totals(summary, self.tokens, note, rounds)]
-        yield from in_turn(itertools.chain(totals, map(self._step_for_round, range(rounds))))
+        yield from all_rounds(self.handle, exchange.layout, self._step_for_round, totals)
         return self.result, self.error
 
     def _refuse(self, refusal: Refusal, error: Exception) -> None:
@@ -129,21 +129,20 @@ class Batch(Dispatch):
         step.rows = [part_of(tensor, first, tokens) for tensor in self.rows]
         step.choices = [part_of(tensor, first, tokens) for tensor in self.choices]
         step.first_token += first
+        step._may_be_last = number + 1 >= certain_rounds(handle, self.exchange.layout)
         return step
 
     def _allocate(self, schedule: Schedule) -> None:
         if self._round is None:
-            self.variant = dispatch_variant(
-                False, None, BatchStep(Step.TOTALS_STEP, 0, not self._steps_left)
-            )
+            part = BatchStep(Step.TOTALS_STEP, 0, self.overlaps, may_be_last=False)
+            self.variant = dispatch_variant(False, None, part)
             return
         if not schedule.is_round:
             self._allocate_result(summary=None)
         size = self.exchange.shape.max_tokens
         most = min(self._bound - self._round * size, size)
-        self.variant = dispatch_variant(
-            False, None, BatchStep(Step.ROUND_STEP, most, not self._steps_left)
-        )
+        part = BatchStep(Step.ROUND_STEP, most, self.overlaps, self._may_be_last)
+        self.variant = dispatch_variant(False, None, part)
         self.note = self._bound | 1 << _BOUNDED.shift
         is_quantizing = self.rows[1] is None and self.prepared.form.format is not PLAIN
         self._keeps_own_rows = not (schedule.copies_inputs or is_quantizing)
@@ -155,7 +154,8 @@ class Batch(Dispatch):
         rounds, width = heap.rounds(self._bound), heap.round_plan_bytes
         spec, plans = prepared.batch_spec(rows), None
         try:
-            plans = exchange.new_bytes(width if summary is None else (rounds, width))
+            plans = exchange.new_bytes(rounds * width)
+            plans = plans if summary is None else plans.view(rounds, width)
             self.outputs = [*map(operator.call, spec.allocators)]
         except RuntimeError as error:  # PyTorch has a class of its own only for GPUs
             needed = sum(part.nbytes for part in spec.parts if part) + rounds * width
@@ -194,7 +194,8 @@ class Batch(Dispatch):
         handle, (x, scales) = self.handle, self.rows if self._keeps_own_rows else (None, None)
         receive.rows = handle.spec.rows[0]
         receive.sources = self.outputs[-1].data_ptr()
-        receive.first_token = self._round * self.exchange.shape.max_tokens
+        receive.round = self._round
+        receive.is_last = not self._steps_left
         receive.scale_row_step, receive.scale_word_step = handle.spec.scale_steps
         receive.own_x = 0 if x is None else x.data_ptr()
         receive.own_scales = 0 if scales is None else scales.data_ptr()

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from .._abi.constants import COMBINE, DISPATCH, KINDS, SLOTS
+from .._abi.structs import OptionalRound
 from .._comm import Comm, Reports
 from .._comm.order import Sent
 from .._comm.reports import VoidDispatch
@@ -38,6 +39,7 @@ AT_ONCE = Schedule()
 DEFERRED = Schedule(deferred=True, copies_inputs=True)
 BORROWING = Schedule(deferred=True)  # the inputs stay as they are until the wait
 ROUND = Schedule(deferred=True, raises=False, is_round=True)
+_CERTAIN = OptionalRound()
 
 
 class Call(Sent, Generic[T]):
@@ -104,6 +106,9 @@ class Round(Call[T]):
     variant: DispatchVariant | CombineVariant
     home: int | None  # the stream on which its tensors were allocated, if it is one
     has_epilogue = False
+    # For a step of a batch.
+    overlaps = False  # the next one is sent before this one is received
+    optional = _CERTAIN
 
     @abstractmethod
     def _allocate(self, schedule: Schedule) -> None:
@@ -155,7 +160,7 @@ class Round(Call[T]):
         try:
             order.note_sent(self, needs_relay=bool(table.relay))
             is_left = schedule.deferred and not self.is_batch
-            launch(kernels, kind, table.send, stream, capture, is_left)
+            launch(kernels, kind, table.send, stream, capture, self.optional, is_left)
             if schedule.deferred:
                 self._let_go()
             else:
@@ -194,7 +199,7 @@ class Round(Call[T]):
             self.needs_relay = False
             table = self._table(stream, sending=False)
             self._address_relay(table)
-            launch(self.kernels, self.kind, table.relay, stream, self.capture)
+            launch(self.kernels, self.kind, table.relay, stream, self.capture, self.optional)
 
     def _receive(self, stream: int) -> None:
         kernels, kind = self.kernels, self.kind
@@ -213,7 +218,7 @@ class Round(Call[T]):
         self._address_receive(table)
         if stream != self.home:
             kernels.runtime.keep(self.tensors(), stream)
-        launch(kernels, kind, table.receive, stream, self.capture)
+        launch(kernels, kind, table.receive, stream, self.capture, self.optional)
         if self.has_epilogue:
             self._epilogue()
 
@@ -231,6 +236,7 @@ def launch(
     launches: list[Launch],
     stream: int,
     capture: int,
+    optional: OptionalRound = _CERTAIN,
     is_left: bool = False,  # for a wait, which may come on another stream
 ) -> None:
     runtime, chain = kernels.runtime, kernels.comm.chains[kind]
@@ -239,8 +245,9 @@ def launch(
     if stream != chain.stream or capture != chain.capture:
         chain.move_to(runtime, stream, capture)
     chain.is_marked = False
+    kernels.ranks[kind].optional = optional
     for kernel, blocks, threads, starts_early, arguments in launches:
-        kernel(blocks, threads, stream, starts_early, arguments)
+        kernel(blocks, threads, chain.branch or stream, starts_early, arguments)
     if is_left or chain.marks_left:
         chain.mark(runtime)
 

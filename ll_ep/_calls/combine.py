@@ -16,7 +16,7 @@ from .exchange import Exchange
 from .launches import CombineLaunches, combine_launches, combine_variant
 from .options import CombineOptions, check_combine
 from .results import Handle
-from .rounds import Rounds, Steps, copy_of, in_turn, part_of
+from .rounds import Rounds, Steps, all_rounds, copy_of, part_of
 
 _FLOAT32 = (torch.float32,)
 _KEPT_TABLES = 1024  # of about 2 KB, one for each number of tokens
@@ -44,7 +44,6 @@ class Combine(Round[Tensor]):
 
     kind = COMBINE
     ids: Tensor | None = None  # int64, which DeepEP's low-latency mode is given again
-    is_last = True  # among the rounds of a batch
     _kept: tuple[Tensor, Tensor | None] | None = None  # the send's copies of the weights and ids
 
     def __init__(
@@ -102,8 +101,8 @@ class Combine(Round[Tensor]):
         return self
 
     def tensors(self) -> Sequence[Tensor | None]:
-        kept = self._kept or ()
-        return [self.plan, self.y, self.weights, self.ids, *kept, self._sums, self.out]
+        plans, kept = (self.plan, self.handle.plan), self._kept or ()
+        return [*plans, self.y, self.weights, self.ids, *kept, self._sums, self.out]
 
     def _in_rounds(self, schedule: Schedule) -> Steps[Tensor]:
         """Each round is an ordinary combine, whose plan names rows of the whole y."""
@@ -112,17 +111,16 @@ class Combine(Round[Tensor]):
         if schedule.copies_inputs:
             y, weights = copy_of(y), copy_of(weights)
         if out is None or overlap(out, y):  # y is read until the last round has been summed
-            out = exchange.new_rows(self.tokens, exchange.shape.hidden)
+            out = exchange.new_rows(self.tokens)
 
         def round_(number: int) -> "Combine":
             call = copy.copy(self)
             call.plan, call.y = self.plan[number], y
             call.weights, call.out = (part_of(each, number * size, size) for each in (weights, out))
             call.tokens = min(max(self.tokens - number * size, 0), size)
-            call.is_last = number == self.handle.rounds - 1
             return call
 
-        yield from in_turn(map(round_, range(self.handle.rounds)))
+        yield from all_rounds(self.handle, exchange.layout, round_)
         if self.out is not None and self.out is not out and not self.is_dropped:
             out = self.out.copy_(out)
         return out, None
@@ -144,10 +142,10 @@ class Combine(Round[Tensor]):
         if self.is_batch and not is_fused and y is not None and prepared.options.quant is None:
             is_large = handle.tokens > self.kernels.few_tokens and not schedule.copies_inputs
             self._reads_y = is_large or handle.rounds > 1
-        self.variant = combine_variant(is_fused, input_slot, self._reads_y, self.is_last)
+        self.variant = combine_variant(is_fused, input_slot, self._reads_y, self.overlaps)
 
         if out is None or out.data_ptr() % ALIGNMENT or (self._reads_y and overlap(out, y)):
-            self._sums = exchange.new_rows(self.tokens, exchange.shape.hidden)
+            self._sums = exchange.new_rows(self.tokens)
         else:
             self._sums = out
         self.result = self._sums if out is None else out

@@ -9,7 +9,7 @@ from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS
 from .._abi.layout import HeapLayout
 from .._comm import Comm
 from .._comm.expert_map import identity_like
-from .._devices import lasting_copy
+from .._devices import allocator_on, lasting_copy
 from .._errors import Error
 from .._groups import Group
 from .._version import __version__
@@ -54,9 +54,7 @@ class Exchange:
         self.dtypes = (shape.dtype,)
         self.id_dtypes = (torch.int64,) if layout.is_deep_ep else (torch.int64, torch.int32)
 
-        # These skip a microsecond of parsing arguments, if they are given numbers and no tuple.
-        self.new_rows = torch.empty(0, dtype=shape.dtype, device=device).new_empty
-        self.new_bytes = torch.empty(0, dtype=torch.uint8, device=device).new_empty
+        self.allocate = allocator_on(device)
 
     @classmethod
     def on_shared(cls, comm: Comm, layout: HeapLayout) -> "Exchange":
@@ -66,6 +64,13 @@ class Exchange:
         if comm.topology.has_put_peers and comm.capturing() and not is_loaded:
             raise Error("over puts, dispatch each shape once before capturing it in a graph")
         return comm.access.run(DISPATCH, lambda layout: cls(comm, layout), layout)
+
+    def new_rows(self, count: int) -> torch.Tensor:
+        hidden = self.shape.hidden
+        return self.allocate((count, hidden), (hidden, 1), self.shape.dtype)
+
+    def new_bytes(self, count: int) -> torch.Tensor:
+        return self.allocate((count,), (1,), torch.uint8)
 
     def for_weights(self) -> "Exchange":
         """The one whose rows have a float32 for each choice."""

@@ -43,10 +43,10 @@ class Kernels:
         self.few_tokens = grids.few_tokens(layout)
         self.many_tokens = grids.many_tokens(layout)
 
-        me = _rank_of(comm, layout)
         symbols = symbols_of(layout, program.formats).items()
         # A set for each kind of call, since two threads may launch at once.
-        self.by_name = [{name: runtime.kernel(s, me) for name, s in symbols} for _ in KINDS]
+        self.ranks = [_rank_of(comm, layout) for _ in KINDS]
+        self.by_name = [{name: runtime.kernel(s, me) for name, s in symbols} for me in self.ranks]
         if comm.has_network and not comm.programs.transport.finishes_puts_at_exit:
             kernel = self.by_name[COMBINE]["finish_puts"]
             comm.finish_puts = functools.partial(_finish_puts, kernel, runtime, False)
@@ -73,6 +73,7 @@ def _rank_of(comm: Comm, layout: HeapLayout) -> structs.Rank:
     regions = (layout.heap[name] for name in structs.fields_of(structs.HeapRegions))
     arrays = (layout.plan[name] for name in structs.fields_of(structs.PlanArrays))
     return structs.Rank(
+        optional=structs.OptionalRound(),
         heap=comm.memory.data_ptr(),
         peers=comm.peers.data_ptr(),
         status=comm.status.address,

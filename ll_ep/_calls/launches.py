@@ -62,7 +62,8 @@ class BatchStep(NamedTuple):
 
     step: Step
     most_tokens: int  # that any rank can have in it
-    is_last: bool  # otherwise the next one is sent before it is received
+    overlaps: bool  # the next one is sent before it is received
+    may_be_last: bool  # of the rounds that run
 
 
 class DispatchVariant(NamedTuple):
@@ -79,7 +80,7 @@ class CombineVariant(NamedTuple):
     is_fused: bool
     input_slot: int | None  # if peers read y in place
     keeps_own_rows: bool  # in y, from which the receive reads them
-    is_last: bool  # otherwise a batch's next round is sent before this one is received
+    overlaps: bool  # a batch's next round is sent before this one is received
 
 
 # Finding a record again takes half as long as making one.
@@ -121,7 +122,7 @@ def dispatch_launches(
         receives.append(kernels.launch_of(DISPATCH, name, work, budget, receive))
 
     check = None
-    if options.repeats and (part is None or (part.step == Step.ROUND_STEP and part.is_last)):
+    if options.repeats and (part is None or part.may_be_last):
         check, name = structs.blank(structs.RepeatCheck), "dispatch_check_repeat"
         receives.append(kernels.launch_of(DISPATCH, name, grids.AFTER_A_FAILURE, budget, check))
 
@@ -191,7 +192,7 @@ def _dispatch_receive(
         whole = structs.blank(structs.DispatchReceive, **common, row=row, rows=spec.rows[-1])
         whole.layout, whole.records_ranges = LAYOUTS.index(form.layout), heap.is_deep_ep
         return "dispatch_receive", grids.dispatch_receive(heap, tokens), whole
-    common["overlaps"] = not part.is_last and _can_overlap(kernels)
+    common["overlaps"] = part.overlaps and _can_overlap(kernels)
     if part.step == Step.TOTALS_STEP:
         totals = structs.blank(structs.TotalsReceive, **common)
         return "dispatch_totals_receive", grids.totals_receive(heap), totals
@@ -200,7 +201,6 @@ def _dispatch_receive(
         **common,
         row=row,
         tokens=tokens,
-        is_last=part.is_last,
         scale_words=row.scale_words,
         tiles_scales=form.format.tiled and not form.by_rank,
         id_bytes=form.id_dtype.itemsize,
@@ -219,7 +219,7 @@ def combine_launches(
     variant: CombineVariant,
 ) -> CombineLaunches:
     heap, comm = kernels.layout, kernels.comm
-    is_fused, input_slot, keeps_own_rows, is_last = variant
+    is_fused, input_slot, keeps_own_rows, overlaps = variant
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     mode = _combine_mode(kernels, options, by_rank, input_slot)
     sums_rows = bool(mode.listing) and not by_rank
@@ -254,7 +254,7 @@ def combine_launches(
     name = "combine_receive" + "_fp8" * mode.fp8 + "_few" * spreads
     if keeps_own_rows:
         name = "combine_round_receive" + "_sums" * sums_rows
-        receive.overlaps = not is_last and _can_overlap(kernels)
+        receive.overlaps = overlaps and _can_overlap(kernels)
         work = grids.overlapping_sums(heap, tokens) if receive.overlaps else work
     table.receive.append(kernels.launch_of(COMBINE, name, work, budget, receive))
     return table

@@ -17,7 +17,6 @@ from .._errors import ConfigMismatch, HeapTooLarge, name_ranks
 from .._groups import Group
 from .._transports import Site, local
 from .comm import Comm
-from .expert_map import require_one_placement
 from .graphs import release_unused
 from .programs import Programs
 from .settings import CommSettings
@@ -68,8 +67,6 @@ def connect(group: Group, settings: CommSettings) -> Comm:
     """Collective."""
     device, rank = settings.device, group.rank
     _require_agreement(group.all_gather(settings.shared_fields()))
-    if settings.expert_table is not None:
-        require_one_placement(settings.expert_table, group)
     sites = group.share(lambda: Site.here(device))
     if platform_of(device) == "cuda":
         group.attempt(_jit.require_cuda)

@@ -2,18 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from .._abi.shape import experts_of
-from .._errors import ConfigMismatch
-from .._groups import Group
 from .._tensors import unwrapped, with_memory
 
 MAX_REPLICAS = 256
 
 
 def table_of(expert_map: Any, num_experts: int, size: torch.Size | None = None) -> torch.Tensor:
-    """The kernels' form of a map: for each id, a count and then the replicas. It is on the CPU."""
+    """The kernels' form of a map, on the CPU: for each id, a count and then the replicas."""
     if not isinstance(expert_map, torch.Tensor) or expert_map.dtype not in (
         torch.int32,
         torch.int64,
@@ -38,28 +36,25 @@ def table_of(expert_map: Any, num_experts: int, size: torch.Size | None = None) 
             f"num_experts={num_experts}, and put any -1 last"
         )
     table = torch.cat([used.sum(1, keepdim=True), replicas], 1).int()
-    return torch.nn.functional.pad(table, (0, 0, 0, num_experts - len(table)))
+    return _with_meanings(torch.nn.functional.pad(table, (0, 0, 0, num_experts - len(table))))
 
 
-def require_one_placement(table: torch.Tensor, group: Group) -> None:
-    """Collective. Ranks may use different replicas, but an expert's own rank says what it holds."""
-    rows = enumerate(table.tolist())
-    own = {(id_, expert) for id_, (count, *replicas) in rows for expert in replicas[:count]}
-    everyones = group.all_gather(own)
-    holders = [rank for rank in range(group.size) for _ in experts_of(rank, group.size, len(table))]
-    for rank, pairs in enumerate(everyones):
-        for id_, expert in sorted(pairs):
-            if (id_, expert) not in everyones[holders[expert]]:
-                raise ConfigMismatch(
-                    f"expert_map on rank {rank} sends id {id_} to expert {expert}, but that on "
-                    f"rank {holders[expert]}, which holds it, does not",
-                    "expert_map",
-                    fix="make the maps from one placement, such as a plan for all ranks' loads",
-                )
+def _with_meanings(table: torch.Tensor) -> torch.Tensor:
+    """Adds a column that has a word for each expert: the union of the codes of its ids.
+
+    A code is an id beside its complement. So none is part of another, and a rank can tell whether
+    a peer takes one of its experts for a different id.
+    """
+    meanings = np.zeros(len(table), np.uint32)
+    replicas = table[:, 1:].numpy()
+    ids, columns = np.nonzero(np.arange(replicas.shape[1]) < table[:, :1].numpy())
+    codes = ids.astype(np.uint32)
+    np.bitwise_or.at(meanings, replicas[ids, columns], codes | ~codes << 16)
+    return torch.cat([table, torch.from_numpy(meanings.view(np.int32))[:, None]], 1)
 
 
 def identity_like(table: torch.Tensor) -> torch.Tensor:
     """A table of the same size in which each expert stands for itself."""
-    identity = torch.ones_like(table)
-    identity[:, 1] = torch.arange(len(table), device=table.device)
-    return identity
+    identity = torch.ones_like(table[:, :-1])
+    identity[:, 1] = torch.arange(len(table))
+    return _with_meanings(identity)

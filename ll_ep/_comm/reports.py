@@ -94,6 +94,13 @@ def halt(rank: int, peers: list[int], code: int) -> Error:
     if code == Halt.MASKED_BY_PEER:
         problem = f"rank {rank} has been masked by {name_ranks(peers)}, so its results are void"
         return Error(problem, fix=f"stop it, or to readmit it {_RESET}")
+    if code == Halt.OTHER_EXPERT_MAP:
+        return ConfigMismatch(
+            f"the expert_map of {name_ranks(peers)} lists an expert of rank {rank} for an id that "
+            "this rank's own map does not, so the combined tokens are NaN",
+            "expert_map",
+            fix=f"set maps of one placement on all ranks at the same step, and {_RESET}",
+        )
     if code < Halt.OUT_OF_STEP:
         deed, instead = _HALTS[Halt(code)]
         return Error(f"rank {rank} {deed}", fix=f"{_RESET}, and {instead}")

@@ -18,6 +18,7 @@ class StreamChain:
     def __init__(self) -> None:
         self.stream: Any = None  # of the latest launch
         self.capture = 0  # that it is part of
+        self.branch = 0  # if any, it takes the launches in place of that stream
         self.is_marked = False  # the event was recorded after it
         self.marks_left = 0
         self._event: Any = None

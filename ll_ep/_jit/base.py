@@ -87,6 +87,11 @@ class Runtime(ABC):
         """Identifies the graph capture that a stream is part of. 0 if there is none."""
         return 0
 
+    def branch(self, stream: int, count: int, least: int) -> AbstractContextManager[int]:
+        """In a capture, gives a stream whose launches take their place in `stream`. The graph may
+        leave them out if the 32-bit count at that address is below `least`."""
+        return nullcontext(stream)
+
     def new_event(self) -> Any:
         return 0
 

@@ -49,6 +49,17 @@ def current(context: Any) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
+class _Threshold(ctypes.Structure):
+    _fields_ = (("count", ctypes.c_void_p), ("least", ctypes.c_uint32))
+
+
+@functools.cache
+def _choose_branch(device: torch.device) -> int:
+    """The kernel of csrc/branch.cpp, in the current context."""
+    module = checked(driver.cuModuleLoadData(nvrtc.build_branch(arch_of(device))))
+    return int(checked(driver.cuModuleGetFunction(module, b"choose_branch")))
+
+
 class CudaRuntime(GpuRuntime):
     def __init__(self, program: Program, device: torch.device) -> None:
         super().__init__(device)
@@ -67,6 +78,9 @@ class CudaRuntime(GpuRuntime):
     def kernel(self, name: str, me: Any) -> Kernel:
         with current(self._context):
             function = int(checked(driver.cuModuleGetFunction(self._module, name.encode())))
+        return self._launcher(function, me)
+
+    def _launcher(self, function: int, me: Any) -> Kernel:
         # One buffer holds the launch's configuration, and then the addresses of the two parameters.
         fields = struct.Struct(f"{_LAUNCH_CONFIG}QQ")
         packed = ctypes.create_string_buffer(fields.size)
@@ -125,6 +139,46 @@ class CudaRuntime(GpuRuntime):
             return bool(semaphore)
 
         return is_alive
+
+    @contextlib.contextmanager
+    def branch(self, stream: int, count: int, least: int) -> Iterator[int]:
+        """It is a conditional node, whose body is captured on a stream of its own."""
+        graph = driver.cuStreamGetCaptureInfo(stream)[3]
+        with current(self._context):
+            condition = checked(driver.cuGraphConditionalHandleCreate(graph, self._context, 0, 0))
+            choose = self._launcher(_choose_branch(self.device), ctypes.c_uint64(int(condition)))
+            choose(1, 1, stream, True, _Threshold(count, least))
+            body = self._add_conditional_node(stream, condition)
+            side = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            checked(driver.cuStreamBeginCaptureToGraph(side, body, None, None, 0, relaxed))
+        try:
+            yield int(side)
+        finally:
+            with current(self._context):
+                ended = driver.cuStreamEndCapture(side)
+                driver.cuStreamDestroy(side)
+        checked(ended)
+
+    def _add_conditional_node(self, stream: int, condition: Any) -> Any:
+        """Puts it after the kernel that `stream` has just captured, and returns its body. These
+        calls of cuda-python changed their arguments with CUDA 13, and the driver's did not."""
+        graph, (kernel,) = driver.cuStreamGetCaptureInfo(stream)[3:5]
+        node = driver.CUgraphNodeParams()
+        node.type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        node.conditional.type = driver.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_IF
+        node.conditional.handle = condition
+        node.conditional.ctx = self._context
+        node.conditional.size = 1
+        pointer, one, cuda = ctypes.c_void_p, ctypes.c_size_t(1), _libcuda()
+        added, after = ctypes.byref(pointer()), ctypes.byref(pointer(int(kernel)))
+        self._call(
+            cuda.cuGraphAddNode, added, pointer(int(graph)), after, one, pointer(node.getPtr())
+        )
+        flags = driver.CUstreamUpdateCaptureDependencies_flags
+        replace = int(flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)
+        self._call(cuda.cuStreamUpdateCaptureDependencies, pointer(stream), added, one, replace)
+        return node.conditional.phGraph_out[0]
 
     def new_event(self) -> ctypes.c_void_p:
         with current(self._context):

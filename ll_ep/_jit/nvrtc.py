@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._errors import Error
 from . import cache, dump, nvidia_files
-from .base import Program
+from .base import CSRC, Program
 from .nvidia_files import INSTALL
 
 try:
@@ -44,15 +44,13 @@ def _output(unit: Any, kind: str) -> bytes:
     return output
 
 
-def _compile(program: Program, config: str, options: list[str]) -> Compiled:
-    source = (program.csrc / "kernels.cpp").read_bytes()
-    unit = _checked(
-        nvrtc.nvrtcCreateProgram(source, b"kernels.cpp", 1, [config.encode()], [b"config.h"])
-    )
+def _compile(file: Path, config: str, options: list[str]) -> Compiled:
+    source, name = file.read_bytes(), file.name.encode()
+    unit = _checked(nvrtc.nvrtcCreateProgram(source, name, 1, [config.encode()], [b"config.h"]))
     # From 12.9 on NVRTC has a cache of its own, and a hit there leaves the log empty.
     options = options + ["--no-cache"] * (tuple(map(int, version().split("."))) >= (12, 9))
     try:
-        encoded = [option.encode() for option in [*options, f"-I{program.csrc}"]]
+        encoded = [option.encode() for option in [*options, f"-I{file.parent}"]]
         (status,) = nvrtc.nvrtcCompileProgram(unit, len(encoded), encoded)
         log = _output(unit, "ProgramLog").replace(b"\0", b"")
         if status:
@@ -79,22 +77,27 @@ def _link_nvshmem(cubin: bytes, archive: Path, arch: str) -> bytes:
         nvjitlink.destroy(linker)
 
 
+def build_branch(arch: str) -> bytes:
+    """It takes a fraction of a second, so it needs no place in the cache."""
+    return _compile(CSRC / "branch.cpp", "", [f"-arch={arch}"]).cubin
+
+
 def build(program: Program, arch: str, directory: Path | None = None) -> Path:
     if not (match := re.fullmatch(r"sm_(\d+)", arch)) or int(match[1]) < 80:
         raise ValueError(f"arch={arch!r} is not supported; name sm_80 or a later one, as in sm_90")
     nvshmem = nvidia_files.nvshmem() if program.library == "nvshmem" else None
     # NVSHMEM's archive lacks variants such as sm_103. Code for sm_100 runs on those too.
     target = f"{arch[:-1]}0" if nvshmem and int(match[1]) >= 100 else arch
-    config = program.config("cuda")
+    file, config = program.csrc / "kernels.cpp", program.config("cuda")
     options = [*_OPTIONS, f"-arch={target}"]
     inputs = [version(), *options, config, *program.sources(), nvshmem.version if nvshmem else ""]
 
     @functools.cache
     def compiled() -> Compiled:
         if not nvshmem:
-            return _compile(program, config, options)
+            return _compile(file, config, options)
         folders = [nvshmem.include, *map(nvidia_files.headers, ("cudart", "cccl"))]
-        return _compile(program, config, [*options, "-rdc=true", *(f"-I{f}" for f in folders)])
+        return _compile(file, config, [*options, "-rdc=true", *(f"-I{f}" for f in folders)])
 
     def cubin() -> bytes:
         own = compiled().cubin

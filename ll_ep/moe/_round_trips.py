@@ -71,7 +71,7 @@ class RoundTrips:
     def announce(self, note: int, purpose: Purpose) -> Received:
         """A dispatch of no tokens, which only brings every rank a note."""
         shape = self.exchange.shape
-        x = self.exchange.new_rows((0, shape.hidden))
+        x = self.exchange.new_rows(0)
         ids = x.new_empty((0, shape.top_k), dtype=torch.int64)
         options = DispatchOptions(layout="packed", purpose=purpose)
         call = Dispatch(self.exchange, options, x, ids, tag=self.tag, is_checked=True)

@@ -6,8 +6,7 @@ from collections import defaultdict
 from functools import partial
 
 import pytest
-import torch
-from helpers import ALONE, answer, assert_same_bits, expected, tokens
+from helpers import ALLOCATORS, ALONE, answer, assert_same_bits, expected, tokens
 
 from ll_ep._comm.streams import StreamChain
 from ll_ep._jit.cpu import CpuRuntime
@@ -40,9 +39,8 @@ class Streams:
         }
         for name, method in runtime.items():
             monkeypatch.setattr(CpuRuntime, name, method)
-        for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")):
+        for owner, name in ALLOCATORS:
             monkeypatch.setattr(owner, name, self.noting(getattr(owner, name)))
-        monkeypatch.setattr(torch, "empty_like", self.noting(torch.empty_like))
 
     @contextlib.contextmanager
     def using(self, stream):

@@ -49,7 +49,7 @@ def compiled(layout, arch="sm_90", csrc=CSRC, formats=(PLAIN,), only=None):
     options = [*nvrtc._OPTIONS, f"-arch={arch.replace('sm', 'compute')}", "-lineinfo"]
     options.append("-DRARE=DEVICE")  # so that each kernel is one graph
     return ptx.kernels_in(
-        nvrtc._compile(program, program.config("cuda"), options).ptx.decode(), csrc
+        nvrtc._compile(csrc / "kernels.cpp", program.config("cuda"), options).ptx.decode(), csrc
     )
 
 

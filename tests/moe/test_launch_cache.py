@@ -60,15 +60,18 @@ def assert_same_launches(monkeypatch):
     for name in ("gemm_on_runs", "gemm_on_sorted"):
         monkeypatch.setattr(launcher, name, Recorder(log))
 
-    def allocate(like, size, strides=None, dtype=None):
-        empty = torch.zeros(size, dtype=dtype or like.dtype)
+    def allocate(size, strides, dtype):
+        empty = torch.zeros(size, dtype=dtype)
         room = memory.setdefault((empty.numel(), empty.dtype), empty.flatten())
         return room.as_strided(size, strides or empty.stride())
 
+    def new_empty(like, size, dtype=None):
+        return allocate(size, None, dtype or like.dtype)
+
     def check(call, launches):
         with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "new_empty", allocate)
-            patch.setattr(torch.Tensor, "new_empty_strided", allocate)
+            patch.setattr(torch.Tensor, "new_empty", new_empty)
+            patch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", allocate)
             log.clear()
             first, second = call(), call()
         assert [is_cached for is_cached, *_ in log] == [False] * launches + [True] * launches

@@ -23,6 +23,15 @@ RECIPES = [
 ]
 
 
+ALLOCATORS = [
+    (torch, "empty_like"),
+    (torch.Tensor, "new_empty"),
+    (torch.Tensor, "new_empty_strided"),
+    (torch._C._dynamo.guards, "_empty_strided_cpu"),
+    (torch._C._dynamo.guards, "_empty_strided_cuda"),
+]
+
+
 def poison_allocators(replace=setattr):
     """Makes torch's allocators fill their memory, so a byte that nobody wrote cannot be right."""
 
@@ -36,9 +45,8 @@ def poison_allocators(replace=setattr):
 
         return allocator
 
-    for name in ("new_empty", "new_empty_strided"):
-        replace(torch.Tensor, name, poisoning(getattr(torch.Tensor, name)))
-    replace(torch, "empty_like", poisoning(torch.empty_like))
+    for owner, name in ALLOCATORS:
+        replace(owner, name, poisoning(getattr(owner, name)))
 
 
 def tokens(shape, count, rng, unrouted=0.1):

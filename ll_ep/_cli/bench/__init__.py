@@ -30,6 +30,7 @@ _REPORTED = (
     "routing",
     "cold",
     "batch",
+    "bound",
     "max_sms",
     "max_send_sms",
     "seed",
@@ -69,6 +70,9 @@ def add_options(command: ArgumentParser) -> None:
         nargs="+",
         metavar="T",
         help="per rank (default: 1 8 32 128, or 128 for gemms)",
+    )
+    command.add_argument(
+        "--bound", type=options.positive, metavar="T", help="of a --batch (default: its tokens)"
     )
     command.add_argument("--quant", choices=options.QUANTS, default="fp8")
     command.add_argument(
@@ -199,6 +203,11 @@ def run(args: Namespace) -> int:
     most = MAX_BATCH_TOKENS if args.batch else args.max_tokens or LIMITS["max_tokens"]
     if max(args.tokens) > most:
         raise ValueError(f"--tokens {max(args.tokens)} exceeds max_tokens; pass at most {most}")
+    if args.bound and not (args.batch and max(args.tokens) <= args.bound <= most):
+        raise ValueError(
+            f"--bound {args.bound} is for --batch, and from {max(args.tokens)} to "
+            f"{MAX_BATCH_TOKENS} tokens; pass such a one, or leave it out"
+        )
     args.routing = args.routing or ("trace" if args.trace else "uniform")
     if (args.routing == "trace") != bool(args.trace):
         raise ValueError(f"--routing {args.routing}: --trace FILE goes with --routing trace only")

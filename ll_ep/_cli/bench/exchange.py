@@ -58,6 +58,7 @@ class Measurement:
         self.job, self.args, self.shape, self.batches = job, job.args, shape, batches
         self.recipe, self.on_gpu = job.args.recipe, job.device.type == "cuda"
         self.own_tokens = batches[job.group.rank].to(job.device)
+        self.bound = self.args.bound or len(self.own_tokens.x)  # a batch in a graph needs one
         self.counts = (self.args.iterations, self.args.repeats, job.group.barrier)
         concurrent = self.args.method == "concurrent"
         self.streams: Streams = [torch.cuda.Stream() for _ in batches] if concurrent else []
@@ -78,7 +79,7 @@ class Measurement:
             raise Error(f"results are wrong, so nothing is reported: {fault}")
 
     def library(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
-        method = options.dispatch(self.args, bound=len(self.own_tokens.x))  # as a graph needs
+        method = options.dispatch(self.args, self.bound)
         right, faults = checks.checked_round_trip(
             buffers, self.batches, self.recipe, checks.identity, dispatch=method
         )
@@ -229,7 +230,7 @@ class Measurement:
         return self._time_deep_ep(buffers)
 
     def elastic_shim(self) -> dict[str, float]:
-        buffers = elastic.buffers_for(self.job, self.shape, len(self.own_tokens.x))
+        buffers = elastic.buffers_for(self.job, self.shape, self.bound)
         batches = [self.batches[buffer.rank_idx].to(self.job.device) for buffer in buffers]
         try:
             return self._time_peer(elastic.ElasticTrip(buffers, self.shape, batches, self.recipe))

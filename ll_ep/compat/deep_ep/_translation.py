@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..._abi.outputs import dense
 from ..._abi.shape import round_up
 from ..._calls import Combine, CombineOptions, Dispatch, DispatchOptions, Exchange, Handle, Received
 from ..._tensors import check_tensor, for_kernel, require_aligned, strides_of, unwrapped
@@ -91,8 +92,8 @@ class Translation:
         if self._next_input is None:
             exchange, shape = self.exchange, self.exchange.shape
             pitch = round_up(shape.hidden + shape.hidden // 64, 8)
-            rows = exchange.new_rows((len(exchange.experts), shape.capacity, pitch))
-            self._next_input = rows[..., : shape.hidden]
+            rows = dense((len(exchange.experts), shape.capacity, pitch), shape.dtype)
+            self._next_input = rows.allocate(exchange.device)[..., : shape.hidden]
         return self._next_input
 
     def forget_next_input(self) -> None:

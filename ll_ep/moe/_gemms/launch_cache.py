@@ -11,6 +11,7 @@ import torch
 
 from ..._abi.outputs import TensorSpec
 from ..._calls import Received
+from ..._devices import allocator_on
 from ..._tensors import ALIGNMENT
 from .._weights.stored import Parts
 from .rows import SortedRows
@@ -131,4 +132,4 @@ def _allocator(like: Any) -> Any:
         return None
     tensor = like.data
     spec = TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
-    return spec.allocator(tensor.device)
+    return spec.allocator(allocator_on(tensor.device))
