@@ -245,7 +245,8 @@ def launch(
     if stream != chain.stream or capture != chain.capture:
         chain.move_to(runtime, stream, capture)
     chain.is_marked = False
-    kernels.ranks[kind].optional = optional
+    if optional is not kernels.optional[kind]:
+        kernels.ranks[kind].optional = kernels.optional[kind] = optional
     for kernel, blocks, threads, starts_early, arguments in launches:
         kernel(blocks, threads, chain.branch or stream, starts_early, arguments)
     if is_left or chain.marks_left:

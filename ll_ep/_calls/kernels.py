@@ -46,6 +46,7 @@ class Kernels:
         symbols = symbols_of(layout, program.formats).items()
         # A set for each kind of call, since two threads may launch at once.
         self.ranks = [_rank_of(comm, layout) for _ in KINDS]
+        self.optional: list[structs.OptionalRound | None] = [None for _ in KINDS]  # as they have it
         self.by_name = [{name: runtime.kernel(s, me) for name, s in symbols} for me in self.ranks]
         if comm.has_network and not comm.programs.transport.finishes_puts_at_exit:
             kernel = self.by_name[COMBINE]["finish_puts"]

@@ -6,10 +6,12 @@ import torch
 
 from ..._abi.outputs import dense
 from ..._abi.shape import round_up
-from ..._calls import Combine, CombineOptions, Dispatch, DispatchOptions, Exchange, Handle, Received
+from ..._calls import Combine, CombineOptions, Dispatch, Exchange, Handle, Received
 from ..._tensors import check_tensor, for_kernel, require_aligned, strides_of, unwrapped
 
 _FLOAT32 = (torch.float32,)
+# `as_strided` in a third of the time, as the code that PyTorch compiles has it.
+_part_of = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def quant_for(use_fp8: bool, round_scale: bool, use_ue8m0: bool, use_nvfp4: bool) -> str | None:
@@ -24,7 +26,7 @@ def quant_for(use_fp8: bool, round_scale: bool, use_ue8m0: bool, use_nvfp4: bool
 
 def handle_in(handle: Any) -> Handle:
     """DeepEP's handle is a plain tuple, which callers may rebuild. Its first tensor holds ours."""
-    src_info = handle[0] if isinstance(handle, tuple | list) and handle else None
+    src_info = handle[0] if isinstance(handle, (tuple, list)) and handle else None
     if (ours := getattr(src_info, "_ll_ep_handle", None)) is None:
         raise TypeError(
             f"handle is a {type(handle).__name__} that no dispatch returned; pass the handle of "
@@ -54,11 +56,10 @@ class Translation:
         tag: int,
         weights: Any = None,
     ) -> Dispatch:
-        has_scale = (
-            quant == "nvfp4" and global_scale is not None
-        )  # SGLang passes it with any format
+        # SGLang passes one with any format.
+        has_scale = quant == "nvfp4" and global_scale is not None
         scale = self._global_scale(global_scale) if has_scale else None
-        options = DispatchOptions(quant)
+        options = (quant, "expert", 1)
         return Dispatch(self.exchange, options, x, topk_idx, weights, scale, tag)
 
     def _global_scale(self, scale: Any) -> torch.Tensor:
@@ -79,8 +80,8 @@ class Translation:
         """DeepEP's `recv_x`, `recv_count` and `handle`."""
         shape, ours, data, scales = self.exchange.shape, recv._handle, recv.x, recv.scales
         words = ours.plan.view(torch.int32)
-        counts, src_info = words.as_strided(*self._counts), words.as_strided(*self._src_info)
-        ranges = words.view(torch.int64).as_strided(*self._ranges)
+        counts, src_info = _part_of(words, *self._counts), _part_of(words, *self._src_info)
+        ranges = _part_of(words.view(torch.int64), *self._ranges)
         src_info._ll_ep_handle, src_info._ll_ep_translation = ours, self  # type: ignore[attr-defined]
         if scales is not None and ours.spec.form.format.name == "nvfp4":
             data, scales = data.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
