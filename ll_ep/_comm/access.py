@@ -19,10 +19,9 @@ CLOSED = "this buffer is closed; make a new one"
 
 
 class Access:
-    def __init__(self, forks: ForkPolicy) -> None:
-        self.open, self._forks = True, forks
-        self._locks = [threading.RLock() for _ in KINDS]
-        self._busy = [False for _ in KINDS]
+    def __init__(self, forks: ForkPolicy, has_one_lock: bool) -> None:
+        self.open, self._forks, self._has_one_lock = True, forks, has_one_lock
+        self._make_locks()
         self._when_idle: list[Callable[[], None]] = []
         _LIVING.add(self)
 
@@ -83,7 +82,11 @@ class Access:
     def _after_fork(self) -> None:
         """Threads that held locks do not exist in the child."""
         self._forks.enter_child(self.busy)
-        self._locks = [threading.RLock() for _ in KINDS]
+        self._make_locks()
+
+    def _make_locks(self) -> None:
+        common = threading.RLock()
+        self._locks = [common if self._has_one_lock else threading.RLock() for _ in KINDS]
         self._busy = [False for _ in KINDS]
 
 

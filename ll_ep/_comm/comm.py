@@ -70,7 +70,9 @@ class Comm:
             self.status.for_calls = Reports.ALL
         self._skipped_at: int | None = None  # the dispatch's epoch
         is_profiled = os.environ.get("LL_EP_NVTX") == "1" and torch.cuda.is_available()
-        self.access = (ProfiledAccess if is_profiled else Access)(self._fork_policy())
+        # Kinds that share a chain of streams need one lock for it. The CPU has no streams.
+        has_one_lock = settings.orders_all_launches and self.device.type == "cuda"
+        self.access = (ProfiledAccess if is_profiled else Access)(self._fork_policy(), has_one_lock)
         self.chains = [StreamChain() for _ in KINDS]
         if settings.orders_all_launches:
             self.chains[COMBINE] = self.chains[DISPATCH]
@@ -207,6 +209,7 @@ class Comm:
         self.status.interrupt("reset")  # until it has ended
         self.status.hurry(0)
         group.attempt(self.synchronize)
+        self.status.log_late_reports()
         generation = max(group.all_gather(self.order.resets)) + 1
         self.order.restart()
         group.attempt(lambda: self._wipe(generation))

@@ -126,6 +126,15 @@ class Status:
         for error in self._take_uncollected():
             _log.error("%s: %s", type(error).__name__, error)
 
+    def log_late_reports(self) -> None:
+        """For a reset: what the kernels that were still enqueued have found. The reset's own mark
+        of an interruption would hide it."""
+        mark, self._interrupted = self._interrupted, None
+        try:
+            self.log_uncollected()
+        finally:
+            self._interrupted = mark
+
     def _take_uncollected(self) -> list[Exception]:
         """All errors that no caller has seen. What follows from a fatal one does not count."""
         self._collect()

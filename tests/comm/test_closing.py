@@ -3,6 +3,7 @@
 import gc
 
 import pytest
+import torch
 from batch_trips import send_batches
 from helpers import ALONE, PAIR, batches, join, send_all, unguarded, wait_all
 from shims import each, join_shim, trips_for
@@ -13,6 +14,8 @@ from ll_ep.compat import deep_ep
 
 def with_a_bad_id(buffer, rng):
     x, ids, _ = batches(ALONE, rng)[0].to(buffer.device)
+    if x.is_cuda:  # so that the host is ahead of the report
+        torch.cuda._sleep(100_000_000)
     buffer.dispatch(x, ids.fill_(4))
 
 
