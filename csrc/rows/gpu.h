@@ -231,15 +231,19 @@ DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>&
     prefetch(rows.mine[0] + piece * PIECE_BYTES,
              lesser(PIECE_BYTES, ROW_BYTES - piece * PIECE_BYTES));
   }
+  // Several batches pass over the missing rows. A single one spares itself the search.
+  constexpr bool SEARCHES = BATCH < TOP_K;
+  const float own_weight = rows.mine[0] ? weights.mine[0] : 0.0f;
   do {
     Addend<FORMAT, Mover::WIDTH> addends[BATCH][DEPTH] = {};
     u32 loading = remaining;
     UNROLLED
     for (int b = 0; b < BATCH; ++b, loading &= loading - 1) {
-      const u8* row = from_lane(rows.mine[0], lowest_bit(loading));
+      const u8* row = from_lane(rows.mine[0], SEARCHES ? lowest_bit(loading) : b);
+      const bool is_there = SEARCHES ? loading != 0 : row != nullptr;
       UNROLLED
       for (int i = 0; i < DEPTH; ++i) {
-        if (loading && Mover::inside(piece, i)) addends[b][i].load(row, Mover::offset(piece, i));
+        if (is_there && Mover::inside(piece, i)) addends[b][i].load(row, Mover::offset(piece, i));
       }
     }
     // Without a branch here, ptxas starts adding after half of the loads, to save registers.
@@ -248,15 +252,15 @@ DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>&
     for (int b = 0; b < BATCH; ++b, remaining &= remaining - 1) {
       // A missing row adds 0 * 0, which is cheaper than a branch and changes no sum: one that
       // starts at +0 is never -0.
-      const float given = from_lane(weights.mine[0], lowest_bit(remaining));
-      const float weight = remaining ? given : 0.0f;
+      const float given = from_lane(own_weight, SEARCHES ? lowest_bit(remaining) : b);
+      const float weight = !SEARCHES || remaining ? given : 0.0f;
       UNROLLED
       for (int n = 0; n < DEPTH * ELEMENTS; ++n) {
         const int i = n / ELEMENTS, c = n % ELEMENTS;
         sums[i][c] = add(sums[i][c], multiply(weight, addends[b][i].element(c)));
       }
     }
-  } while (BATCH < TOP_K && remaining);
+  } while (SEARCHES && remaining);
   UNROLLED
   for (int i = 0; i < DEPTH; ++i) {
     mover.packets[i].set_elements(sums[i]);

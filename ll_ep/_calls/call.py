@@ -137,7 +137,7 @@ class Round(Call[T]):
         admit(comm, kind, schedule, SLOTS - 1 if schedule.deferred else 0)
         self.home = current = runtime.stream()
         self.stream = stream = current if schedule.stream is None else schedule.stream
-        self.capture = capture = runtime.capture(stream)
+        self.capture = capture = stream and runtime.capture(stream)
         self._allocate(schedule)
         if stream != current:  # only now, since PyTorch may fill the results as it allocates them
             comm.chains[kind].fork(runtime, current, stream)

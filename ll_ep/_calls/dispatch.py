@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._abi.constants import DISPATCH, MAX_TAG
-from .._abi.outputs import OutputSpec, TensorSpec
+from .._abi.outputs import OutputSpec, TensorSpec, dense
 from .._abi.shape import whole_number
 from .._errors import TooManyTokens
 from .._tensors import ALIGNMENT, aligned, for_kernel, require_aligned, strides_of
@@ -35,6 +35,7 @@ class PreparedDispatch:
         self.may_stay_in_place = has_room and options.may_stay_in_place
         spec = functools.partial(OutputSpec, heap, exchange.device, len(exchange.experts), form)
         self.spec = spec(0 if options.is_batch else None)
+        self.new_plan = dense((heap.plan.nbytes,), torch.uint8).allocator(exchange.allocate)
         self.batch_spec = functools.lru_cache(16)(spec)  # given its rows
         launches = functools.partial(dispatch_launches, kernels, options, self.spec)
         self.launches = functools.lru_cache(_KEPT_TABLES)(launches)
@@ -109,7 +110,7 @@ class Dispatch(Round[Received]):
     def _allocate(self, schedule: Schedule) -> None:
         exchange, prepared = self.exchange, self.prepared
         spec, is_scaled = prepared.spec, self.global_scale is not None
-        self.plan = plan = exchange.new_bytes(spec.plan.nbytes)
+        self.plan = plan = prepared.new_plan()
         self.handle = handle = Handle(exchange.key, spec, self.tokens, plan, self.home, is_scaled)
         if self.out is None and not prepared.may_stay_in_place:
             new_x, new_scales, new_ids, new_weights, _ = spec.allocators

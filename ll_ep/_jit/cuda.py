@@ -89,22 +89,27 @@ class CudaRuntime(GpuRuntime):
         parameters = config + struct.calcsize(_LAUNCH_CONFIG)
         pointers = (*map(ctypes.c_void_p, (config, function, parameters)), None)
         attribute, has_early_start = self._attribute.getPtr(), self._has_early_start
-        launch_packed = functools.partial(self._call, _libcuda().cuLaunchKernelEx, *pointers)
+        launch_packed = functools.partial(_libcuda().cuLaunchKernelEx, *pointers)
+        current_device, index = torch._C._cuda_getDevice, self._index
 
         def launch(blocks: int, threads: int, stream: int, alone: bool, arguments: Any) -> None:
             # A kernel that starts early holds room that a rank sharing the GPU may be waiting for.
             attributes = alone and has_early_start
             first, second = address_of(me), address_of(arguments)
             pack(blocks, 1, 1, threads, 1, 1, 0, stream, attribute, attributes, first, second)
-            launch_packed()
+            # `_call` would do all this, in half a microsecond more.
+            if status := launch_packed() if current_device() == index else _NO_CONTEXT:
+                self._try_again(status, launch_packed)
 
         return launch
 
     def _call(self, function: Any, *arguments: Any) -> None:
         """The calling thread may be on another GPU, or not have used any."""
-        status = _NO_CONTEXT
-        if torch._C._cuda_getDevice() == self._index:
-            status = function(*arguments)
+        is_here = torch._C._cuda_getDevice() == self._index
+        if status := function(*arguments) if is_here else _NO_CONTEXT:
+            self._try_again(status, function, *arguments)
+
+    def _try_again(self, status: int, function: Any, *arguments: Any) -> None:
         if status == _NO_CONTEXT:
             with current(self._context):
                 status = function(*arguments)

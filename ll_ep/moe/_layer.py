@@ -143,7 +143,7 @@ class MoE(nn.Module):
         weights = _contiguous("topk_weights", weights, size, FLOATS[::-1], device, meaning)
         if isinstance(experts := self._modules["experts"], Experts):
             experts._require_fit(buffer.local_experts, x)
-        return x, ids, weights.float()
+        return x, ids, weights if weights.dtype is torch.float32 else weights.float()
 
     def _route(
         self,
@@ -153,7 +153,8 @@ class MoE(nn.Module):
         beside: Callable[[], None] | None = None,
     ) -> tuple[Tensor, int]:
         """The routed sum, and the number of chunks that it took."""
-        out, size = torch.empty_like(batch[0]), self.buffer.max_tokens
+        exchange = self.buffer._exchange
+        out, size = exchange.new_rows(batch[0].shape[0]), exchange.shape.max_tokens
         # Other experts may rely on the size of a chunk's result, or give bits that depend on it.
         takes_batches = not (is_fixed or self.overlap) and self._layout == "packed"
         takes_batches = takes_batches and type(self.experts) is Experts

@@ -44,7 +44,11 @@ _TIMES = {
 def conditions(summary: dict[str, Any]) -> str:
     """The options of a benchmark that are not at their defaults."""
     defaults = dataclasses.asdict(Recipe()) | {"cold": False, "max_sms": None}
-    defaults |= {"batch": False, "bound": None, "max_send_sms": None}  # which a saved report may lack
+    defaults |= {
+        "batch": False,
+        "bound": None,
+        "max_send_sms": None,
+    }  # which a saved report may lack
     chosen = {
         name: summary[name] for name, usual in defaults.items() if summary.get(name, usual) != usual
     }

@@ -28,6 +28,7 @@ class Description(NamedTuple):
     key: Hashable  # all that the checks and the compiler look at
     addresses: list[int]  # of x, its scales, the rows' weights, the result, and each matrix's four
     rows: list[Any]  # the addresses of what says whose rows are which
+    stream: int | None  # which Triton would take longer to find
 
 
 class _Launch:
@@ -44,14 +45,14 @@ class _Launch:
         self.new_result = _allocator(result.items)
         self.new_scales = _allocator(result.scales)
 
-    def __call__(self, addresses: Sequence[int], rows: list[Any]) -> None:
+    def __call__(self, addresses: Sequence[int], rows: list[Any], stream: int | None) -> None:
         x, x_scales, values, scales, bias, factors, out, out_scales, row_weights = [
             strides and (address, *strides)
             for address, strides in zip(addresses, self._strides, strict=True)
         ]
         weights = (values, self._step, scales, bias, factors)
         operands = ((x, x_scales), weights, (out, out_scales, row_weights))
-        self._run(operands, (*rows, *self._sizes_of_rows), *self._last)
+        self._run(operands, (*rows, *self._sizes_of_rows), *self._last, stream=stream)
 
 
 def keep(call: Description, launches: Sequence[Any]) -> None:
@@ -71,9 +72,8 @@ def launch_again(call: Description, out: torch.Tensor | None) -> torch.Tensor | 
         scales = launch.new_scales and launch.new_scales()
         results += result, scales
         outputs = (result.data_ptr(), 0 if scales is None else scales.data_ptr())
-        launch(
-            (x, x_scales, *matrices[4 * number : 4 * number + 4], *outputs, row_weights), call.rows
-        )
+        matrix = matrices[4 * number : 4 * number + 4]
+        launch((x, x_scales, *matrix, *outputs, row_weights), call.rows, call.stream)
         x, x_scales = outputs
     return result
 
@@ -85,8 +85,11 @@ def describe(
     data, scales = x if type(x) is tuple and len(x) == 2 else (x, None)
     if type(data) not in _PLAIN_TYPES or torch.compiler.is_compiling():
         return None
-    if data.is_cuda and data.get_device() != torch.cuda.current_device():
-        return None
+    stream = None
+    if data.is_cuda:
+        if (index := data.get_device()) != torch._C._cuda_getDevice():
+            return None
+        stream = torch._C._cuda_getCurrentRawStream(index)
     key: list[Any] = [options]
     tensors = [data, scales, row_weights, out]
     for matrix in weights:
@@ -112,7 +115,7 @@ def describe(
             if not address or (has_gradients and tensor.requires_grad):
                 return None
             key.append((place, tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
-    return Description(tuple(key), addresses[:operands], addresses[operands:] + planned)
+    return Description(tuple(key), addresses[:operands], addresses[operands:] + planned, stream)
 
 
 def _address_of(tensor: Any) -> int:
