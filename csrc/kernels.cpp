@@ -18,8 +18,11 @@
 #include "testing/clock.h"
 #include "testing/delay.h"
 
-// Each half of a call is a device function, which run_half() makes into a kernel.
+// Each half of a call is a device function, which run_half() makes into a kernel. One that sums by
+// the tree needs the registers of smaller blocks.
 #define HALF(name, kind, ...) KERNEL(name, run_half<ll_ep::kind, ll_ep::__VA_ARGS__>)
+#define TREE_HALF(name, ...) \
+  SIZED_KERNEL(ll_ep::TREE_THREADS, name, run_half<ll_ep::COMBINE, ll_ep::__VA_ARGS__>)
 
 HALF(dispatch_send, DISPATCH, dispatch_send)
 HALF(dispatch_receive, DISPATCH, dispatch_receive<ll_ep::ANY_LAYOUT>)
@@ -28,12 +31,15 @@ HALF(dispatch_totals_receive, DISPATCH, dispatch_totals_receive)
 HALF(dispatch_round_receive, DISPATCH, dispatch_round_receive)
 
 // The forms of combine are kernels of their own: in one, they would spill each other's registers.
-HALF(combine_send, COMBINE, lone_combine_send<ll_ep::PLAIN, false>)
-HALF(combine_send_sums, COMBINE, lone_combine_send<ll_ep::PLAIN, true>)
-HALF(combine_receive, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::SUM_WIDTH>)
-HALF(combine_receive_few, COMBINE, combine_receive<ll_ep::PLAIN, ll_ep::NARROW_SUM_WIDTH>)
-HALF(combine_round_receive, COMBINE, combine_round_receive<ll_ep::OWN_IN_Y>)
-HALF(combine_round_receive_sums, COMBINE, combine_round_receive<ll_ep::OWN_TO_BE_SUMMED>)
+HALF(combine_send, COMBINE, lone_combine_send<ll_ep::RowOutput<ll_ep::PLAIN>>)
+HALF(combine_receive, COMBINE, combine_exact_receive<ll_ep::PLAIN, ll_ep::SUM_WIDTH>)
+HALF(combine_receive_few, COMBINE, combine_exact_receive<ll_ep::PLAIN, ll_ep::NARROW_SUM_WIDTH>)
+HALF(combine_round_receive, COMBINE, combine_round_receive)
+TREE_HALF(combine_send_sums, lone_combine_send<ll_ep::SumOutput<ll_ep::WIDE_BITS>>)
+TREE_HALF(combine_send_sums_block12, lone_combine_send<ll_ep::SumOutput<ll_ep::NARROW_BITS>>)
+TREE_HALF(combine_receive_sums, combine_tree_receive<ll_ep::WIDE_BITS>)
+TREE_HALF(combine_receive_sums_block12, combine_tree_receive<ll_ep::NARROW_BITS>)
+TREE_HALF(combine_receive_leaves, combine_tree_receive<0>)
 
 KERNEL(dispatch_check_repeat, dispatch_check_repeat)
 KERNEL(combine_await_readers, only_wait_for_readers)
@@ -48,9 +54,9 @@ KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
 #endif
 
 #if LL_EP_HAS_FP8
-HALF(combine_send_fp8, COMBINE, lone_combine_send<ll_ep::FP8, false>)
-HALF(combine_send_sums_fp8, COMBINE, lone_combine_send<ll_ep::FP8, true>)
-HALF(combine_receive_fp8, COMBINE, combine_receive<ll_ep::FP8, ll_ep::SUM_WIDTH>)
+HALF(combine_send_fp8, COMBINE, lone_combine_send<ll_ep::RowOutput<ll_ep::FP8>>)
+HALF(combine_receive_fp8, COMBINE, combine_exact_receive<ll_ep::FP8, ll_ep::SUM_WIDTH>)
+TREE_HALF(combine_receive_leaves_fp8, combine_tree_receive<0, ll_ep::FP8>)
 #endif
 
 #if LL_EP_HAS_PUT_PEERS
@@ -62,5 +68,5 @@ KERNEL(finish_puts, finish_puts)
 
 #if LL_EP_RELAYS
 KERNEL(dispatch_relay, dispatch_relay)
-HALF(combine_relay, COMBINE, combine_relay)
+TREE_HALF(combine_relay, combine_relay)
 #endif

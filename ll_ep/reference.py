@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from ._abi.constants import BLOCK_CHANNELS
 from ._abi.formats import format_named
 from ._abi.shape import ceil_div
+from ._abi.tree import block_bits
 from ._devices import E4M3, E4M3_FNUZ, fp8_of
 
 __all__ = [
@@ -166,28 +168,65 @@ def dispatch(x: Sequence[torch.Tensor], topk_idx: Sequence[torch.Tensor], expert
     )
 
 
-def _firsts(topk_idx: torch.Tensor, together: torch.Tensor) -> torch.Tensor:
-    """Of choices that share a sum, only the first stays routed."""
-    return topk_idx.where(together.tril(-1).sum(2) == 0, -1)
+def _to_blocks(rows: torch.Tensor, bits: int) -> torch.Tensor:
+    """Rounds each 8 channels to whole steps of one power of two. The step is the least with which
+    they all fit in `bits - 1` bits with their sign. 32 bits leave them as they are."""
+    if bits == 32:
+        return rows
+    blocks = _in_groups(rows, BLOCK_CHANNELS)
+    most = blocks.abs().amax(-1, keepdim=True).clamp(min=2**-100).nan_to_num(torch.inf, torch.inf)
+    exponent = (most.view(torch.int32) + 2 ** (25 - bits)) >> 23  # of the largest, once rounded
+    step = _from_exponent(exponent - (bits - 3))
+    step = step.where(step < 2.0**105, torch.nan)  # the kernels need 2**23 steps to be finite
+    return ((blocks / step).round() * step + 0.0).flatten(-2)[..., : rows.shape[-1]]
 
 
-def _sum_by_node(
-    sums: torch.Tensor,
+def _keys_of(topk_idx: torch.Tensor, num_experts: int) -> torch.Tensor:
+    """The way from the tree's root to each choice, with the first turn in the highest bit.
+
+    The experts are halved for as long as their number is even. From there on the bits of an
+    expert's place in its run decide, and last those of the choice's own number.
+    """
+    run = num_experts // (num_experts & -num_experts)
+    experts = topk_idx.long().clamp(min=0)
+    leaves = experts // run << run.bit_length() | experts % run
+    return _with_choice(leaves)
+
+
+def _with_choice(leaves: torch.Tensor) -> torch.Tensor:
+    top_k = leaves.shape[1]
+    return leaves.long() << top_k.bit_length() | torch.arange(top_k, device=leaves.device)
+
+
+def _tree_sum(terms: torch.Tensor, keys: torch.Tensor, bits: int) -> torch.Tensor:
+    """Rounds each term, and then merges the two whose ways part last, until one is left.
+
+    Rounding twice changes nothing, so a term of zeros leaves its sibling as it is.
+    """
+    sums, (count, top_k) = _to_blocks(terms + 0.0, bits), keys.shape
+    tokens, never = torch.arange(count, device=keys.device), 2**62
+    gaps = keys[:, :, None] ^ keys[:, None]
+    gaps = gaps.where(torch.ones_like(gaps, dtype=torch.bool).triu(1), never)
+    for _ in range(top_k - 1):
+        closest = gaps.flatten(1).argmin(1)
+        kept, gone = closest // top_k, closest % top_k
+        sums[tokens, kept] = _to_blocks(sums[tokens, kept] + sums[tokens, gone], bits)
+        gaps[tokens, gone] = gaps[tokens, :, gone] = never
+    return sums[:, 0]
+
+
+def _sums_by_rank(
+    answers: torch.Tensor,
     topk_idx: torch.Tensor,
+    topk_weights: torch.Tensor | None,
     ranks: torch.Tensor,
-    nodes: torch.Tensor,
-    quant: str | None,
-    fp8: torch.dtype | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Replaces the sums of another node's ranks with their total, in the order of the ranks."""
-    together = (nodes[:, :, None] == nodes[:, None, :]) & (nodes[:, :, None] >= 0)
-    order = ranks.argsort(1)
-    in_order = sums.take_along_dim(order[..., None], 1)
-    totals = [
-        combine(in_order, topk_idx.where(members, -1).gather(1, order), quant=quant, fp8=fp8)
-        for members in together.unbind(1)
+    """The sum of each choice's rank, and ids in which only the first choice there stays routed."""
+    together = ranks[:, :, None] == ranks[:, None, :]
+    sums = [
+        combine(answers, topk_idx.where(mates, -1), topk_weights) for mates in together.unbind(1)
     ]
-    return torch.stack(totals, 1).where(nodes[..., None] >= 0, sums), _firsts(topk_idx, together)
+    return torch.stack(sums, 1), topk_idx.where(together.tril(-1).sum(2) == 0, -1)
 
 
 def combine(
@@ -195,38 +234,45 @@ def combine(
     topk_idx: torch.Tensor,
     topk_weights: torch.Tensor | None = None,
     *,
+    reduce: str = "exact",
+    num_experts: int | None = None,
     ranks: torch.Tensor | None = None,
-    nodes: torch.Tensor | None = None,
     quant: str | None = None,
     fp8: torch.dtype | None = None,
 ) -> torch.Tensor:
     """The weighted sum of `answers[t, k]`: what expert `topk_idx[t, k]` made of token `t`.
 
-    With `ranks`, the rank of each choice, it sums as `reduce="local"` does, and with `nodes` from
-    `nodes_of` too as `reduce="node"` does. `quant` is combine's.
+    `reduce` and `quant` are combine's. "local" and "node" sum by a tree that `num_experts` fixes.
+    With `ranks`, the rank of each choice, it sums as `layout="rank"` does: each rank's first.
     """
-    choices = range(answers.shape[1])
-    if nodes is not None and ranks is None:
-        raise ValueError("nodes were given without ranks; pass both, or only ranks")
+    if reduce not in ("exact", "local", "node"):
+        raise ValueError(f'reduce={reduce!r} is not supported; pass "exact", "local" or "node"')
+    if quant == "block12" and reduce == "exact":
+        raise ValueError('quant="block12" rounds a tree; pass reduce="local" or "node" too')
+    keys = None
     if ranks is not None:
-        together = ranks[:, :, None] == ranks[:, None, :]
-        by_rank = [
-            combine(answers, topk_idx.where(together[:, k], -1), topk_weights) for k in choices
-        ]
-        sums, counted = torch.stack(by_rank, 1), _firsts(topk_idx, together)
-        if nodes is not None:
-            sums, counted = _sum_by_node(sums, counted, ranks, nodes, quant, fp8)
-        return combine(sums, counted, quant=quant, fp8=fp8)
-    total = answers.new_zeros((answers.shape[0], answers.shape[2]), dtype=torch.float32)
-    for k in choices:
-        term = answers[:, k]
-        if quant:
-            term = dequantize(*quantize(term, quant, fp8=fp8), torch.float32, quant)
-        term = term.float()
-        if topk_weights is not None:
-            term = topk_weights[:, k, None] * term
-        total = torch.where(topk_idx[:, k, None] >= 0, total + term, total)
-    return total.to(answers.dtype)
+        answers, topk_idx = _sums_by_rank(answers, topk_idx, topk_weights, ranks)
+        topk_weights = None
+        if reduce == "node" or quant == "block12":
+            keys = _with_choice(ranks.clamp(min=0))
+    elif reduce != "exact":
+        if num_experts is None:
+            raise ValueError(f"reduce={reduce!r} was given without num_experts; pass the buffer's")
+        keys = _keys_of(topk_idx, num_experts)
+
+    def term(k: int) -> torch.Tensor:
+        rows = answers[:, k]
+        if quant and quant != "block12":
+            rows = dequantize(*quantize(rows, quant, fp8=fp8), torch.float32, quant)
+        rows = rows.float() if topk_weights is None else topk_weights[:, k, None] * rows.float()
+        return rows.where(topk_idx[:, k, None] >= 0, 0)
+
+    terms = map(term, range(answers.shape[1]))
+    if keys is None:
+        zeros = answers.new_zeros((answers.shape[0], answers.shape[2]), dtype=torch.float32)
+        return sum(terms, zeros).to(answers.dtype)
+    bits = block_bits(answers.dtype, quant)
+    return _tree_sum(torch.stack(list(terms), 1), keys, bits).to(answers.dtype)
 
 
 def round_trip(
@@ -237,8 +283,9 @@ def round_trip(
     *,
     quant: str | None = None,
     global_scale: torch.Tensor | None = None,
+    reduce: str = "exact",
+    num_experts: int | None = None,
     ranks: torch.Tensor | None = None,
-    nodes: torch.Tensor | None = None,
     combine_quant: str | None = None,
     fp8: torch.dtype | None = None,
 ) -> torch.Tensor:
@@ -252,5 +299,12 @@ def round_trip(
         token, k = (topk_idx == chosen).nonzero(as_tuple=True)
         answers[token, k] = expert(chosen, rows[token])
     return combine(
-        answers, topk_idx, topk_weights, ranks=ranks, nodes=nodes, quant=combine_quant, fp8=fp8
+        answers,
+        topk_idx,
+        topk_weights,
+        reduce=reduce,
+        num_experts=num_experts,
+        ranks=ranks,
+        quant=combine_quant,
+        fp8=fp8,
     )

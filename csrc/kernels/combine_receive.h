@@ -1,4 +1,4 @@
-// Combine, second half: the weighted sum of each token's outputs, in the order of its choices.
+// Combine, second half: the weighted sum of each token's outputs.
 #pragma once
 
 #include "heap.h"
@@ -9,6 +9,7 @@
 #include "routing/own_outputs.h"
 #include "routing/placement.h"
 #include "rows/movers.h"
+#include "rows/tree.h"
 #include "sync/arrivals.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
@@ -86,10 +87,11 @@ struct ExpertOutputs {
            shares_memory(me, peer, recv.peers[peer]);
   }
 
+  template <class Sum>
   DEVICE const u8* row(const Rank& me, const CombineMode& mode, Address address, int token) const {
     const int peer = rank_in(address), place = place_in(address);
     if (!is_in_place(me, peer)) {
-      return combine_inbox(me, me.heap, peer, recv.epoch) + place * stride_of(mode);
+      return combine_inbox(me, me.heap, peer, recv.epoch) + place * Sum::stride_in(mode);
     }
     const u64 row = mode.by_rank ? me.index * me.max_tokens + token
                                  : input_row_numbers(me, me.heap, peer, recv.epoch)[place];
@@ -99,14 +101,17 @@ struct ExpertOutputs {
 };
 
 // The terms of one token's sum.
-template <OwnOutputs OWN>
+template <class Sum, OwnOutputs OWN>
 struct Terms {
   WaveArray<Address, TOP_K> addresses;
   WaveArray<float, TOP_K> weights;
+  WaveArray<u32, TOP_K> keys;  // in the tree
 
-  // Ids that are given again may drop a choice. They cannot name another expert.
+  // Ids that are given again may drop a choice, unless its output is part of a sum already. They
+  // cannot name another expert.
   static DEVICE Address revise(Address address, i64 id, u32 dispatched) {
-    return id < 0 ? UNROUTED : id == dispatched ? address : MISROUTED;
+    if (id < 0) return Sum::TAKES_SUMS && address >= 0 ? MISROUTED : UNROUTED;
+    return id == dispatched ? address : MISROUTED;
   }
 
   DEVICE void load(const Rank& me, const CombineReceive& args, int token) {
@@ -119,6 +124,10 @@ struct Terms {
       const Address* listed = summed ? &both->by_token : &both->by_entry;
       address =
           *(RELAYS && args.mode.by_node ? at(args.plan, me.plan.node_addresses, choice) : listed);
+      if (Sum::IS_TREE) {
+        const bool is_ranks = Sum::TAKES_SUMS || summed;
+        keys.mine[k / WAVE] = is_ranks ? rank_in(address) : key_of_choice(dispatched->target, k);
+      }
       weights.mine[k / WAVE] = summed ? 1.0f : *weight;
       if (REVISES_IDS) address = revise(address, args.ids[choice], dispatched->target);
       if (OWN == OWN_IN_Y) prefetch((const u8*)at(args.plan, me.plan.own_rows, choice));
@@ -150,68 +159,125 @@ struct Terms {
         weights.mine[k / WAVE] = float_of(MAGNITUDE);
       } else if (state != MASKED) {
         rows.mine[k / WAVE] = OWN != OWN_SENT && rank_in(address) == me.index
-                                  ? own_output<OWN>(me, args, token, k)
-                                  : outputs.row(me, args.mode, address, token);
+                                  ? own_output(me, args, token, k)
+                                  : outputs.row<Sum>(me, args.mode, address, token);
       }
     });
     return rows;
   }
 };
 
-// A lane has all of a token's outputs in flight at once, if its registers allow.
-constexpr int SUM_BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
+// Adds a token's outputs in the order of its choices. A lane takes WIDTH bytes of a row.
+template <Format FORMAT, int WIDTH>
+struct ExactSum {
+  using Mover = RowCopy<ROW_BYTES, 1, true, WIDTH>;
+  static constexpr bool IS_TREE = false, TAKES_SUMS = false, TAKES_Y = FORMAT == PLAIN;
+  // A lane has all of a token's outputs in flight at once, if its registers allow.
+  static constexpr int BATCH = TOP_K <= 16 ? TOP_K : ceil_div(TOP_K, 2);
+
+  static DEVICE u64 stride_in(const CombineMode& mode) { return row_stride_of(mode); }
+  static DEVICE u32 pieces(const CombineReceive&) { return Mover::PIECES; }
+
+  static DEVICE void store(const CombineReceive& args, int token, int piece,
+                           const WaveArray<const u8*, TOP_K>& rows,
+                           const WaveArray<float, TOP_K>& weights, const WaveArray<u32, TOP_K>&) {
+    Mover mover;
+    load_sum<FORMAT, BATCH>(mover, piece, rows, weights);
+    mover.store(args.out + u64(token) * ROW_BYTES, nullptr, piece);
+  }
+};
+
+// Finishes a token's tree. Its terms are the sums of ranks or nodes in blocks of BITS, or if that
+// is 0 the leaves, as rows of a format. Whole ranks are subtrees in the order of their numbers.
+template <int BITS, Format FORMAT = PLAIN>
+struct TreeSum {
+  static constexpr bool IS_TREE = true, TAKES_SUMS = BITS > 0, TAKES_Y = false;
+  static constexpr int MOST = TAKES_SUMS ? lesser(TOP_K, WORLD) : TOP_K;
+  static constexpr int KEY_BITS =
+      greater(bits_for(WORLD), TAKES_SUMS ? 0 : choice_key_bits(EXPERTS));
+  static constexpr int WORDS_IN_FLIGHT = 32;
+  using Term = Choose<TAKES_SUMS, Block<TAKES_SUMS ? BITS : WIDE_BITS>, RowBlock<FORMAT>>;
+
+  static DEVICE u64 stride_in(const CombineMode&) {
+    return TAKES_SUMS ? block_stride(BITS) : row_layout(FORMAT).stride;
+  }
+  static DEVICE u32 pieces(const CombineReceive& args) {
+    return BlockPieces::for_rows(args.tokens).count();
+  }
+
+  static DEVICE void store(const CombineReceive& args, int token, int piece,
+                           WaveArray<const u8*, TOP_K> rows, WaveArray<float, TOP_K> weights,
+                           const WaveArray<u32, TOP_K>& keys) {
+    // A NaN weight spoils the whole token. Terms that cannot be had have one, and no key.
+    weights.each([&](int k, float& weight) { weight = rows.mine[k / WAVE] ? weight : 0; });
+    const bool is_spoilt = weights.where([](float weight) { return weight != weight; });
+    if (is_spoilt) rows = {};
+    const auto tree = Tree<MOST>::template of<KEY_BITS>(rows, weights, keys);
+    const auto finish = [&](int index, Octet sum) {
+      UNROLLED
+      for (float& value : sum.at) value = is_spoilt ? float_of(MAGNITUDE) : value;
+      RowBlock<PLAIN>::store(args.out + u64(token) * ROW_BYTES, index, sum);
+    };
+    tree.template sum<Term, WORDS_IN_FLIGHT>(BlockPieces::for_rows(args.tokens), piece,
+                                             TAKES_SUMS ? BITS : args.mode.bits, finish);
+  }
+};
 
 // `terms` holds those of the wave's first piece.
-template <Format FORMAT, class Mover, OwnOutputs OWN>
+template <class Sum, OwnOutputs OWN>
 DEVICE void sum_outputs(const Rank& me, const CombineReceive& args, const ExpertOutputs& outputs,
-                        Terms<OWN>& terms, bool poisoned) {
-  for (PieceCursor cursor(Mover::PIECES); cursor.row < args.tokens;) {
+                        Terms<Sum, OWN>& terms, bool poisoned) {
+  for (PieceCursor cursor(Sum::pieces(args)); cursor.row < args.tokens;) {
     const int token = cursor.row, piece = cursor.piece;
     const auto rows = terms.locate(me, args, outputs, token, poisoned);
     const auto weights = terms.weights;
+    const auto keys = terms.keys;
     cursor.advance();
     if (cursor.row < args.tokens) terms.load(me, args, cursor.row);
-    Mover mover;
-    load_sum<FORMAT, SUM_BATCH>(mover, piece, rows, weights);
-    mover.store(args.out + u64(token) * ROW_BYTES, nullptr, piece);
+    Sum::store(args, token, piece, rows, weights, keys);
   }
 }
 
-// A lane sums WIDTH bytes of a row.
-template <Format FORMAT, int WIDTH, OwnOutputs OWN = OWN_SENT, bool IS_ROUND = false>
+template <class Sum, OwnOutputs OWN = OWN_SENT, bool IS_ROUND = false>
 DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
-  using Mover = RowCopy<ROW_BYTES, 1, true, WIDTH>;
-  constexpr bool MAY_READ_IN_PLACE = IN_PLACE && FORMAT == PLAIN && !IS_ROUND;
+  constexpr bool MAY_READ_IN_PLACE = IN_PLACE && Sum::TAKES_Y && !IS_ROUND;
   SHARED ExpertOutputs outputs;
   SHARED Leases leases;
   begin_overlap(IS_ROUND && args.overlaps);
 
   // These loads are in flight during the wait.
   prefetch_arrivals(me, COMBINE);
-  Terms<OWN> terms = {};
-  if (const PieceCursor first(Mover::PIECES); first.row < args.tokens)
+  Terms<Sum, OWN> terms = {};
+  if (const PieceCursor first(Sum::pieces(args)); first.row < args.tokens)
     terms.load(me, args, first.row);
   if (MAY_READ_IN_PLACE) leases.take(me);
   bool poisoned = outputs.wait(me, args, /*awaits_own_send=*/OWN == OWN_SENT || IS_ROUND);
   if (!stays_after_wait()) return;
-  if (OWN == OWN_TO_BE_SUMMED && !poisoned && outputs.states[me.index] == DELIVERED) {
-    sum_own_outputs<Mover>(me, args);
-  }
 
   // If an input was refilled while it was read, a second pass overwrites the sums with NaN.
   const auto was_read = [&](int peer) { return outputs.is_in_place(me, peer); };
   ROLLED
   do {
-    sum_outputs<FORMAT, Mover>(me, args, outputs, terms, poisoned);
+    sum_outputs(me, args, outputs, terms, poisoned);
   } while (MAY_READ_IN_PLACE && !poisoned && (poisoned = leases.were_broken(me, was_read)));
   if (block() == 0) outputs.report_faults(me, args);
   return_credit(me, COMBINE);
   end_overlap(IS_ROUND && args.overlaps);
 }
 
-template <OwnOutputs OWN>
+template <Format FORMAT, int WIDTH>
+DEVICE void combine_exact_receive(const Rank& me, const CombineReceive& args) {
+  combine_receive<ExactSum<FORMAT, WIDTH>>(me, args);
+}
+
 DEVICE void combine_round_receive(const Rank& me, const CombineReceive& args) {
-  combine_receive<PLAIN, SUM_WIDTH, OWN, /*IS_ROUND=*/true>(me, args);
+  combine_receive<ExactSum<PLAIN, SUM_WIDTH>, OWN_IN_Y, /*IS_ROUND=*/true>(me, args);
+}
+
+// A tree's receive serves a batch's rounds too.
+template <int BITS, Format FORMAT = PLAIN>
+DEVICE void combine_tree_receive(const Rank& me, const CombineReceive& args) {
+  combine_receive<TreeSum<BITS, FORMAT>, OWN_SENT, /*IS_ROUND=*/true>(me, args);
 }
 
 }  // namespace ll_ep

@@ -8,39 +8,41 @@
 #include "routing/combine_mode.h"
 #include "routing/nodes.h"
 #include "routing/placement.h"
-#include "rows/movers.h"
+#include "rows/tree.h"
 #include "sync/arrivals.h"
 #include "sync/handover.h"
 
 namespace ll_ep {
 
-// One piece of one token's node sum.
-template <Format FORMAT>
+// One piece of a node's subtree for one token, whose terms are the sums of its ranks.
 struct NodeSum {
-  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, 2>>;
-  static constexpr RowLayout ROW = row_layout(FORMAT);
-  WaveArray<Address, TOP_K> terms;
+  using NodeTree = Tree<lesser(TOP_K, NODE_RANKS)>;
+  static constexpr int WORDS_IN_FLIGHT = 16;  // few sums have more than four terms
+  const int bits;
+  const BlockPieces cut;
+  WaveArray<NodeTerm, TOP_K> terms = {};
 
-  // The index is clamped, so this load can be in flight before the number of sums is known.
   DEVICE void look_up(const Rank& me, u8* plan, u32 listed) {
     const u32 first = TOP_K * lesser(listed, RELAYED_SOURCES * me.max_tokens - 1);
-    terms.each([&](int k, Address& term) { term = *at(plan, me.plan.node_terms, first + k); });
+    terms.each([&](int k, NodeTerm& term) { term = *at(plan, me.plan.node_terms, first + k); });
   }
 
   DEVICE void stage(const Rank& me, u32 epoch, u32 listed, int piece) {
+    const u64 stride = block_stride(bits);
     WaveArray<const u8*, TOP_K> rows;
-    WaveArray<float, TOP_K> ones;
-    terms.each([&](int k, Address term) {
-      const u8* row =
-          relay_outputs(me, me.heap, rank_in(term), epoch) + u64(place_in(term)) * ROW.stride;
-      rows.mine[k / WAVE] = term < 0 ? nullptr : row;
-      ones.mine[k / WAVE] = 1;
+    WaveArray<u32, TOP_K> keys;
+    terms.each([&](int k, NodeTerm term) {
+      const u8* outputs = relay_outputs(me, me.heap, rank_in(term.address), epoch);
+      rows.mine[k / WAVE] = term.address < 0 ? nullptr : outputs + place_in(term.address) * stride;
+      keys.mine[k / WAVE] = term.rank;
     });
-    Mover mover;
-    load_sum<FORMAT, lesser(lesser(TOP_K, NODE_RANKS), 4)>(mover, piece, rows, ones);
-    mover.encode(1);
-    u8* sum = staging(me, me.regions.staged_outputs, epoch) + u64(listed) * ROW.stride;
-    mover.store(sum, sum + ROW.scales_at, piece);
+    const NodeTree tree = NodeTree::of<bits_for(NODE_RANKS)>(rows, {}, keys);
+    u8* row = staging(me, me.regions.staged_outputs, epoch) + listed * stride;
+    if (bits == NARROW_BITS) {
+      tree.store_sum<Block<NARROW_BITS>, WORDS_IN_FLIGHT, NARROW_BITS>(row, cut, piece);
+    } else {
+      tree.store_sum<Block<WIDE_BITS>, WORDS_IN_FLIGHT, WIDE_BITS>(row, cut, piece);
+    }
   }
 };
 
@@ -73,11 +75,10 @@ DEVICE void describe_relayed(const Rank& me, const CombineRelay& args, const Rec
                                  u64(from - me.heap), delivers * rows * stride, tag};
 }
 
-template <Format FORMAT>
 DEVICE void relay_outputs_in(const Rank& me, const CombineRelay& args, RecvState& recv) {
-  NodeSum<FORMAT> sum;
-  PieceCursor cursor(NodeSum<FORMAT>::Mover::PIECES);
   const u32 sums = args.mode.by_node ? *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES) : 0;
+  NodeSum sum = {args.mode.bits, BlockPieces::for_rows(sums)};
+  PieceCursor cursor(sum.cut.count());
   sum.look_up(me, args.plan, cursor.row);  // in flight during the wait
   wait_for_arrivals<RELAY>(me, COMBINE, recv, [](int, u32, u32) {}, [](int, u32) {});
   sync_block();
@@ -96,10 +97,7 @@ DEVICE void relay_outputs_in(const Rank& me, const CombineRelay& args, RecvState
 DEVICE void combine_relay(const Rank& me, const CombineRelay& args) {
   SHARED RecvState recv;
   wait_for_earlier_kernels();
-  if constexpr (LL_EP_HAS_FP8) {
-    if (args.mode.fp8) return relay_outputs_in<FP8>(me, args, recv);
-  }
-  relay_outputs_in<PLAIN>(me, args, recv);
+  relay_outputs_in(me, args, recv);
 }
 
 }  // namespace ll_ep

@@ -6,6 +6,7 @@
 #include "routing/combine_mode.h"
 #include "routing/placement.h"
 #include "rows/movers.h"
+#include "rows/tree.h"
 #include "sync/credits.h"
 #include "sync/handover.h"
 #include "sync/held_slots.h"
@@ -34,6 +35,7 @@ struct OutputTargets {
   u32* row_numbers[WORLD];  // null unless it reads the combine input in place
 
   // A barrier and stays_after_wait() must follow.
+  template <class Output>
   DEVICE void open(const Rank& me, const CombineSend& args) {
     const int listing = args.mode.listing;
     u32 serial = 0;
@@ -44,7 +46,7 @@ struct OutputTargets {
       serial = *at<u32>(args.plan, plan::SERIAL);
       ranges[peer / MIN_THREADS] = {
           *at<u32>(args.plan, plan::FIRST_PLACES, RELAYS ? listing : 0, peer), starts[0],
-          starts[!args.failed], stride_of(args.mode)};
+          starts[!args.failed], Output::stride_in(args.mode)};
       if (IN_PLACE && block() == 0) is_overwritten = have_been_used(me, args.marked_slots);
       rows[peer] = nullptr;
       if (IN_PLACE) row_numbers[peer] = nullptr;
@@ -82,46 +84,104 @@ DEVICE PlannedRow planned_row(const Rank& me, const CombineSend& args, u32 turn)
   return *at(args.plan, me.plan.rows, lesser(turn, capacity(me) * ROWS_PER_TOKEN - 1));
 }
 
-// One piece of one output: a row of y, or if SUMMING the weighted sum of a token's rows.
-template <Format FORMAT, bool SUMMING>
-struct OutputPiece {
-  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, SUMMING ? 2 : 8>>;
-  static constexpr u32 PIECES = Mover::PIECES;
+// One piece of an output that is a row of y.
+template <Format FORMAT>
+struct RowOutput {
+  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, 8>>;
+  static constexpr bool IS_AS_IN_Y = FORMAT == PLAIN;
+  static constexpr u64 STRIDE = row_layout(FORMAT).stride;
   Mover mover;
   PlannedRow planned;
-  WaveArray<Route, TOP_K> terms;
+
+  static DEVICE u64 stride_in(const CombineMode& mode) { return row_stride_of(mode); }
+
+  DEVICE RowOutput(const CombineSend&) {}
+  DEVICE u32 pieces() const { return Mover::PIECES; }
 
   DEVICE void look_up(const Rank& me, const CombineSend& args, u32 turn) {
     planned = planned_row(me, args, turn);
-    if constexpr (SUMMING) {
-      const u32 first = TOP_K * lesser(turn, capacity(me) - 1);
-      terms.each([&](int k, Route& term) { term = *at(args.plan, me.plan.terms, first + k); });
-    }
   }
 
   DEVICE void load(const CombineSend& args, int piece) {
-    const auto row_of_y = [&](u32 row) { return args.y + u64(row) * args.pitch; };
-    if constexpr (SUMMING) {
-      WaveArray<const u8*, TOP_K> rows;
-      WaveArray<float, TOP_K> weights;
-      terms.each([&](int k, Route term) {
-        rows.mine[k / WAVE] = term.target < 0 ? nullptr : row_of_y(term.target);
-        weights.mine[k / WAVE] = term.weight;
-      });
-      load_sum<PLAIN, lesser(TOP_K, 2)>(mover, piece, rows, weights);
-    } else {
-      mover.load(row_of_y(planned.row), piece);
-    }
+    mover.load(args.y + u64(planned.row) * args.pitch, piece);
+  }
+
+  DEVICE void store(u8* row, int piece) {
+    mover.encode(1);
+    mover.store(row, row + row_layout(FORMAT).scales_at, piece);
   }
 };
 
+// One piece of an output that is this rank's subtree for a token. By rank that is one row of y.
+// Few sums have more than three terms, so by default a lane has registers for so many loads.
+template <int BITS, int WORDS_IN_FLIGHT = 12>
+struct SumOutput {
+  static constexpr bool IS_AS_IN_Y = false;
+  static constexpr u64 STRIDE = block_stride(BITS);
+  const BlockPieces cut;
+  PlannedRow planned;
+  WaveArray<Term, TOP_K> terms;
+  Tree<TOP_K> tree;
+
+  static DEVICE u64 stride_in(const CombineMode&) { return STRIDE; }
+
+  // Peers have likely sent as many tokens as this rank.
+  DEVICE SumOutput(const CombineSend& args)
+      : cut(BlockPieces::for_rows(args.tokens * lesser(TOP_K, WORLD))) {}
+  DEVICE u32 pieces() const { return cut.count(); }
+
+  DEVICE void look_up(const Rank& me, const CombineSend& args, u32 turn) {
+    const u32 listed = lesser(turn, capacity(me) - 1);
+    planned = *at(args.plan, me.plan.tokens, listed);
+    terms.each(
+        [&](int k, Term& term) { term = *at(args.plan, me.plan.terms, listed * TOP_K + k); });
+  }
+
+  // The sums that wait for their sibling leave no registers for a whole piece, so it is only
+  // brought into the cache.
+  DEVICE void load(const CombineSend& args, int piece) {
+    constexpr int BLOCK_BYTES = BLOCK_CHANNELS * ELEMENT_BYTES;
+    const int begin = cut.first_block(piece) * BLOCK_BYTES;
+    const int end = lesser(cut.end_block(piece) * BLOCK_BYTES, ROW_BYTES);
+    WaveArray<const u8*, TOP_K> rows;
+    WaveArray<float, TOP_K> weights;
+    WaveArray<u32, TOP_K> keys;
+    terms.each([&](int k, Term term) {
+      if (args.mode.by_rank) term = {k == 0 ? int(planned.row) : -1, 1, 0};
+      if (term.row < 0) return;
+      rows.mine[k / WAVE] = args.y + u64(term.row) * args.pitch;
+      weights.mine[k / WAVE] = term.weight;
+      keys.mine[k / WAVE] = key_of_choice(term.expert, k);
+      prefetch(rows.mine[k / WAVE] + begin, end - begin);
+    });
+    tree = Tree<TOP_K>::of<choice_key_bits(LOCAL_EXPERTS)>(rows, weights, keys);
+  }
+
+  DEVICE void store(u8* row, int piece) const {
+    tree.store_sum<RowBlock<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
+  }
+};
+
+// Calls visit(output) with the kind of output that a combine has. It is for a kernel with few
+// registers, so sums load one term at a time.
+template <class Visit>
+DEVICE void with_output(const CombineSend& args, Visit visit) {
+  if (args.mode.in_blocks) {
+    if (args.mode.bits == NARROW_BITS) return visit(SumOutput<NARROW_BITS, 1>(args));
+    return visit(SumOutput<WIDE_BITS, 1>(args));
+  }
+  if constexpr (LL_EP_HAS_FP8) {
+    if (args.mode.fp8) return visit(RowOutput<FP8>(args));
+  }
+  visit(RowOutput<PLAIN>(args));
+}
+
 // Returns how many blocks had rows. The others need not signal, which spares the peers atomics.
-template <Format FORMAT, bool SUMMING>
+template <class Output>
 DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTargets& targets,
                         u32 outputs) {
-  using Piece = OutputPiece<FORMAT, SUMMING>;
-  Piece piece;
-  PieceCursor cursor(Piece::PIECES);
+  Output piece(args);
+  PieceCursor cursor(piece.pieces());
   const auto is_wanted = [&] {
     const int peer = rank_in(piece.planned.address);
     return cursor.row < outputs && is_recipient(me, args, peer) && !stays_in_y(me, args, peer);
@@ -136,13 +196,11 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
     cursor.advance();
     piece.look_up(me, args, cursor.row);
     if (u8* rows = targets.rows[rank_in(address)]) {
-      u8* row = rows + u64(place_in(address)) * row_layout(FORMAT).stride;
-      piece.mover.encode(1);
-      piece.mover.store(row, row + row_layout(FORMAT).scales_at, current);
+      piece.store(rows + u64(place_in(address)) * Output::STRIDE, current);
     }
     if (is_wanted()) piece.load(args, cursor.piece);
   }
-  return lesser<u64>(blocks(), greater<u64>(u64(outputs) * Piece::PIECES, 1));
+  return lesser<u64>(blocks(), greater<u64>(u64(outputs) * piece.pieces(), 1));
 }
 
 // Tells the peers that read the combine input in place which rows to read.
@@ -165,18 +223,18 @@ DEVICE void check_turn(const Rank& me, const CombineSend& args, const SendState&
   if (__builtin_expect(outstanding > args.outstanding, 0)) halt(me, me.index, OUT_OF_TURN);
 }
 
-template <Format FORMAT, bool SUMMING>
+template <class Output>
 DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   SHARED OutputTargets targets;
   wait_for_earlier_kernels();
 
   const u32 outputs = args.failed ? 0 : *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
-  targets.open(me, args);
-  const bool in_place = IN_PLACE && FORMAT == PLAIN && !SUMMING && args.mode.input;
+  targets.open<Output>(me, args);
+  const bool in_place = IN_PLACE && Output::IS_AS_IN_Y && args.mode.input;
   // By rank, a reader knows the rows of its tokens already.
   if (in_place) send_row_numbers(me, args, targets, args.mode.by_rank ? 0 : outputs);
   const bool copies = !in_place || HAS_PUT_PEERS;
-  const int copy_blocks = copies ? send_outputs<FORMAT, SUMMING>(me, args, targets, outputs) : 0;
+  const int copy_blocks = copies ? send_outputs<Output>(me, args, targets, outputs) : 0;
   if (has_left() || !ends_send(args)) return;
   if (block() == 0 && is_bookkeeping_thread()) check_turn(me, args, targets.send);
   signal_arrival(me, COMBINE, targets.send,
@@ -187,7 +245,7 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
 }
 
 // The copies come last, where no peer waits for them.
-template <Format FORMAT, bool SUMMING>
+template <class Output>
 DEVICE void lone_combine_send(const Rank& me, const LoneCombineSend& args) {
   const KeptChoices& choices = args.choices;
   wait_for_earlier_kernels();
@@ -195,7 +253,7 @@ DEVICE void lone_combine_send(const Rank& me, const LoneCombineSend& args) {
     prefetch((const u8*)(choices.weights + first));
     if (REVISES_IDS) prefetch((const u8*)(choices.ids + first));
   }
-  combine_send<FORMAT, SUMMING>(me, args.send);
+  combine_send<Output>(me, args.send);
   ROLLED
   for (u32 choice = spare_thread(); choice < choices.count; choice += grid_threads()) {
     const float weight = choices.weights[choice];

@@ -33,8 +33,8 @@ DEVICE void dispatch_whole(const Rank& me, const WholeDispatch& args) {
 // The receive reads this rank's own outputs from y, so it needs nothing of the send.
 template <int WIDTH>
 DEVICE void combine_whole(const Rank& me, const WholeCombine& args) {
-  run_both_halves<COMBINE, combine_send<PLAIN, false>, combine_receive<PLAIN, WIDTH, OWN_IN_Y>>(
-      me, args);
+  run_both_halves<COMBINE, combine_send<RowOutput<PLAIN>>,
+                  combine_receive<ExactSum<PLAIN, WIDTH>, OWN_IN_Y>>(me, args);
 }
 
 }  // namespace ll_ep

@@ -28,6 +28,9 @@ constexpr T greater(T a, T b) {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// The bits that it takes to number so many things.
+constexpr int bits_for(int count) { return count > 1 ? 1 + bits_for(ceil_div(count, 2)) : 0; }
+
 // The widest access that stays aligned in every row of this many bytes.
 constexpr int access_width(int row_bytes) { return lesser(16, row_bytes & -row_bytes); }
 

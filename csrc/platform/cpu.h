@@ -15,7 +15,7 @@
 #define UNROLLED
 #define ROLLED
 #define RARE DEVICE
-#define KERNEL(name, ...)                                                      \
+#define SIZED_KERNEL(THREADS, name, ...)                                       \
   extern "C" __attribute__((visibility("default"))) void LL_EP_SYMBOL_##name(  \
       const ll_ep::Rank* me, const ll_ep::arguments::name* args, int blocks) { \
     ll_ep::launch(blocks, [&] { ll_ep::__VA_ARGS__(*me, *args); });            \
@@ -65,6 +65,7 @@ DEVICE bool sync_block_or(bool value) { return value; }
 DEVICE void sync_wave() {}
 DEVICE u32 wave_sum(u32 value) { return value; }
 DEVICE u32 wave_or(u32 value) { return value; }
+DEVICE u32 wave_votes(bool vote) { return vote; }
 template <class T>
 DEVICE T from_lane(T value, int) {
   return value;

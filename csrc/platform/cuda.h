@@ -13,8 +13,8 @@
 #ifndef RARE
 #define RARE static __device__ __noinline__
 #endif
-#define KERNEL(name, ...)                                                        \
-  extern "C" __global__ void __launch_bounds__(ll_ep::MAX_THREADS, 1)            \
+#define SIZED_KERNEL(THREADS, name, ...)                                         \
+  extern "C" __global__ void __launch_bounds__(THREADS, 1)                       \
       LL_EP_SYMBOL_##name(const __grid_constant__ ll_ep::Rank me,                \
                           const __grid_constant__ ll_ep::arguments::name args) { \
     ll_ep::__VA_ARGS__(me, args);                                                \
@@ -59,6 +59,7 @@ DEVICE bool sync_block_or(bool value) { return __syncthreads_or(value); }
 DEVICE void sync_wave() { __syncwarp(); }
 DEVICE u32 wave_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 DEVICE u32 wave_or(u32 value) { return __reduce_or_sync(~0u, value); }
+DEVICE u32 wave_votes(bool vote) { return __ballot_sync(~0u, vote); }  // a bit for each lane
 template <class T>
 DEVICE T from_lane(T value, int lane) {
   return __shfl_sync(~0u, value, lane);

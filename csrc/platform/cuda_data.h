@@ -51,6 +51,12 @@ DEVICE float from_e4m3(u32 code) {
 }
 DEVICE float with_gpu_nan(float value) { return value; }
 
+// The larger of a size and a value's magnitude, or NaN if either is.
+DEVICE float larger_size(float size, float value) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(size) : "f"(fabsf(value)));
+  return size;
+}
+
 // Brings a line into the first-level cache. ptxas would drop a plain load whose value is unused.
 DEVICE void prefetch(const u8* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 

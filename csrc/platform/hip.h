@@ -10,10 +10,10 @@
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
 #define RARE DEVICE  // a call would need scratch memory
-#define KERNEL(name, ...)                                                                     \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, ll_ep::MAX_THREADS))) void \
-  LL_EP_SYMBOL_##name(const ll_ep::Rank me, const ll_ep::arguments::name args) {              \
-    ll_ep::__VA_ARGS__(me, args);                                                             \
+#define SIZED_KERNEL(THREADS, name, ...)                                           \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, THREADS))) void \
+  LL_EP_SYMBOL_##name(const ll_ep::Rank me, const ll_ep::arguments::name args) {   \
+    ll_ep::__VA_ARGS__(me, args);                                                  \
   }
 
 namespace ll_ep {
@@ -60,6 +60,7 @@ DEVICE u32 wave_or(u32 value) {
   for (int step = 1; step < WAVE; step *= 2) value |= from_lane(value, thread() % WAVE ^ step);
   return value;
 }
+DEVICE u32 wave_votes(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }  // of 32 lanes
 DEVICE bool sync_block_or(bool value) {
   SHARED bool by_wave[MAX_THREADS / WAVE];
   const bool in_wave = __builtin_amdgcn_ballot_w64(value) != 0;

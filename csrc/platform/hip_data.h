@@ -6,6 +6,7 @@
 
 namespace ll_ep {
 
+using soft::larger_size;
 using soft::with_gpu_nan;
 
 DEVICE float from_fp16(u32 code) { return __builtin_bit_cast(_Float16, u16(code)); }

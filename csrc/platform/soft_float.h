@@ -23,6 +23,11 @@ DEVICE float with_gpu_nan(float value) {
   return (bits_of(value) & MAGNITUDE) > INFINITE ? float_of(MAGNITUDE) : value;
 }
 
+// The larger of a size and a value's magnitude. Compared as integers, a NaN is the largest.
+DEVICE float larger_size(float size, float value) {
+  return float_of(greater(bits_of(size), bits_of(value) & MAGNITUDE));
+}
+
 template <bool IS_FNUZ>
 DEVICE u32 to_e4m3(float value) {
   const u32 bits = bits_of(value), magnitude = bits & MAGNITUDE;

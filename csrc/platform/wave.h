@@ -26,6 +26,27 @@ struct WaveArray {
 
   // The whole wave asks for the same index.
   DEVICE T operator[](int index) const { return from_lane(mine[index / WAVE], index % WAVE); }
+
+  // A bit for each element that passes the test. The whole wave asks together.
+  template <class Test>
+  DEVICE u32 where(Test test) const {
+    static_assert(N <= 32, "a word has a bit for each");
+    u32 bits = 0;
+    UNROLLED
+    for (int i = 0; i < PER_LANE; ++i) {
+      bits |= wave_votes(i * WAVE + lane() < N && test(mine[i])) << i * WAVE;
+    }
+    return bits;
+  }
+
+  // Element i of the result is element indices[i] of this. The whole wave asks together.
+  DEVICE WaveArray at(const WaveArray<int, N>& indices) const {
+    static_assert(PER_LANE == 1 || WAVE == 1, "a lane cannot choose among another's elements");
+    WaveArray chosen;
+    UNROLLED
+    for (int i = 0; i < PER_LANE; ++i) chosen.mine[i] = (*this)[indices.mine[i]];
+    return chosen;
+  }
 };
 
 // The sum over this lane and those below it. It is right in the first LANES lanes.

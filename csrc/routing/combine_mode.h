@@ -5,9 +5,15 @@
 
 namespace ll_ep {
 
-// From one output to the next in the combine inbox.
-DEVICE u64 stride_of(const CombineMode& mode) {
+// From one output to the next in the combine inbox, if they travel as rows, or in blocks of BITS.
+DEVICE u64 row_stride_of(const CombineMode& mode) {
   return mode.fp8 ? row_layout(FP8).stride : row_layout(PLAIN).stride;
+}
+
+constexpr u64 block_stride(int bits) { return bits == NARROW_BITS ? NARROW_STRIDE : WIDE_STRIDE; }
+
+DEVICE u64 stride_of(const CombineMode& mode) {
+  return mode.in_blocks ? block_stride(mode.bits) : row_stride_of(mode);
 }
 
 DEVICE u32 tag_of(const CombineMode& mode, u32 serial, Withheld withheld) {
@@ -26,7 +32,7 @@ DEVICE Field differing_field(u32 tag, u32 other) {
   if (SERIAL.in(tag ^ other)) return RECV;
   if (PAYLOAD.in(tag ^ other)) return COMBINE_METHOD;
   if (QUANTIZED.in(tag ^ other)) return COMBINE_QUANT;
-  if ((tag ^ other) & (LISTING.mask() | BY_NODE.mask())) return REDUCE;
+  if (MERGING.in(tag ^ other)) return REDUCE;
   return RELAYS ? Field(CONFLICT.in(tag)) : NO_FIELD;
 }
 

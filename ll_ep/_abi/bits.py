@@ -31,14 +31,13 @@ WORDS = {
     "entry": _word(TOKEN=(16, "limit::MAX_TOKENS - 1"), EXPERT=(15, "limit::NUM_EXPERTS - 1")),
     # Arrives with a dispatch, and gives the sizes of its manifest.
     "dispatch_tag": _word(ENTRIES=(18, _CHOICES), TOKENS=(13, "limit::MAX_TOKENS")),
-    # Arrives with a combine. The serial names its dispatch, and may wrap around. CONFLICT is an
-    # argument in which the ranks behind a relay differ.
+    # Arrives with a combine. The serial names its dispatch, and may wrap around. QUANTIZED is a
+    # place in COMBINE_QUANTS. CONFLICT is an argument in which the ranks behind a relay differ.
     "combine_tag": _word(
-        SERIAL=(19, "0"),
+        SERIAL=(18, "0"),
         PAYLOAD=(2, "WEIGHT_GRADIENTS"),
-        LISTING=(1, "BY_TOKEN"),
-        BY_NODE=(1, "1"),
-        QUANTIZED=(1, "1"),
+        MERGING=(2, "AT_RELAYS"),
+        QUANTIZED=(2, "2"),
         INPUT=(2, "SLOTS"),
         WITHHELD=(2, "EXPERTS_FAILED"),
         CONFLICT=(3, "COMBINE_QUANT"),

@@ -10,6 +10,7 @@ from .bits import WORDS
 from .formats import FORMATS, FP8, Format
 from .layout import HeapLayout
 from .shape import DTYPES, LIMITS
+from .tree import block_bits, block_stride
 
 
 def kernels_of(layout: HeapLayout, formats: Collection[Format]) -> dict[str, Any]:
@@ -105,6 +106,12 @@ def _constants(layout: HeapLayout, formats: Collection[Format], platform: str) -
         "ROUTING_BLOCKS": constants.routing_blocks(shape.world_size),
         "SUM_WIDTH": constants.sum_width(shape.top_k),
         "NARROW_SUM_WIDTH": constants.NARROW_SUM_WIDTH,
+        "BLOCK_CHANNELS": constants.BLOCK_CHANNELS,
+        "WIDE_BITS": block_bits(shape.dtype, None),
+        "WIDE_STRIDE": block_stride(shape, None),
+        "NARROW_BITS": constants.NARROW_BITS,
+        "NARROW_STRIDE": block_stride(shape, "block12"),
+        "TREE_THREADS": constants.TREE_THREADS,
     }
     dtype = next(name for name, dtype in DTYPES.items() if dtype == shape.dtype)
     return [

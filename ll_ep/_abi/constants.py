@@ -27,6 +27,15 @@ class Listing(IntEnum):
     BY_TOKEN = 1
 
 
+class Merging(IntEnum):
+    """How early a combine sums by the tree. Every choice but the first gives the same bits."""
+
+    NO_TREE = 0  # it adds a token's outputs in the order of its choices
+    AT_HOME = 1
+    ON_RANKS = 2  # those of the experts
+    AT_RELAYS = 3  # and on the ranks before that
+
+
 class Path(IntEnum):
     """How a peer is reached. See csrc/paths."""
 
@@ -130,7 +139,7 @@ class Withheld(IntEnum):
 
 
 ENUMS = (
-    *(Kind, Half, Layout, Listing, Path, Posting, Recipients),
+    *(Kind, Half, Layout, Listing, Merging, Path, Posting, Recipients),
     *(Field, Purpose, Payload, Halt, Step, Refusal, Withheld),
 )
 DISPATCH, COMBINE = map(int, Kind)  # an enum is slower as an index
@@ -148,6 +157,9 @@ MAX_TAG = 2**32 - 1
 MAX_HEAP_BYTES = LINE_BYTES * 2**32  # kernels count lines in 32 bits
 STAGED_SHARES = 3  # staging holds a combine of so many times a rank's even share of the outputs
 NARROW_SUM_WIDTH = 8  # the bytes of a row that a thread sums when there are few tokens
+BLOCK_CHANNELS = 8  # that share an exponent in the tree's sums
+NARROW_BITS = 12  # for each of them, with quant="block12"
+TREE_THREADS = BLOCK_SIZES[1]  # the most in a block of a kernel that sums by the tree
 
 
 def sum_width(top_k: int) -> int:

@@ -26,7 +26,7 @@ from .constants import (
 from .formats import FORMATS, PLAIN, Format
 from .regions import RegionTable
 from .shape import LIMITS, Shape, ceil_div, round_up
-from .structs import PlannedRow, Route, RowLayout
+from .structs import PlannedRow, Route, RowLayout, Term
 from .topology import ALL_MAPPED, DIRECT, Topology
 
 _size: Any = ctypes.sizeof
@@ -277,9 +277,9 @@ class HeapLayout:
         # order of sending; see csrc/routing/turns.h.
         table.add("rows", _size(PlannedRow), world * self.pair_rows)
         table.add("tokens", _size(PlannedRow), shape.capacity)
-        table.add("terms", _size(Route), shape.capacity, shape.top_k)  # of each token's local sum
+        table.add("terms", _size(Term), shape.capacity, shape.top_k)  # of each token's local sum
         # For each token that this rank has relayed: the rows of its node sum.
-        table.add("node_terms", 4, sources * shape.max_tokens, shape.top_k)
+        table.add("node_terms", _size(structs.NodeTerm), sources * shape.max_tokens, shape.top_k)
         # For each row of the result, as `Received` shows them.
         for per_row in ("src_rank", "src_token", "row_weights"):
             table.add(per_row, 4, max(map(self._most_rows, LAYOUTS)))

@@ -14,6 +14,7 @@ U32 = Annotated[int, "u32", ctypes.c_uint32]
 U64 = Annotated[int, "u64", ctypes.c_uint64]
 Float = Annotated[float, "float", ctypes.c_float]
 Flag = Annotated[bool, "bool", ctypes.c_bool]
+U16 = Annotated[int, "u16", ctypes.c_uint16]
 Byte = Annotated[int, "u8", ctypes.c_uint8]
 # An address, or an offset into the plan or a manifest. Uses add the C++ type.
 Pointer = Annotated[int, ctypes.c_uint64]
@@ -64,11 +65,31 @@ def fields_of(structure: Any) -> list[str]:
 
 @struct
 class Route:
-    """One choice of a token: an expert or a row, which is negative for none, and its weight."""
+    """One choice of a token: an expert, which is negative for none, and its weight."""
 
     alignment = 8  # for one load
     target: Int
     weight: Float
+
+
+@struct
+class Term:
+    """A choice on its expert's rank: a row of y, which is negative for other ranks' choices."""
+
+    alignment = 16
+    row: Int
+    weight: Float
+    expert: Int  # among that rank's
+    unused: Int
+
+
+@struct
+class NodeTerm:
+    """A rank's sum at its relay. The address is negative for none."""
+
+    alignment = 8
+    address: Int  # with the number of the source that the relay serves in place of a rank
+    rank: U32  # within the node
 
 
 @struct
@@ -208,13 +229,13 @@ class PlanArrays:
     choices: Annotated[Offset, "Array<Route>"]
     rows: Annotated[Offset, "Array<PlannedRow>"]
     tokens: Annotated[Offset, "Array<PlannedRow>"]
-    terms: Annotated[Offset, "Array<Route>"]
+    terms: Annotated[Offset, "Array<Term>"]
     own_rows: Annotated[Offset, "Array<u32>"]
     src_rank: Annotated[Offset, "Array<int>"]
     src_token: Annotated[Offset, "Array<int>"]
     row_weights: Annotated[Offset, "Array<float>"]
     node_addresses: Annotated[Offset, "Array<int>"]
-    node_terms: Annotated[Offset, "Array<int>"]
+    node_terms: Annotated[Offset, "Array<NodeTerm>"]
 
 
 @struct
@@ -358,6 +379,8 @@ class CombineMode:
     fp8: Flag
     input: Byte  # 0, or 1 + the slot of the combine input that peers read in place
     by_node: Flag  # relays sum each token's rows
+    in_blocks: Flag  # the rows are sums of the tree
+    bits: Byte  # to which the tree rounds, or 0 if there is none
     tag: U32  # all that these options put in the combine's tag
 
 
@@ -381,6 +404,7 @@ class CombineSend:
     mode: CombineMode
     failed: Flag  # there is no y, and peers are told so
     recipients: Byte
+    tokens: U16  # that this rank has sent, as a guess at the work
     pitch: U32  # from one row of y to the next
     keeps_own_rows: Flag = False  # the receive reads them from y
     outstanding: Byte = 0  # earlier combines, as far as the host knows
@@ -503,11 +527,14 @@ KERNELS = {
     "dispatch_round_receive": RoundReceive,
     "dispatch_check_repeat": RepeatCheck,
     "combine_send": LoneCombineSend,
-    "combine_send_sums": LoneCombineSend,
     "combine_receive": CombineReceive,
     "combine_receive_few": CombineReceive,
     "combine_round_receive": CombineReceive,
-    "combine_round_receive_sums": CombineReceive,
+    "combine_send_sums": LoneCombineSend,
+    "combine_send_sums_block12": LoneCombineSend,
+    "combine_receive_sums": CombineReceive,
+    "combine_receive_sums_block12": CombineReceive,
+    "combine_receive_leaves": CombineReceive,
     "combine_await_readers": AwaitReaders,
     "delay": Delay,
     "read_clock": ReadClock,
@@ -520,8 +547,8 @@ WHOLE_KERNELS = {
 }
 FP8_KERNELS = {
     "combine_send_fp8": LoneCombineSend,
-    "combine_send_sums_fp8": LoneCombineSend,
     "combine_receive_fp8": CombineReceive,
+    "combine_receive_leaves_fp8": CombineReceive,
 }
 PUT_KERNELS = {
     "dispatch_post": DispatchPost,

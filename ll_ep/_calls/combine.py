@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._abi.constants import COMBINE, Payload
+from .._abi.constants import COMBINE, Merging, Payload
 from .._tensors import ALIGNMENT, aligned, for_kernel, overlap
 from .call import AT_ONCE, Call, Round, Schedule
 from .choices import choices_of, choices_of_rows, first_choices
 from .exchange import Exchange
 from .launches import CombineLaunches, combine_launches, combine_variant
-from .options import CombineOptions, check_combine
+from .options import CombineOptions, check_combine, merging_for
 from .results import Handle
 from .rounds import Rounds, Steps, copy_of, in_turn, part_of
 
@@ -26,11 +26,11 @@ class PreparedCombine:
     """What all combines with the same options have in common."""
 
     def __init__(self, exchange: Exchange, options: CombineOptions, by_rank: bool) -> None:
-        check_combine(options, exchange.layout, exchange.kernels.formats)
+        check_combine(options, exchange.kernels.formats)
         self.options = options
-        self.by_token = by_rank or options.reduce != "exact"  # a rank returns one row for a token
-        # Whether rows travel as they are in y, and not summed or quantized.
-        self.sends_y = self.by_token == by_rank and options.quant is None
+        self.merging = merging_for(options, exchange.layout, by_rank)
+        # Whether the receive adds rows as they are in y, so that it may read them there.
+        self.sends_y = self.merging == Merging.NO_TREE and options.quant is None
         self.has_slots = bool(exchange.layout.in_place)
         launches = functools.partial(combine_launches, exchange.kernels, options, by_rank)
         self.launches = functools.lru_cache(_KEPT_TABLES)(launches)
@@ -59,6 +59,8 @@ class Combine(Round[Tensor]):
         is_checked: bool = False,
     ) -> None:
         spec, tokens, weights = handle.spec, handle.tokens, topk_weights
+        if weights is not None and options[0] != "exact":
+            options = CombineOptions(*options)._replace(weighs_late=True)
         try:
             prepared = exchange.prepared.get((options, spec.by_rank))
         except TypeError:  # the checks name an option that is not even hashable
@@ -76,8 +78,8 @@ class Combine(Round[Tensor]):
             if weights is not None:
                 size, meaning = (tokens, shape.top_k), "[tokens, top_k]"
                 weights = for_kernel("topk_weights", weights, size, _FLOAT32, device, meaning)
-                if prepared.by_token:
-                    raise _weights_too_late(prepared.options, handle)
+                if spec.by_rank:
+                    raise _weights_too_late(handle)
             if out is not None:
                 size, meaning = (tokens, shape.hidden), "[tokens, hidden]"
                 out = for_kernel("out", out, size, dtypes, device, meaning)
@@ -141,7 +143,7 @@ class Combine(Round[Tensor]):
         # few tokens, and costs up to 3 with many.
         can_fuse = self.kernels.can_fuse and not schedule.deferred and y is not None
         self._reads_y = is_fused = can_fuse and prepared.sends_y
-        if self.is_batch and not is_fused and y is not None and prepared.options.quant is None:
+        if self.is_batch and not is_fused and y is not None and prepared.sends_y:
             is_large = handle.tokens > self.kernels.few_tokens and not schedule.copies_inputs
             self._reads_y = is_large or handle.rounds > 1
         self.variant = combine_variant(is_fused, input_slot, self._reads_y, self.is_last)
@@ -208,12 +210,10 @@ class Combine(Round[Tensor]):
             self.exchange.in_place.release(self.handle)
 
 
-def _weights_too_late(options: CombineOptions, handle: Handle) -> ValueError:
-    spec = handle.spec
-    option = f'layout="{spec.layout}"' if spec.by_rank else f'reduce="{options.reduce}"'
+def _weights_too_late(handle: Handle) -> ValueError:
     return ValueError(
-        f"topk_weights cannot be given to combine with {option}, which applies them on the "
-        "experts' ranks; give them to dispatch"
+        f'topk_weights cannot be given to combine with layout="{handle.spec.layout}", which '
+        "applies them on the experts' ranks; give them to dispatch"
     )
 
 

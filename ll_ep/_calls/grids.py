@@ -3,7 +3,14 @@ same bits."""
 
 from typing import NamedTuple
 
-from .._abi.constants import BLOCK_SIZES, NARROW_SUM_WIDTH, routing_blocks, sum_width
+from .._abi.constants import (
+    BLOCK_CHANNELS,
+    BLOCK_SIZES,
+    NARROW_SUM_WIDTH,
+    TREE_THREADS,
+    routing_blocks,
+    sum_width,
+)
 from .._abi.layout import HeapLayout
 from .._abi.shape import ceil_div
 
@@ -12,6 +19,7 @@ _WARP = 32
 _FEW_BYTES = 2**18
 _MANY_BYTES = 2**21
 _LONE_BLOCK_SIZES = (640, BLOCK_SIZES[-1])  # a processor has registers for only one such block
+_TREE_BLOCK_SIZES = (BLOCK_SIZES[0], TREE_THREADS)
 _SLOW_LINK_BYTES_PER_NS = 16
 
 
@@ -58,8 +66,8 @@ def node_sums(layout: HeapLayout, tokens: int) -> Work:
     """The blocks allow for the most, and their size for as many tokens as this rank sent."""
     shape, sources = layout.shape, layout.topology.relayed_sources(layout.shape.world_size)
     most = min(sources, shape.top_k) * shape.max_tokens * shape.row_bytes
-    likely = min(sources, shape.top_k) * tokens * shape.row_bytes
-    return Work(ceil_div(most, _BLOCK_BYTES), likely // 32)
+    likely = min(sources, shape.top_k) * tokens * shape.hidden
+    return Work(ceil_div(most, _BLOCK_BYTES), likely // BLOCK_CHANNELS, sizes=_TREE_BLOCK_SIZES)
 
 
 def dispatch_send(layout: HeapLayout, tokens: int) -> Work:
@@ -107,9 +115,17 @@ def outputs(layout: HeapLayout, tokens: int) -> Work:
 
 
 def encoded_rows(layout: HeapLayout, tokens: int) -> Work:
-    """A thread that sums or quantizes takes fewer bytes than one that copies."""
+    """A thread that quantizes takes fewer bytes than one that copies."""
     work = copied_rows(layout, tokens)
     return Work(work.blocks, 4 * work.threads)
+
+
+def rank_sums(layout: HeapLayout, tokens: int) -> Work:
+    """A thread for each block of channels, in as many sums as this rank's tokens can have."""
+    shape = layout.shape
+    channels = tokens * min(shape.top_k, shape.world_size) * shape.hidden
+    blocks = copied_rows(layout, tokens).blocks
+    return Work(blocks, channels // BLOCK_CHANNELS, sizes=_TREE_BLOCK_SIZES)
 
 
 def row_numbers(layout: HeapLayout, tokens: int) -> Work:
@@ -136,6 +152,11 @@ def spread_sums(layout: HeapLayout, tokens: int) -> Work:
 def sums(layout: HeapLayout, tokens: int) -> Work:
     blocks = spread_sums(layout, tokens).blocks
     return Work(blocks, tokens * layout.shape.row_bytes // sum_width(layout.shape.top_k))
+
+
+def tree_sums(layout: HeapLayout, tokens: int) -> Work:
+    threads = tokens * layout.shape.hidden // BLOCK_CHANNELS
+    return Work(spread_sums(layout, tokens).blocks, threads, sizes=_TREE_BLOCK_SIZES)
 
 
 def overlapping_sums(layout: HeapLayout, tokens: int) -> Work:

@@ -17,15 +17,17 @@ from .._abi.constants import (
     DISPATCH,
     KINDS,
     LAYOUTS,
+    Merging,
     Posting,
     Recipients,
     Step,
 )
 from .._abi.outputs import Form, OutputSpec
 from .._abi.topology import DIRECT
+from .._abi.tree import COMBINE_QUANTS, block_bits
 from . import grids
 from .kernels import Kernels, Launch
-from .options import CombineOptions, DispatchOptions
+from .options import CombineOptions, DispatchOptions, merging_for
 
 
 @dataclass(slots=True)
@@ -222,15 +224,18 @@ def combine_launches(
     is_fused, input_slot, keeps_own_rows, is_last = variant
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     mode = _combine_mode(kernels, options, by_rank, input_slot)
-    sums_rows = bool(mode.listing) and not by_rank
+    format_ = f"_{options.quant}" if mode.fp8 or (mode.in_blocks and options.quant) else ""
     common = {"mode": mode, "pitch": options.pitch or heap.shape.row_bytes}
+    common["tokens"] = tokens
     send = structs.blank(structs.CombineSend, **common, keeps_own_rows=keeps_own_rows)
-    receive = structs.blank(structs.CombineReceive, **common, tokens=tokens)
+    receive = structs.blank(structs.CombineReceive, **common)
 
     if mode.input and not heap.topology.has_put_peers:
         send_work = grids.ONE_BLOCK if mode.listing else grids.row_numbers(heap, tokens)
+    elif mode.in_blocks:
+        send_work = grids.rank_sums(heap, tokens)
     else:
-        send_work = (grids.encoded_rows if sums_rows or mode.fp8 else grids.outputs)(heap, tokens)
+        send_work = (grids.encoded_rows if mode.fp8 else grids.outputs)(heap, tokens)
     # Spreading few tokens' sums over more threads needs the whole GPU.
     spreads = tokens <= kernels.few_tokens and budget >= kernels.runtime.processors
     spreads = spreads and (is_fused or not (keeps_own_rows or mode.fp8))
@@ -245,16 +250,19 @@ def combine_launches(
         return CombineLaunches([], [], [fused], [both.send], [], both.receive)
 
     table = CombineLaunches([], [], [], [], [], receive)
-    name = "combine_send" + "_sums" * sums_rows + "_fp8" * mode.fp8
+    name = "combine_send" + "_sums" * mode.in_blocks + format_
     _add_combine_sends(table, kernels, name, send_work, tokens, send_budget, send)
     if heap.topology.relays:
         _add_combine_relay(table, kernels, tokens, budget, mode)
     if comm.flushes:
         table.receive.append(_flush(kernels, COMBINE, budget))
-    name = "combine_receive" + "_fp8" * mode.fp8 + "_few" * spreads
-    if keeps_own_rows:
-        name = "combine_round_receive" + "_sums" * sums_rows
-        receive.overlaps = not is_last and _can_overlap(kernels)
+    name = "combine_receive" + format_ + "_few" * spreads
+    receive.overlaps = bool(keeps_own_rows or mode.bits) and not is_last and _can_overlap(kernels)
+    if mode.bits:
+        name = "combine_receive" + ("_sums" if mode.in_blocks else "_leaves") + format_
+        work = grids.tree_sums(heap, tokens)
+    elif keeps_own_rows:
+        name = "combine_round_receive"
         work = grids.overlapping_sums(heap, tokens) if receive.overlaps else work
     table.receive.append(kernels.launch_of(COMBINE, name, work, budget, receive))
     return table
@@ -263,13 +271,14 @@ def combine_launches(
 def _combine_mode(
     kernels: Kernels, options: CombineOptions, by_rank: bool, input_slot: int | None
 ) -> structs.CombineMode:
-    listing = by_rank or options.reduce != "exact"
-    fp8 = options.quant is not None
+    merging, quant = merging_for(options, kernels.layout, by_rank), options.quant
+    in_blocks, by_node = merging >= Merging.ON_RANKS, merging == Merging.AT_RELAYS
     input_ = 0 if input_slot is None else 1 + input_slot
-    by_node = options.reduce == "node" and kernels.layout.topology.relays
-    told = {"LISTING": listing, "QUANTIZED": fp8, "INPUT": input_, "BY_NODE": by_node}
+    told = {"MERGING": merging, "QUANTIZED": COMBINE_QUANTS.index(quant), "INPUT": input_}
     tag = pack("combine_tag", **told, PAYLOAD=options.payload)
-    return structs.CombineMode(listing, by_rank, fp8, input_, by_node, tag)
+    bits = block_bits(kernels.layout.shape.dtype, quant) if merging else 0
+    listing, fp8 = by_rank or in_blocks, quant == "fp8"
+    return structs.CombineMode(listing, by_rank, fp8, input_, by_node, in_blocks, bits, tag)
 
 
 def _add_combine_sends(

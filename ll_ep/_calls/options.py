@@ -10,6 +10,7 @@ from .._abi.constants import (
     MAX_ALIGNMENT,
     MAX_BATCH_TOKENS,
     MAX_BLOCKS,
+    Merging,
     Payload,
     Purpose,
 )
@@ -17,7 +18,7 @@ from .._abi.formats import FORMATS, FP8, Format, format_named
 from .._abi.layout import HeapLayout
 from .._abi.outputs import DATA_DTYPES, SCALE_DTYPES, Form, GivenScales
 from .._abi.shape import whole_number
-from .._abi.topology import DIRECT
+from .._abi.tree import COMBINE_QUANTS, merging_of
 
 BATCH_LAYOUTS = ("packed", "dense")
 REDUCTIONS = ("exact", "local", "node")
@@ -51,6 +52,7 @@ class CombineOptions(NamedTuple):
     payload: int = Payload.OUTPUTS
     pitch: int = 0  # the bytes from one row of y to the next, if they lie apart
     send_sms: int = MAX_BLOCKS
+    weighs_late: bool = False  # the weights come only with the combine, so nothing is summed early
 
 
 class Pair(NamedTuple):
@@ -90,18 +92,25 @@ def form_of(
     return Form(format_, layout, options.alignment, given, id_dtype)
 
 
-def check_combine(options: CombineOptions, heap: HeapLayout, compiled: Collection[Format]) -> None:
+def check_combine(options: CombineOptions, compiled: Collection[Format]) -> None:
     reduce, quant = options.reduce, options.quant
     if reduce not in REDUCTIONS:
         raise ValueError(f'reduce={reduce!r} is not supported; pass "exact", "local" or "node"')
-    if reduce == "node" and heap.topology == DIRECT:
+    if quant not in COMBINE_QUANTS:
         raise ValueError(
-            'reduce="node" needs relays between nodes; make the buffer with route="relay", '
-            'or pass reduce="local"'
+            f'quant={quant!r} is not supported in combine; pass None, "fp8" or "block12"'
         )
-    if quant not in (None, "fp8"):
-        raise ValueError(f'quant={quant!r} is not supported in combine; pass None or "fp8"')
-    _require_compiled(FORMATS[quant], compiled)
+    if quant == "block12" and reduce == "exact":
+        raise ValueError(
+            'quant="block12" rounds the sums of reduce="local" or "node"; pass one of those too'
+        )
+    if quant == "fp8":
+        _require_compiled(FP8, compiled)
+
+
+def merging_for(options: CombineOptions, heap: HeapLayout, by_rank: bool) -> Merging:
+    merging = merging_of(heap.shape, heap.topology, by_rank, options.reduce, options.quant)
+    return min(merging, Merging.AT_HOME) if options.weighs_late else merging
 
 
 def check_alignment(name: str, alignment: Any) -> None:

@@ -30,8 +30,12 @@ class Recipe:
     combine_input: bool = False
 
     @property
+    def by_rank(self) -> bool:
+        return self.layout in ("rank", "dense")
+
+    @property
     def sums_locally(self) -> bool:
-        return self.reduce != "exact" or self.layout in ("rank", "dense")
+        return self.reduce != "exact" or self.by_rank
 
     def scale_on(self, device: torch.device) -> torch.Tensor | None:
         return None if self.global_scale is None else torch.tensor(self.global_scale, device=device)
@@ -48,15 +52,11 @@ class Recipe:
         return {"reduce": self.reduce, "quant": self.combine_quant}
 
     def groups(self, buffer: Buffer, topk_idx: torch.Tensor) -> dict[str, Any]:
-        """The reference's arguments that say which choices are summed before they travel."""
-        ranks = reference.ranks_of(topk_idx, buffer.num_experts, buffer.world_size)
-        topology = buffer._comm.topology
-        if self.reduce == "node" and topology.relays:
-            return {
-                "ranks": ranks,
-                "nodes": reference.nodes_of(ranks, buffer.rank, topology.node_ranks),
-            }
-        return {"ranks": ranks} if self.sums_locally else {}
+        """The reference's arguments that say in which order the choices are summed."""
+        if self.by_rank:
+            ranks = reference.ranks_of(topk_idx, buffer.num_experts, buffer.world_size)
+            return {"reduce": self.reduce, "ranks": ranks}
+        return {"reduce": self.reduce, "num_experts": buffer.num_experts}
 
     def expected(self, buffer: Buffer, tokens: Tokens, expert: Expert) -> torch.Tensor:
         return reference.round_trip(

@@ -219,7 +219,7 @@ def test_bad_options(local, device, rng):
     for result, arguments, message in [
         (recv, {"reduce": "fast"}, "reduce='fast'"),
         (recv, {"quant": "nvfp4"}, "quant='nvfp4'"),
-        (recv, {"reduce": "local", "topk_weights": batch[2]}, "give them to dispatch"),
+        (recv, {"quant": "block12"}, 'reduce="local" or "node"'),
         (by_rank, {"topk_weights": batch[2]}, "give them to dispatch"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -42,19 +42,22 @@ from ll_ep._abi import structs
 from ll_ep._abi.shape import Shape
 from ll_ep._jit import amdgpu
 from ll_ep._testing import clock
-from ll_ep._testing.checks import Arrivals, Recipe, distinct
+from ll_ep._testing.checks import Arrivals, Recipe, distinct, identity
 from ll_ep.compat import deep_ep
 
 pytestmark = [pytest.mark.amd, amd.needs_tools]
 # More ranks and experts on one than a wave has lanes, every choice, and rows that end oddly.
 WIDE = Shape(world_size=66, num_experts=150, hidden=1100, top_k=32, max_tokens=2, dtype=torch.half)
 DEEP = Shape(world_size=2, num_experts=140, hidden=72, top_k=3, max_tokens=70, dtype=torch.float32)
+# Its ranks are subtrees, which SMALL's are not. Rows end within a block, and within a wave's piece.
+TREE = Shape(world_size=8, num_experts=48, hidden=2604, top_k=8, max_tokens=4)
 DEEPSEEK = Shape(world_size=8, num_experts=256, hidden=7168, top_k=8, max_tokens=4)
 WAYS = [
     *map(Recipe, QUANTS),
     *RECIPES,
     Recipe(layout="rank"),
     Recipe("fp8", combine_quant="fp8", reduce="local"),
+    Recipe(layout="rank", combine_quant="block12", reduce="local"),
 ]
 
 
@@ -158,9 +161,21 @@ def flushed_and_reset(buffers, shape, rng):
 
 
 def summed_by_node(buffers, shape, rng):
-    for how in (Recipe(reduce="node"), Recipe(reduce="node", combine_quant="fp8")):
-        assert_round_trip(buffers, batches(shape, rng), how)
-    assert_batch_trip(buffers, batches(shape, rng, [20, 0, 9, 3]), Recipe(reduce="node"))
+    for quant in (None, "block12", "fp8"):
+        assert_round_trip(buffers, batches(shape, rng), Recipe(reduce="node", combine_quant=quant))
+    assert_round_trip(buffers, batches(shape, rng), Recipe(reduce="node", layout="rank"))
+    counts = rng.permutation([2 * shape.max_tokens + 1, *rng.integers(0, 4, shape.world_size - 1)])
+    assert_batch_trip(buffers, batches(shape, rng, counts), Recipe(reduce="node"))
+
+
+def summed_in_small_grids(buffers, shape, rng):
+    """A lane then takes several blocks of a row."""
+    tune_all(buffers, budget=1)
+    for how in (Recipe(reduce="local"), Recipe(reduce="node", combine_quant="block12")):
+        everyones = batches(shape, rng, [shape.max_tokens] * shape.world_size)
+        for x, *_ in everyones:
+            x[0, 3], x[1, -1], x[2] = torch.nan, -torch.inf, x[2] * 1e-30
+        assert_round_trip(buffers, everyones, how)
 
 
 def with_a_silent_rank(buffers, shape, rng):
@@ -185,7 +200,8 @@ class Setup:
 
 
 COMMON = [in_halves, with_extremes, in_batches, dispatched_again, in_the_chips_fp8, by_the_clock]
-HALVES = (*structs.KERNELS, *structs.FP8_KERNELS)
+SUMS = ("combine_send_sums", "combine_receive_sums")
+HALVES = tuple(name for name in (*structs.KERNELS, *structs.FP8_KERNELS) if name not in SUMS)
 SETUPS = {
     "mapped": Setup(
         SMALL, {}, [*COMMON, fused], (*HALVES, *structs.WHOLE_KERNELS), usual_arch="gfx942"
@@ -200,8 +216,15 @@ SETUPS = {
     "relays": Setup(
         SMALL, RELAY, [in_halves, in_batches, summed_by_node], (*structs.RELAY_KERNELS,), "gfx942"
     ),
+    "tree": Setup(
+        TREE,
+        {"ranks_per_node": 4, "route": "relay"},
+        [summed_by_node, summed_in_small_grids],
+        (*SUMS, "combine_relay"),
+        usual_arch="gfx950",
+    ),
     "deep": Setup(DEEP, {"unmapped": [1]}, [in_halves, in_batches]),
-    "wide": Setup(WIDE, {"unmapped": [1]}, [once]),
+    "wide": Setup(WIDE, {"unmapped": [1]}, [once, summed_by_node]),
     "deepseek": Setup(DEEPSEEK, {}, [once, fused]),
 }
 
@@ -242,7 +265,9 @@ def padded(group, arch, seed):
         assert handle._batch.rounds > 1 and len(rows) % 16 == 0
         used = int(handle.num_unaligned_recv_tokens_per_expert.sum())
         assert rows.any(1).sum() == row_weights.count_nonzero() == used
-        assert_same_bits(buffer.combine(rows, handle)[0], x * (ids >= 0).sum(1, True) + 0)
+        how = {"reduce": "node" if buffer.allow_multiple_reduction else "exact", "num_experts": 4}
+        right = ll_ep.reference.round_trip(x, ids, None, identity, **how)
+        assert_same_bits(buffer.combine(rows, handle)[0], right)
 
 
 @pytest.mark.parametrize("arch", [pytest.param("gfx942", marks=pytest.mark.exhaustive), "gfx950"])

@@ -1,6 +1,8 @@
 // The instructions that begin with v_: arithmetic for each active lane.
 #pragma once
 
+#include <algorithm>
+
 #include "comparison.h"
 #include "fp8.h"
 #include "wave.h"
@@ -102,10 +104,12 @@ inline const Table<Function> ARITHMETIC = {
     U32("min_u32", std::min(a, b)),
     U32("max_u32", std::max(a, b)),
     U32("max3_u32", std::max(a, std::max(b, c))),
+    U32("med3_u32", std::clamp(a, std::min(b, c), std::max(b, c))),
     I32("min_i32", std::min(a, b)),
     I32("max_i32", std::max(a, b)),
 
     F32("add_f32", a + b),
+    F32("sub_f32", a - b),
     F32("mul_f32", (a * b)),
     F32("fma_f32", std::fma(a, b, c)),
     F32("trunc_f32", std::trunc(a)),
@@ -187,17 +191,31 @@ inline Action with_two_results(const Instruction& in) {
   });
 }
 
-// Two float32 in a pair of registers. The modifiers choose the halves for each result.
+inline u32 half_of(u64 pair, bool upper) { return upper ? pair >> 32 : pair; }
+
+// Two float32 in a pair of registers. The modifiers choose the halves for each result, and which of
+// those are negated.
 inline Action packed(Instruction& in) {
   Function* const function = ARITHMETIC.at(in.name.substr(3));
   const int low = in.take("op_sel"), high = in.take("op_sel_hi", 3);
+  const int low_signs = in.take("neg_lo"), high_signs = in.take("neg_hi");
   const auto both = [=](u64 a, u64 b, u64) {
-    const auto one = [&](int halves) {
-      return function(halves & 1 ? a >> 32 : a, halves & 2 ? b >> 32 : b, 0);
+    const auto one = [&](int halves, u32 signs) {
+      return function(half_of(a, halves & 1) ^ signs << 31,
+                      half_of(b, halves & 2) ^ signs / 2 << 31, 0);
     };
-    return one(low) | one(high) << 32;
+    return one(low, low_signs) | one(high, high_signs) << 32;
   };
   return compute(both, in[0], in[1], in[2], {});
+}
+
+// Makes a pair of one half of each source.
+inline Action packed_move(Instruction& in) {
+  const int halves = in.take("op_sel");
+  const auto pair = [=](u64 a, u64 b, u64) {
+    return half_of(a, halves & 1) | u64(half_of(b, halves & 2)) << 32;
+  };
+  return compute(pair, in[0], in[1], in[2], {});
 }
 
 // Those that know which lane they are in.
@@ -238,6 +256,7 @@ inline Action decode(Instruction& in, bool fnuz) {
   if (Function* const function = find(ARITHMETIC, name)) return compute(function, to, a, b, c);
   if (name == "fmac_f32") return compute(ARITHMETIC.at("fma_f32"), to, a, b, to);
   if (name == "pk_add_f32" || name == "pk_mul_f32") return packed(in);
+  if (name == "pk_mov_b32") return packed_move(in);
   if (name == "bitop3_b32") {
     const u32 table = in.take("bitop3");
     return compute([=](u32 x, u32 y, u32 z) { return by_truth_table(table, x, y, z); }, to, a, b,
