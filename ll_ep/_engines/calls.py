@@ -1,15 +1,14 @@
 """What a plug-in knows about a call, and DeepEP's arguments cannot say."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from .._abi.constants import SLOTS
-from .._calls import Combine, CombineOptions, Dispatch, Exchange, Handle
+from .._calls import Combine, CombineOptions, Dispatch, Exchange, Handle, Received
 from ..compat.deep_ep._translation import Translation
 
 ROUTER_WEIGHTS: ContextVar[torch.Tensor | None] = ContextVar("router weights", default=None)
@@ -28,14 +27,14 @@ def telling(fact: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 class SummingTranslation(Translation):
-    """The weights travel with the tokens, so that outputs can be summed before they return."""
+    """Sums by the tree. The router's weights travel with the tokens, so that outputs can be summed
+    before they return. If a combine has other weights, it makes the same sums at home."""
 
-    def __init__(self, exchange: Exchange, by_node: bool) -> None:
+    def __init__(self, exchange: Exchange, reduce: str) -> None:
         super().__init__(exchange)
-        self.options = CombineOptions(
-            "node" if by_node and exchange.layout.topology.relays else "local"
-        )
-        self._sent_weights: deque[torch.Tensor] = deque(maxlen=SLOTS)
+        self._early = CombineOptions(reduce)
+        self._at_home = CombineOptions(reduce, weighs_late=True)
+        self._sent_weights: WeakKeyDictionary[Handle, torch.Tensor | None] = WeakKeyDictionary()
 
     def dispatch(
         self,
@@ -46,23 +45,28 @@ class SummingTranslation(Translation):
         tag: int,
         weights: Any = None,
     ) -> Dispatch:
-        if (weights := ROUTER_WEIGHTS.get()) is None:
-            raise _cannot_sum("dispatches without its router weights")
-        call = super().dispatch(x, topk_idx, quant, global_scale, tag, weights)
-        self._sent_weights.append(weights)
-        return call
+        return super().dispatch(x, topk_idx, quant, global_scale, tag, _router_weights())
+
+    def dispatch_results(self, recv: Received) -> tuple[Any, torch.Tensor, tuple[Any, ...]]:
+        self._sent_weights[recv._handle] = _router_weights()
+        return super().dispatch_results(recv)
 
     def combine(
         self, handle: Handle, x: Any, topk_idx: Any, topk_weights: Any, zero_copy: bool, out: Any
     ) -> Combine:
+        # All ranks must find the same. So not by address, which is null for all empty tensors.
+        sent = self._sent_weights.get(handle)
+        were_sent = sent is topk_weights or (
+            sent is not None and type(topk_weights) is type(sent) and sent.is_set_to(topk_weights)
+        )
+        self.options = self._early if were_sent else self._at_home
         call = super().combine(handle, x, topk_idx, topk_weights, zero_copy, out)
-        if not any(topk_weights.data_ptr() == sent.data_ptr() for sent in self._sent_weights):
-            raise _cannot_sum("combines with other router weights than it dispatched with")
-        call.weights = None
+        if were_sent:
+            call.weights = None
         return call
 
 
-def _cannot_sum(deed: str) -> ValueError:
-    return ValueError(
-        f"this model {deed}, so its outputs cannot be summed early; set LL_EP_REDUCE=exact"
-    )
+def _router_weights() -> torch.Tensor | None:
+    """None unless a combine could be given them as they are."""
+    weights = ROUTER_WEIGHTS.get()
+    return weights if weights is not None and weights.dtype == torch.float32 else None

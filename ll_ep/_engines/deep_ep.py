@@ -1,5 +1,6 @@
 """The `deep_ep` that an engine imports: the shim, with buffers that listen to the plug-in."""
 
+import dataclasses
 import functools
 import logging
 import sys
@@ -86,11 +87,16 @@ class _EngineHeap(SharedHeap):
 class Buffer(_EngineHeap, shim.Buffer):
     _reduce_applies = ""  # the plug-in tells each dispatch its weights
 
+    @functools.cached_property
+    def _variables(self) -> Variables:
+        given = Variables.read()
+        return dataclasses.replace(given, reduce=given.reduce or self.engine.usual_reduce())
+
     def _translate(self, exchange: Exchange) -> Translation:
-        reduce = self._variables.reduce or "exact"
-        if reduce == "exact" or exchange.shape.top_k == 1:
+        reduce = self._variables.reduce
+        if reduce is None or reduce == "exact" or exchange.shape.top_k == 1:
             return Translation(exchange)
-        return SummingTranslation(exchange, by_node=reduce == "node")
+        return SummingTranslation(exchange, reduce)
 
     def clean_low_latency_buffer(self, *sizes: int) -> None:  # type: ignore[override]
         """SGLang cleans on each return to decoding, which would cost every rank a host barrier."""

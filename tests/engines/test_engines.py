@@ -8,13 +8,14 @@ import os
 import re
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import ALONE, PAIR, SMALL, assert_same_bits, batches, tokens
+from helpers import ALONE, PAIR, SMALL, assert_same_bits, batches, launched_by, tokens
 from processes import ROOT, check_ranks, run
-from shims import HOOK, Trip, hint, trips_for
+from shims import HOOK, Trip, each, hint, trips_for
 
 import ll_ep
 from ll_ep import reference
@@ -78,7 +79,7 @@ def test_a_list_of_plugins_without_ll_ep_is_noticed(monkeypatch):
         ({"LL_EP_TIMEOUT": "30s"}, "LL_EP_TIMEOUT=30s .* seconds"),
         ({"LL_EP_TIMEOUT": "nan"}, "LL_EP_TIMEOUT=nan .* seconds"),
         ({"LL_EP_ROUTE": "Relay"}, "LL_EP_ROUTE=Relay .* direct, relay"),
-        ({"LL_EP_REDUCE": "node", "LL_EP_ROUTE": "direct"}, "needs relays"),
+        ({"LL_EP_REDUCE": "tree"}, "LL_EP_REDUCE=tree .* exact, local, node"),
     ],
 )
 def test_bad_variables_are_named(monkeypatch, variables, message):
@@ -97,6 +98,11 @@ def join(group, shape, device, **options):
     return deep_ep.Buffer(group, 0, hint(shape), True, device=device, **options)
 
 
+def summed(trip, reduce):
+    how = {"quant": trip.quant, "reduce": reduce, "num_experts": trip.shape.num_experts}
+    return reference.round_trip(*trip.batch, distinct, **how)
+
+
 def served(group, device, seed, reduce):
     log, rng = [], np.random.default_rng(seed)
     logger = logging.getLogger("vllm.ll_ep")
@@ -109,7 +115,7 @@ def served(group, device, seed, reduce):
     buffer = join(group, SMALL, device)
     where = "nodes 2, route relay" if reduce == "node" else "nodes 1, route direct"
     line = rf"ll_ep {ll_ep.__version__} serves DeepEP V1 on 4 ranks: transport \w+, {where}, heap"
-    assert [bool(re.match(line, each)) for each in log] == [True] * (buffer.rank == 0)
+    assert [bool(re.match(line, entry)) for entry in log] == [True] * (buffer.rank == 0)
     assert buffer._comm.status.timeout == 77
 
     for at_once, quant, least in [(True, "fp8", 0), (False, None, 0), (True, "fp8", 1)]:
@@ -119,23 +125,89 @@ def served(group, device, seed, reduce):
             assert bool(buffer._comm.order.outstanding[0]) != at_once
             trip.hook()
             trip.combine(**HOOK).hook()
-        ranks = reference.ranks_of(trip.batch.topk_idx, SMALL.num_experts, 4)
-        groups = {} if reduce == "exact" else {"ranks": ranks}
-        groups |= {"nodes": reference.nodes_of(ranks, buffer.rank, 2)} if reduce == "node" else {}
-        assert_same_bits(
-            trip.out, reference.round_trip(*trip.batch, distinct, quant=quant, **groups)
-        )
-    if reduce != "exact":
-        with pytest.raises(ValueError, match=r"other router weights.*LL_EP_REDUCE=exact"):
-            buffer.low_latency_combine(trip.outputs(), trip.ids, 2 * trip.weights, trip.handle)
-        with pytest.raises(ValueError, match=r"without its router weights.*LL_EP_REDUCE=exact"):
-            trip.dispatch()
+        assert_same_bits(trip.out, summed(trip, reduce))
     buffer.destroy()
 
 
 @pytest.mark.parametrize("reduce", ["exact", "local", "node"])
 def test_the_variables_reach_the_low_latency_mode(device, seed, reduce):
     check_ranks(4, served, device, seed, reduce, LL_EP_REDUCE=reduce, LL_EP_TIMEOUT="77")
+
+
+@pytest.fixture
+def pair(device):
+    """Makes an engine's buffers for two ranks in this process."""
+    made = []
+
+    def make():
+        made.extend(deep_ep.Buffer._local(2, hint(PAIR), device=device))
+        return made[-2:]
+
+    yield make
+    for buffer in made:
+        buffer.destroy()
+
+
+def dispatch_all(trips, weights_of=lambda trip: trip.weights):
+    for trip in trips:
+        with telling(ROUTER_WEIGHTS, weights_of(trip)):
+            trip.dispatch(**HOOK)
+    for trip in trips:
+        trip.hook()
+    return trips
+
+
+@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+@pytest.mark.parametrize(
+    ("invariant", "asked", "reduce"),
+    [("", "", "node"), ("0", "", "node"), ("1", "", "exact"), ("1", "local", "local")],
+)
+def test_sums_are_by_node_unless_the_batch_must_not_matter(
+    pair, rng, monkeypatch, engine, invariant, asked, reduce
+):
+    monkeypatch.setattr(deep_ep._EngineHeap, "engine", engine, raising=False)
+    monkeypatch.setenv(engine.invariance, invariant)
+    monkeypatch.setenv("LL_EP_REDUCE", asked)
+    for trip in each(dispatch_all(trips_for(pair(), PAIR, rng, counts=[8, 8])), "combine"):
+        assert_same_bits(trip.out, summed(trip, reduce))
+        assert not torch.equal(summed(trip, "exact"), summed(trip, "node"))
+
+
+@pytest.mark.parametrize("counts", [[8, 5], [0, 8]])
+@pytest.mark.parametrize(
+    ("weights_of", "send"),
+    [
+        (lambda trip: trip.weights, "combine_send_sums"),
+        (lambda trip: trip.weights[:], "combine_send_sums"),
+        (lambda trip: 2 * trip.weights, "combine_send"),
+        (lambda trip: trip.weights.bfloat16(), "combine_send"),
+        (lambda trip: None, "combine_send"),
+    ],
+    ids=["same", "view", "others", "narrow", "none"],
+)
+def test_outputs_are_summed_early_only_with_the_combines_own_weights(
+    in_vllm, pair, rng, monkeypatch, counts, weights_of, send
+):
+    buffers = pair()
+    trips = dispatch_all(trips_for(buffers, PAIR, rng, counts=counts), weights_of)
+    launched = launched_by(SimpleNamespace(_exchange=exchange_of(trips[0])), monkeypatch)
+    for trip in each(trips, "combine"):
+        assert_same_bits(trip.out, summed(trip, "node"))
+    assert launched[0] == send
+    deep_ep.raise_reported()
+
+
+def exchange_of(trip):
+    return trip.handle[0]._ll_ep_translation.exchange
+
+
+def test_a_choice_that_is_dropped_too_late_spoils_its_token(in_vllm, pair, rng):
+    trips = trips_for(pair(), PAIR, rng, counts=[8, 8])
+    trips[0].ids[3] = torch.tensor([2, 3])
+    dispatch_all(trips)[0].ids = trips[0].ids.clone()
+    trips[0].ids[3, 1] = -1
+    right = summed(each(trips, "combine")[0], "node").index_fill(0, torch.tensor(3), torch.nan)
+    assert_same_bits(trips[0].out, right)
 
 
 @pytest.mark.parametrize("max_tokens", [8, 128])
@@ -207,7 +279,7 @@ def in_different_layers(group, seed):
     rng, rank = np.random.default_rng(seed), group.rank()
     trip = Trip(join(group, PAIR, "cpu"), PAIR, batches(PAIR, rng)[rank])
     with telling(TAG, 7):
-        trip.dispatch().combine().verify()
+        assert_same_bits(trip.dispatch().combine().out, summed(trip, "node"))
     with telling(TAG, 8 + rank):  # through the launches that the first call has prepared
         trip.dispatch()
     assert_advice(deep_ep.raise_reported, "in different layers")

@@ -27,13 +27,10 @@ class Variables:
     @classmethod
     def read(cls) -> Self:
         route, reduce = choice("LL_EP_ROUTE", ROUTES), choice("LL_EP_REDUCE", REDUCTIONS)
-        if reduce == "node" and route == "direct":
-            raise ValueError(
-                "LL_EP_REDUCE=node needs relays, which LL_EP_ROUTE=direct rules out; unset "
-                "LL_EP_ROUTE, or set LL_EP_REDUCE=local"
-            )
+        if reduce == "node":  # which pays most with relays, but has the same bits without
+            route = route or "relay"
         transport = choice("LL_EP_TRANSPORT", _TRANSPORTS) or "auto"
-        return cls(transport, _timeout(), "relay" if reduce == "node" else route, reduce)
+        return cls(transport, _timeout(), route, reduce)
 
 
 def choice(name: str, choices: Sequence[str]) -> str | None:
