@@ -196,13 +196,13 @@ struct TreeSum {
   static constexpr int KEY_BITS =
       greater(bits_for(WORLD), TAKES_SUMS ? 0 : choice_key_bits(EXPERTS));
   static constexpr int WORDS_IN_FLIGHT = 32;
-  using Term = Choose<TAKES_SUMS, Block<TAKES_SUMS ? BITS : WIDE_BITS>, RowBlock<FORMAT>>;
+  using Term = Choose<TAKES_SUMS, Block<TAKES_SUMS ? BITS : WIDE_BITS>, RowOctet<FORMAT>>;
 
   static DEVICE u64 stride_in(const CombineMode&) {
     return TAKES_SUMS ? block_stride(BITS) : row_layout(FORMAT).stride;
   }
   static DEVICE u32 pieces(const CombineReceive& args) {
-    return BlockPieces::for_rows(args.tokens).count();
+    return OctetPieces::for_rows(args.tokens).count();
   }
 
   static DEVICE void store(const CombineReceive& args, int token, int piece,
@@ -216,9 +216,9 @@ struct TreeSum {
     const auto finish = [&](int index, Octet sum) {
       UNROLLED
       for (float& value : sum.at) value = is_spoilt ? float_of(MAGNITUDE) : value;
-      RowBlock<PLAIN>::store(args.out + u64(token) * ROW_BYTES, index, sum);
+      RowOctet<PLAIN>::store(args.out + u64(token) * ROW_BYTES, index, sum);
     };
-    tree.template sum<Term, WORDS_IN_FLIGHT>(BlockPieces::for_rows(args.tokens), piece,
+    tree.template sum<Term, WORDS_IN_FLIGHT>(OctetPieces::for_rows(args.tokens), piece,
                                              TAKES_SUMS ? BITS : args.mode.bits, finish);
   }
 };

@@ -19,7 +19,7 @@ struct NodeSum {
   using NodeTree = Tree<lesser(TOP_K, NODE_RANKS)>;
   static constexpr int WORDS_IN_FLIGHT = 16;  // few sums have more than four terms
   const int bits;
-  const BlockPieces cut;
+  const OctetPieces cut;
   WaveArray<NodeTerm, TOP_K> terms = {};
 
   DEVICE void look_up(const Rank& me, u8* plan, u32 listed) {
@@ -77,7 +77,7 @@ DEVICE void describe_relayed(const Rank& me, const CombineRelay& args, const Rec
 
 DEVICE void relay_outputs_in(const Rank& me, const CombineRelay& args, RecvState& recv) {
   const u32 sums = args.mode.by_node ? *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES) : 0;
-  NodeSum sum = {args.mode.bits, BlockPieces::for_rows(sums)};
+  NodeSum sum = {args.mode.bits, OctetPieces::for_rows(sums)};
   PieceCursor cursor(sum.cut.count());
   sum.look_up(me, args.plan, cursor.row);  // in flight during the wait
   wait_for_arrivals<RELAY>(me, COMBINE, recv, [](int, u32, u32) {}, [](int, u32) {});

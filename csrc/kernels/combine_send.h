@@ -118,7 +118,7 @@ template <int BITS, int WORDS_IN_FLIGHT = 12>
 struct SumOutput {
   static constexpr bool IS_AS_IN_Y = false;
   static constexpr u64 STRIDE = block_stride(BITS);
-  const BlockPieces cut;
+  const OctetPieces cut;
   PlannedRow planned;
   WaveArray<Term, TOP_K> terms;
   Tree<TOP_K> tree;
@@ -127,7 +127,7 @@ struct SumOutput {
 
   // Peers have likely sent as many tokens as this rank.
   DEVICE SumOutput(const CombineSend& args)
-      : cut(BlockPieces::for_rows(args.tokens * lesser(TOP_K, WORLD))) {}
+      : cut(OctetPieces::for_rows(args.tokens * lesser(TOP_K, WORLD))) {}
   DEVICE u32 pieces() const { return cut.count(); }
 
   DEVICE void look_up(const Rank& me, const CombineSend& args, u32 turn) {
@@ -140,9 +140,9 @@ struct SumOutput {
   // The sums that wait for their sibling leave no registers for a whole piece, so it is only
   // brought into the cache.
   DEVICE void load(const CombineSend& args, int piece) {
-    constexpr int BLOCK_BYTES = BLOCK_CHANNELS * ELEMENT_BYTES;
-    const int begin = cut.first_block(piece) * BLOCK_BYTES;
-    const int end = lesser(cut.end_block(piece) * BLOCK_BYTES, ROW_BYTES);
+    constexpr int OCTET_BYTES = BLOCK_CHANNELS * ELEMENT_BYTES;
+    const int begin = cut.first_octet(piece) * OCTET_BYTES;
+    const int end = lesser(cut.end_octet(piece) * OCTET_BYTES, ROW_BYTES);
     WaveArray<const u8*, TOP_K> rows;
     WaveArray<float, TOP_K> weights;
     WaveArray<u32, TOP_K> keys;
@@ -158,7 +158,7 @@ struct SumOutput {
   }
 
   DEVICE void store(u8* row, int piece) const {
-    tree.store_sum<RowBlock<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
+    tree.store_sum<RowOctet<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
   }
 };
 

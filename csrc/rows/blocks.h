@@ -9,9 +9,9 @@
 
 namespace ll_ep {
 
-constexpr int BLOCKS = ceil_div(HIDDEN, BLOCK_CHANNELS);  // in a row
+constexpr int OCTETS = ceil_div(HIDDEN, BLOCK_CHANNELS);  // in a row
 
-// The values of one block.
+// The values of the channels that make one block.
 struct Octet {
   float at[BLOCK_CHANNELS] = {};
 };
@@ -110,7 +110,7 @@ struct Block {
   template <int FIRST, int COUNT>
   DEVICE void load_part(const u8* row, int index) {
     Packet<4 * COUNT> packet;
-    packet.load(row + 4 * (FIRST * BLOCKS + COUNT * index));
+    packet.load(row + 4 * (FIRST * OCTETS + COUNT * index));
     UNROLLED
     for (int i = 0; i < COUNT; ++i) word[FIRST + i] = packet.word[i];
   }
@@ -120,13 +120,13 @@ struct Block {
     Packet<4 * COUNT> packet;
     UNROLLED
     for (int i = 0; i < COUNT; ++i) packet.word[i] = word[FIRST + i];
-    packet.template store<false>(row + 4 * (FIRST * BLOCKS + COUNT * index));
+    packet.template store<false>(row + 4 * (FIRST * OCTETS + COUNT * index));
   }
 };
 
 // The same channels of an ordinary row. Those beyond its end are zeros.
 template <Format FORMAT>
-struct RowBlock {
+struct RowOctet {
   static constexpr bool IS_LEAF = true;
   static constexpr int WIDTH = access_width(ROW_BYTES), ELEMENTS = Packet<WIDTH>::ELEMENTS;
   static constexpr int PACKETS = BLOCK_CHANNELS / ELEMENTS;

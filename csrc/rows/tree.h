@@ -24,22 +24,22 @@ constexpr int choice_key_bits(int experts) {
   return bits_for(ceil_div(experts, ODD_RUN)) + bits_for(ODD_RUN) + bits_for(TOP_K);
 }
 
-// A wave takes `depth` neighbouring blocks of a row for each lane. One has the least latency, but
+// A wave takes `depth` neighbouring octets of a row for each lane. One has the least latency, but
 // with more it arranges fewer trees.
-struct BlockPieces {
-  static constexpr int ROUNDS = ceil_div(BLOCKS, WAVE);
+struct OctetPieces {
+  static constexpr int ROUNDS = ceil_div(OCTETS, WAVE);
   static constexpr int MOST_DEPTH = WAVE == 1 ? ROUNDS : 4;
   u32 depth = MOST_DEPTH;
 
   // For a grid that has about so many rows to do.
-  static DEVICE BlockPieces for_rows(u32 rows) {
+  static DEVICE OctetPieces for_rows(u32 rows) {
     if (WAVE == 1) return {};
     return {greater(1u, lesser<u32>(rows * ROUNDS / (grid_threads() / WAVE), MOST_DEPTH))};
   }
 
   DEVICE u32 count() const { return (ROUNDS + depth - 1) / depth; }
-  DEVICE int first_block(int piece) const { return piece * depth * WAVE; }
-  DEVICE int end_block(int piece) const { return lesser(first_block(piece + 1), BLOCKS); }
+  DEVICE int first_octet(int piece) const { return piece * depth * WAVE; }
+  DEVICE int end_octet(int piece) const { return lesser(first_octet(piece + 1), OCTETS); }
 };
 
 // At most MOST terms, in the order of summing. Of two subtrees the larger comes first, so few sums
@@ -72,22 +72,22 @@ struct Tree {
     return {count_bits(present), rows.at(order), weights.at(order), merges.at(order)};
   }
 
-  // Calls store(index, sum) for each block of a piece. Up to WORDS registers hold loads in flight.
+  // Calls store(index, sum) for each octet of a piece. Up to WORDS registers hold loads in flight.
   template <class Term, int WORDS, class Store>
-  DEVICE void sum(const BlockPieces& pieces, int piece, int bits, Store store) const {
+  DEVICE void sum(const OctetPieces& pieces, int piece, int bits, Store store) const {
     constexpr int BATCH = greater(1, lesser<int>(MOST, 4 * WORDS / sizeof(Term)));
     ROLLED
-    for (int first = pieces.first_block(piece); first < pieces.end_block(piece); first += WAVE) {
-      // Lanes beyond the row repeat its last block, since the others need them for their shuffles.
+    for (int first = pieces.first_octet(piece); first < pieces.end_octet(piece); first += WAVE) {
+      // Lanes beyond the row repeat its last octet, since the others need them for their shuffles.
       const int index = first + lane();
-      const Octet total = sum_of_block<Term, BATCH>(lesser(index, BLOCKS - 1), bits);
-      if (BLOCKS % WAVE == 0 || index < BLOCKS) store(index, total);
+      const Octet total = sum_of_octet<Term, BATCH>(lesser(index, OCTETS - 1), bits);
+      if (OCTETS % WAVE == 0 || index < OCTETS) store(index, total);
     }
   }
 
   // Stores a piece of the sum in a row of blocks.
   template <class Term, int WORDS, int BITS>
-  DEVICE void store_sum(u8* row, const BlockPieces& pieces, int piece) const {
+  DEVICE void store_sum(u8* row, const OctetPieces& pieces, int piece) const {
     sum<Term, WORDS>(pieces, piece, BITS, [&](int index, const Octet& total) {
       Block<BITS>::of(total).store(row, index);
     });
@@ -147,7 +147,7 @@ struct Tree {
   }
 
   template <class Term, int BATCH>
-  DEVICE Octet sum_of_block(int index, int bits) const {
+  DEVICE Octet sum_of_octet(int index, int bits) const {
     Octet sums[WAITING];
     int first = 0;
     ROLLED

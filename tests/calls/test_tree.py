@@ -157,6 +157,7 @@ def test_ranks_must_agree_on_where_and_how_finely(local, device, rng, field, odd
         (1, {}, "combine_receive_sums"),
         (3, {}, "combine_receive_leaves"),
         (4, {}, "combine_receive_sums"),
+        (7, {"ranks_per_node": 4, "route": "relay"}, "combine_receive_leaves"),
         (8, {"ranks_per_node": 3, "route": "relay"}, "combine_receive_sums"),
         (16, {"ranks_per_node": 2, "route": "relay"}, "combine_receive_sums"),
     ],

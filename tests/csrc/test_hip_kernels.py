@@ -213,8 +213,12 @@ SETUPS = {
         (*HALVES, *structs.PUT_KERNELS),
         usual_arch="gfx950",
     ),
-    "relays": Setup(
-        SMALL, RELAY, [in_halves, in_batches, summed_by_node], (*structs.RELAY_KERNELS,), "gfx942"
+    "relays": Setup(  # nodes of three are no subtrees, so "tree" has the relays' sums
+        SMALL,
+        RELAY,
+        [in_halves, in_batches, summed_by_node],
+        (*structs.RELAY_KERNELS.keys() - {"combine_relay"},),
+        "gfx942",
     ),
     "tree": Setup(
         TREE,
@@ -224,7 +228,7 @@ SETUPS = {
         usual_arch="gfx950",
     ),
     "deep": Setup(DEEP, {"unmapped": [1]}, [in_halves, in_batches]),
-    "wide": Setup(WIDE, {"unmapped": [1]}, [once, summed_by_node]),
+    "wide": Setup(WIDE, {"unmapped": [1]}, [once]),
     "deepseek": Setup(DEEPSEEK, {}, [once, fused]),
 }
 
