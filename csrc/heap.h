@@ -62,9 +62,12 @@ DEVICE u64 room_for_outputs(const Rank& me) {
   return u64(me.regions.staged_outputs.stride0) * LINE_BYTES;
 }
 
-// Where a relay gathers its node's outputs for one of the sources that it serves.
+// Where a relay gathers its node's outputs for one of the sources that it serves. A combine that
+// does so stages only their sums, so these take the other end of its staging.
 DEVICE u8* relay_outputs(const Rank& me, u8* heap, int served, u32 epoch) {
-  return heap + offset_in(me.regions.relay_outputs, slot_of(epoch), served);
+  const u64 inbox_bytes = u64(me.regions.combine_inbox.stride1) * LINE_BYTES;
+  const u64 end = offset_in(me.regions.staged_outputs, slot_of(epoch) + 1);
+  return heap + end - (served + 1) * inbox_bytes;
 }
 
 DEVICE Message& outbox(const Rank& me, Kind kind, int index) {

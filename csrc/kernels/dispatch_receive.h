@@ -250,7 +250,7 @@ DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
     unpack_by_rank(me, args, manifests);
     unpack_routes(me, args, manifests);
   }
-  if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
+  record_relayed(me, args.plan, manifests.recv);
   return_credit(me, DISPATCH);
 }
 

@@ -163,7 +163,7 @@ DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
   describe_rows(me, args, places);
   if (args.unweighted) forget_weights(me, args);
   if (args.is_last) mark_padding(me, args, places);
-  if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
+  record_relayed(me, args.plan, manifests.recv);
   return_credit(me, DISPATCH);
   end_overlap(args.overlaps);
 }

@@ -85,9 +85,8 @@ DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
     path.describe_dispatch(send.epoch, tag, manifest, u64(node_tokens) * args.row.token_stride);
   });
   *header_of(manifest.head) = identity.header(me, args, sorter.first_place);
-  if (RELAYS) {
-    *node_header_of(manifest.head) = {tag, node_tokens, sorter.node_place(), sorter.token_place()};
-  }
+  RemotePath::describe_node(manifest.head,
+                            {tag, node_tokens, sorter.node_place(), sorter.token_place()});
 }
 
 // This block's part of the routing: a job for each peer's manifest, and one for the plan.
@@ -125,12 +124,10 @@ struct TokenPiece {
     });
   }
 
-  // The rank that gets a copy of the token for a choice, or NOBODY. The first rank of another node
-  // stands for all of that node.
+  // The rank that gets a copy of the token for a choice, or NOBODY.
   static DEVICE int destination(const Rank& me, const SendState& send, u32 expert) {
     if (expert >= EXPERTS) return NOBODY;
-    const int own = rank_of(expert), node = node_of(own);
-    const int rank = RELAYS && node != node_of(me.index) ? first_rank(node) : own;
+    const int rank = RemotePath::holder_of_token(me, rank_of(expert));
     return send.peers[rank].path == NO_PATH ? NOBODY : rank;
   }
 
@@ -158,8 +155,7 @@ struct TokenPiece {
       const u32 expert = expert_for(args.routes, id, token);
       const int rank = destination(me, send, expert);
       turns.mine[k / WAVE] = rank == NOBODY ? ~0u : order.turn_of(rank);
-      routes.mine[k / WAVE] = {int(RELAYS ? expert : expert - first_expert(rank)),
-                               weights.mine[k / WAVE]};
+      routes.mine[k / WAVE] = {RemotePath::expert_to_send(expert, rank), weights.mine[k / WAVE]};
     });
     mover.encode(is_format(args.row.format, NVFP4) ? global_scale_of(args) : 1.0f);
 
@@ -169,8 +165,8 @@ struct TokenPiece {
       const bool stays = !QUANTIZING && args.keeps_own_rows && path.peer == me.index;
       if (!stays) mover.store(target.data, target.scales, piece);
       routes.each([&](int k, Route route) {
-        const bool is_there = RELAYS || turns.mine[k / WAVE] == turn;
-        if (piece == 0) ((Route*)target.routes)[k] = is_there ? route : Route{-1, 0};
+        const bool is_there = turns.mine[k / WAVE] == turn;
+        if (piece == 0) ((Route*)target.routes)[k] = RemotePath::route_to_send(route, is_there);
       });
     };
     for (u32 first = 0; first < WORLD; first += 32) {

@@ -19,7 +19,7 @@ DEVICE void write_totals(const Rank& me, const TotalsSend& args, const Tally& ta
   }
   if (lane() != 0) return;
   *header_of(head) = CallIdentity::load(me, args.empty).header(me, args.empty, tally.tokens);
-  if (RELAYS) *node_header_of(head) = {};
+  RemotePath::describe_node(head, {});
 }
 
 // A block takes one peer at a time.

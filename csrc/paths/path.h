@@ -18,6 +18,21 @@
 //   attach_credit      Called by each send, with the number of calls that this rank has received.
 //
 //   notify             Sets a word of the peer's heap, named by its address in this rank's own.
+//
+// The path to remote peers is the same for all of them, and so stands for the buffer's route. It
+// has these members too:
+//
+//   holder_of_token    The rank that is sent a token for one of a rank's experts.
+//   expert_to_send     How a choice travels with that copy,
+//   route_to_send
+//   route_received     and how a rank reads it: as one of its own experts, or as none.
+//   describe_node      Adds to a manifest what a relay needs.
+//
+//   word_to_signal     Where a message of the outbox is announced,
+//   next_signal        and with what, given the last signal to that word.
+//   Signals            Loads the words that tell of a peer's calls. of(epoch) is the one for a
+//   call. serves_peers_apart Whether a peer may have finished a call for which this rank still
+//   waits.
 #pragma once
 
 #include "paths/mapped.h"
@@ -26,11 +41,12 @@
 
 namespace ll_ep {
 
+using RemotePath = Choose<RELAYS, RelayPath, PutPath>;
+
 // Calls visit(path) with the path to a peer. Only the paths of this buffer's route are compiled.
 template <class Visit>
 DEVICE auto with_path(const Rank& me, int index, const Peer& peer, Visit visit) {
   if constexpr (HAS_PUT_PEERS) {
-    using RemotePath = Choose<RELAYS, RelayPath, PutPath>;
     if (peer.path == PUT_PATH) return visit(RemotePath{PutPath{me, index}});
   }
   return visit(MappedPath{me, index, peer.heap});

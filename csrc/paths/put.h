@@ -25,6 +25,22 @@ struct PutPath {
   const Rank& me;
   int peer;
 
+  struct Signals : SlotPair {
+    DEVICE Signals(const Rank& me, Kind kind, int peer)
+        : SlotPair(signal_word(me.heap, kind, peer, 0)) {}
+  };
+
+  // Each rank gets a copy of its own, with only its own choices, numbered as it numbers them.
+  static DEVICE int holder_of_token(const Rank&, int rank) { return rank; }
+  static DEVICE int expert_to_send(u32 expert, int holder) { return expert - first_expert(holder); }
+  static DEVICE Route route_to_send(Route route, bool is_holders) {
+    return is_holders ? route : Route{-1, 0};
+  }
+  static DEVICE Route route_received(const Rank&, Route route) { return route; }
+
+  static DEVICE void describe_node(u8*, NodeHeader) {}
+  static DEVICE bool serves_peers_apart(const Rank&) { return false; }
+
   DEVICE ManifestTarget manifest_target(const Packer& packer, u32 epoch, u32 node_entries) const {
     u8* manifests = staged_manifests(packer, epoch);
     return {head_in_message(me, manifests, index_in_node(peer)),
@@ -38,15 +54,9 @@ struct PutPath {
     return {row, row + layout.scales_at, row + layout.routes_at};
   }
 
-  // A node's message ends with the entries of its last rank.
   DEVICE void describe_dispatch(u32 epoch, u32 tag, const ManifestTarget& target,
                                 u64 rows_bytes) const {
-    const int node = node_of(peer), sender = RELAYS ? served_index(me.index, node) : me.index;
-    if (index_in_node(peer) != ranks_in(node) - 1) return;
-    const u8* begin = head_in_message(me, target.head, -index_in_node(peer)) - rows_bytes;
-    const u8* end = (u8*)(target.entries + size_in(tag, BY_ENTRY));
-    outbox(me, DISPATCH, node) = {message_offset(me, sender, epoch) - rows_bytes,
-                                  u64(begin - me.heap), u64(end - begin + 15) / 16 * 16, tag};
+    describe_message(me.index, epoch, tag, target, rows_bytes);
   }
 
   // Null if the rows do not fit. The kernel that posts them stages them itself then.
@@ -60,10 +70,19 @@ struct PutPath {
     const u8* staged = staging(me, me.regions.staged_outputs, epoch);
     outbox(me, COMBINE, peer) = {u64(inbox - me.heap) + range.first_place * range.stride,
                                  u64(staged - me.heap) + range.begin * range.stride,
-                                 (range.end - range.begin) * range.stride, tag};
+                                 (range.end - range.begin) * range.stride, tag, epoch};
   }
 
   DEVICE void signal_arrival(Kind, u32, u32) const {}  // the put does
+
+  DEVICE u64* word_to_signal(Kind kind, u32 epoch) const {
+    return signal_word(me.heap, kind, me.index, epoch);
+  }
+
+  DEVICE u64 next_signal(Kind kind, const Message& message, u64) const {
+    const Credits credits = {epoch_of(me, kind, RECEIVE), epoch_of(me, other_than(kind), RECEIVE)};
+    return signal_for(message.epoch, message.tag, credits);
+  }
 
   // A NIC's writes are not atomic with the GPU's, so the peer signals a word of its own. That is
   // carried over to the counter, where it settles for all blocks whether it came in time.
@@ -100,6 +119,20 @@ struct PutPath {
   DEVICE void notify(u64* word, u64 value) const {
     count_word(me);
     transport::set(me, me.peers[peer], word, value);
+  }
+
+ protected:
+  // A node's message ends with the entries of its last rank. `sender` is this rank's number among
+  // those that put to the same heap.
+  DEVICE void describe_message(int sender, u32 epoch, u32 tag, const ManifestTarget& target,
+                               u64 rows_bytes) const {
+    const int node = node_of(peer);
+    if (index_in_node(peer) != ranks_in(node) - 1) return;
+    const u8* begin = head_in_message(me, target.head, -index_in_node(peer)) - rows_bytes;
+    const u8* end = (u8*)(target.entries + size_in(tag, BY_ENTRY));
+    outbox(me, DISPATCH, node) = {message_offset(me, sender, epoch) - rows_bytes,
+                                  u64(begin - me.heap), u64(end - begin + 15) / 16 * 16, tag,
+                                  epoch};
   }
 
  private:

@@ -1,7 +1,11 @@
-// The path to a peer on another node, by way of a relay. path.h describes each member.
+// The path to a peer on another node, where each node has a relay for each rank outside it. path.h
+// describes each member.
 //
-// This rank's tokens are put to its relay in the peer's node, and the peer reads them there. Its
-// outputs for the peer's tokens are stored at the peer's relay in this node, which puts them.
+// This rank's tokens are put to its relay in the peer's node, and the peer reads them there. So the
+// relay lends its NIC and its heap, and need not run anything.
+//
+// Outputs are put straight to the peer, unless they are summed by node. Then they are stored at the
+// peer's relay in this node, whose one signal speaks for all of the node; see combine_relay.h.
 #pragma once
 
 #include "paths/put.h"
@@ -9,36 +13,126 @@
 
 namespace ll_ep {
 
-// The rank whose signal word tells of a peer's call. One put brings the outputs of a whole node.
-DEVICE int announcer_of(const Rank& me, Kind kind, int peer) {
-  return RELAYS && kind == COMBINE ? relay_for(me.index, node_of(peer)) : peer;
+// Ranks that disagree about a combine signal for themselves, as some may have done already.
+DEVICE bool speaks_for_node(u32 tag) {
+  return combine_tag::BY_NODE.in(tag) && !combine_tag::CONFLICT.in(tag);
 }
 
 struct RelayPath : PutPath {
+  // A peer's own word is not signalled while its relay speaks for it, so its lap may be of any age.
+  // But a node's ranks all speak for themselves in the same calls, and each such call flips their
+  // parity. So the peer's signal is this call's if its parity is the relay's.
+  struct Signals {
+    Kind kind;
+    SlotPair own, relays;
+
+    DEVICE Signals(const Rank& me, Kind kind, int peer)
+        : kind(kind),
+          own(signal_word(me.heap, kind, peer, 0)),
+          relays(signal_word(me.heap, kind, relay_for(me.index, node_of(peer)), 0)) {}
+
+    DEVICE u64 of(u32 epoch) const {
+      const u64 peers = own.of(epoch), relayed = relays.of(epoch);
+      if (kind == DISPATCH) return peers;  // left there by dispatch_fetch
+      if (!announces(relayed, epoch) || speaks_for_node(tag_in(relayed))) return relayed;
+      return parity_of(peers) == parity_of(relayed) ? peers : no_signal_for(epoch);
+    }
+  };
+
+  // The first rank of another node gets the one copy of a token for all of that node.
+  static DEVICE int holder_of_token(const Rank& me, int rank) {
+    return node_of(rank) == node_of(me.index) ? rank : first_rank(node_of(rank));
+  }
+
+  // So a row travels with all its choices, from which each rank picks its own.
+  static DEVICE int expert_to_send(u32 expert, int) { return expert; }
+  static DEVICE Route route_to_send(Route route, bool) { return route; }
+  static DEVICE Route route_received(const Rank& me, Route route) {
+    return route_on(me.index, route.target, route.weight);
+  }
+
+  static DEVICE void describe_node(u8* head, NodeHeader header) { *node_header_of(head) = header; }
+
+  // Node sums may reach one rank long before another, as each has other relays.
+  static DEVICE bool serves_peers_apart(const Rank& me) {
+    const SlotPair own(arrival_counter(me.heap, COMBINE, me.index, 0));
+    return combine_tag::BY_NODE.in(tag_in(own.even | own.odd));
+  }
+
+  DEVICE void describe_dispatch(u32 epoch, u32 tag, const ManifestTarget& target,
+                                u64 rows_bytes) const {
+    describe_message(served_index(me.index, node_of(peer)), epoch, tag, target, rows_bytes);
+  }
+
   DEVICE u8* outputs_target(u32 epoch, const OutputRange& range) const {
+    if (!range.by_node) return PutPath::outputs_target(epoch, range);
     u8* gathered = relay_outputs(me, me.peers[peers_relay()].heap, served(), epoch);
     return gathered + range.first_place * range.stride;
   }
 
-  // The relay does, once this rank's combine has arrived there.
-  DEVICE void describe_combine(u32, u32, const OutputRange&) const {}
+  // For node sums the relay does, once the combines of its node have arrived there.
+  DEVICE void describe_combine(u32 epoch, u32 tag, const OutputRange& range) const {
+    if (!range.by_node) PutPath::describe_combine(epoch, tag, range);
+  }
+
+  // What a rank that sums by node has for a peer whose relay is another.
+  DEVICE void describe_unrelayed(u32 epoch, u32 node_tag) const {
+    if (peers_relay() == me.index) return;
+    outbox(me, COMBINE, peer) = {0, 0, 0, speaks_for_node(node_tag) ? ABSENT : node_tag, epoch};
+  }
+
+  DEVICE u64* word_to_signal(Kind kind, u32 epoch) const {
+    if (kind == COMBINE) return PutPath::word_to_signal(kind, epoch);
+    return relay_signal_word(me.heap, me.index, epoch);
+  }
+
+  DEVICE u64 next_signal(Kind kind, const Message& message, u64 last) const {
+    const u64 own = PutPath::next_signal(kind, message, last);
+    if (kind == DISPATCH) return own;
+    const Credits credits = {least_credit_in_node(COMBINE), least_credit_in_node(DISPATCH)};
+    if (!speaks_for_node(message.tag)) return with_parity(own, !parity_of(last));
+    return with_parity(signal_for(message.epoch, message.tag, credits), parity_of(last));
+  }
+
+  // The peer's dispatch at its relay in this node: the signal, and where its manifests begin.
+  DEVICE SlotPair relayed_signals(bool once_flushed) const {
+    u8* heap = me.peers[peers_relay()].heap;
+    return once_flushed ? flushed_signal_word(heap, peer, 0) : relay_signal_word(heap, peer, 0);
+  }
+  DEVICE u8* relayed_message(const Peer* peers, u32 epoch) const {
+    return peers[peers_relay()].heap + message_offset(me, served(), epoch);
+  }
 
   DEVICE const u8* received_row(const Peer* peers, u32 epoch, const TokenBitmap* bitmaps, int token,
                                 u64 stride) const {
     const u32 index = bitmaps ? index_of(bitmaps[FOR_NODE], token) : 0;
-    return row_below(peers[peers_relay()].heap + message_offset(me, served(), epoch), index,
-                     stride);
+    return row_below(relayed_message(peers, epoch), index, stride);
   }
 
+  // A dispatch that has landed keeps a rank waiting only if the relay has yet to flush it.
   DEVICE int awaited_rank(Kind kind, u32 epoch) const {
-    if (kind == COMBINE) return announcer_of(me, kind, peer);
-    const u64 signal = load_flag(relay_signal_word(me.peers[peers_relay()].heap, peer, epoch));
-    return announces(signal, epoch) ? peers_relay() : peer;
+    if (kind == DISPATCH) {
+      return announces(relayed_signals(false).of(epoch), epoch) ? peers_relay() : peer;
+    }
+    const int relay = relay_for(me.index, node_of(peer));
+    return announces(load_flag(signal_word(me.heap, kind, relay, epoch)), epoch) ? peer : relay;
   }
 
  private:
   DEVICE int peers_relay() const { return relay_for(peer, node_of(me.index)); }
   DEVICE int served() const { return served_index(peer, node_of(me.index)); }
+
+  DEVICE u32 least_credit_in_node(Kind kind) const {
+    const int node = node_of(me.index);
+    u32 least = epoch_of(me, kind, RECEIVE);
+    UNROLLED
+    for (int i = 0; i < NODE_RANKS; ++i) {
+      const int rank = first_rank(node) + lesser(i, ranks_in(node) - 1);
+      const u32 given = load_flag(credit_words(me.heap, kind, rank));
+      if (has_reached(least, given)) least = given;
+    }
+    return least;
+  }
 };
 
 }  // namespace ll_ep

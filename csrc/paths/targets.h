@@ -1,7 +1,7 @@
 // What a send and a path tell each other about where things go.
 #pragma once
 
-#include "platform/base.h"
+#include "platform/device.h"
 
 namespace ll_ep {
 
@@ -21,11 +21,15 @@ struct ManifestTarget {
   u32* entries;
 };
 
+// The plan has a peer's first place for each listing, and then this one for node sums.
+constexpr int AT_RELAY = BY_TOKEN + 1;
+
 // One peer's rows of a combine.
 struct OutputRange {
   u32 first_place;  // where the peer wants them
   u32 begin, end;   // among all that this rank sends
   u64 stride;
+  bool by_node;  // they are summed at the peer's relay, and the place is that there
 };
 
 }  // namespace ll_ep

@@ -15,10 +15,9 @@ DEVICE bool has_other_shape(const Rank& me, u8* manifest) {
   return SHARED_HEAP && header_of(manifest)->shape_digest != me.shape_digest;
 }
 
-// One of the choices that travel with a row. Where a node shares the row, each rank picks its own.
+// One of the choices that travel with a row.
 DEVICE Route received_route(const Rank& me, const u8* routes, int k) {
-  const Route route = ((const Route*)routes)[k];
-  return RELAYS ? route_on(me.index, route.target, route.weight) : route;
+  return RemotePath::route_received(me, ((const Route*)routes)[k]);
 }
 
 // In shared memory.

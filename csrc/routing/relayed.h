@@ -7,6 +7,7 @@
 #include "routing/manifest.h"
 #include "routing/nodes.h"
 #include "routing/placement.h"
+#include "routing/received.h"
 #include "sync/arrivals.h"
 
 namespace ll_ep {
@@ -15,17 +16,17 @@ namespace ll_ep {
 struct RelayedMessage {
   const Rank& me;
   int served;
-  u8* manifests;  // null if there is no such source, or it has not arrived
+  u8* manifests;  // null if there is no such source, or nothing of this shape has arrived from it
 
   static DEVICE RelayedMessage of(const Rank& me, const RecvState& recv, int served) {
     const int source = served_source(me.index, served);
+    u8* manifests = me.heap + message_offset(me, served, recv.epoch);
     const bool arrived = source != NOBODY && recv.tags[source] != ABSENT;
-    return {me, served, arrived ? me.heap + message_offset(me, served, recv.epoch) : nullptr};
+    return {me, served, arrived && !has_other_shape(me, manifests) ? manifests : nullptr};
   }
 
   DEVICE u32 tokens() const { return manifests ? node_header_of(manifests)->node_tokens : 0; }
 
-  // The node's outputs end with those of its last rank.
   DEVICE void record_sizes(u8* plan, u32 first_sum) const {
     RelayedSource& sizes = *at<RelayedSource>(plan, plan::RELAYED, served);
     *at<u32>(plan, plan::SUM_STARTS, served) = first_sum;
@@ -36,12 +37,7 @@ struct RelayedMessage {
       sizes = {};
       return;
     }
-    u8* last = head_in_message(me, manifests, ranks_in(node_of(me.index)) - 1);
-    const NodeHeader& header = *node_header_of(last);
-    sizes = {header.node_place,
-             header_of(last)->first_place - header.node_place + size_in(header.tag, BY_ENTRY),
-             header.token_place - header.node_place + size_in(header.tag, BY_TOKEN),
-             header.node_tokens};
+    sizes = {node_header_of(manifests)->node_place, tokens()};
   }
 
   // Lists where the ranks will leave their sums for a token, in the order of the ranks.
@@ -64,6 +60,7 @@ struct RelayedMessage {
 
 // A wave takes some tokens of one source. The first spare waves count the experts' rows instead.
 DEVICE void record_relayed(const Rank& me, u8* plan, const RecvState& recv) {
+  if constexpr (RELAYED_SOURCES == 0) return;
   const u32 grid_waves = grid_threads() / WAVE;
   const u32 first_job = (spare_thread() / WAVE + grid_waves - LOCAL_EXPERTS % grid_waves);
   const u32 jobs = RELAYED_SOURCES * ceil_div(me.max_tokens, WAVE);

@@ -48,11 +48,11 @@ struct Arrival {
   u64 word;
 
   // All loads come first, so that they are in flight together.
-  static DEVICE Arrival poll(const Rank& me, Kind kind, Half half, int index, const Peer& peer) {
-    const u32 epoch = epoch_of(me, kind, half);
+  static DEVICE Arrival poll(const Rank& me, Kind kind, u32 ahead, int index, const Peer& peer) {
+    const u32 epoch = epoch_of(me, kind, RECEIVE) + ahead;
     const SlotPair counters(arrival_counter(me.heap, kind, index, 0));
     if constexpr (!HAS_PUT_PEERS) return {epoch, counters.of(epoch)};
-    const SlotPair signals(signal_word(me.heap, kind, announcer_of(me, kind, index), 0));
+    const RemotePath::Signals signals(me, kind, index);
     const auto collect = [&](auto path) {
       return path.collect_arrival(kind, epoch, counters.of(epoch), signals.of(epoch));
     };
@@ -69,21 +69,27 @@ DEVICE void prefetch_arrivals(const Rank& me, Kind kind) {
   });
 }
 
+// Whose arrivals a kernel waits for, and for which call.
+struct Awaited {
+  bool is_own_node_only;
+  u32 ahead;  // calls before this one that have yet to be received
+};
+
 // Waits until it can call either arrived(peer, epoch, tag) or absent(peer, epoch) for each peer. A
-// relay waits only for those of its own node. A receive that needs nothing of this rank's send
-// gives the tag that would have come. A barrier and stays_after_wait() must follow.
+// receive that needs nothing of this rank's send gives the tag that would have come. A barrier and
+// stays_after_wait() must follow.
 //
 // A call has one signal. With four, a receive would end 5 us sooner after a slow sender's last
 // store, but a round trip on an H100 would take 7 us longer.
-template <Half HALF = RECEIVE, class Arrived, class Absent>
+template <class Arrived, class Absent>
 DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrived arrived,
-                              Absent absent, u32 own_tag = ABSENT) {
-  const int first = HALF == RELAY ? first_rank(node_of(me.index)) : 0;
+                              Absent absent, u32 own_tag = ABSENT, Awaited awaited = {}) {
+  const int first = awaited.is_own_node_only ? first_rank(node_of(me.index)) : 0;
   const auto is_ready = [&](int index) {
-    if (HALF == RELAY && node_of(index) != node_of(me.index)) return true;
+    if (awaited.is_own_node_only && node_of(index) != node_of(me.index)) return true;
     Peer peer;
     copy_peer(peer, me.peers[index]);
-    const auto [epoch, word] = Arrival::poll(me, kind, HALF, index, peer);
+    const auto [epoch, word] = Arrival::poll(me, kind, awaited.ahead, index, peer);
     const bool is_known = own_tag != ABSENT && index == me.index;
     if (!is_known && count_in(word) != count_after(epoch)) return false;
     const u32 tag = is_known ? own_tag : tag_in(word);
@@ -94,7 +100,7 @@ DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrive
     return true;
   };
   const auto drops = [&](int index, bool expired) {
-    const u32 epoch = epoch_of(me, kind, HALF);
+    const u32 epoch = epoch_of(me, kind, RECEIVE) + awaited.ahead;
     // This rank's send may still be waiting for credit, and has a deadline of its own.
     const bool is_sending = is_whole_call() && index == me.index;
     if (!rule_out_arrival(me, kind, index, epoch, expired && !is_sending)) return false;
@@ -104,9 +110,15 @@ DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrive
     return true;
   };
   const auto awaits = [&me, kind](int index) {
-    return RELAYS ? awaited_rank(me, kind, index, epoch_of(me, kind, HALF)) : index;
+    return HAS_PUT_PEERS ? awaited_rank(me, kind, index, epoch_of(me, kind, RECEIVE)) : index;
   };
   wait_as_grid(me, kind, is_ready, drops, awaits);
+}
+
+// A relay's wait for the combines of its own node.
+DEVICE void wait_for_node(const Rank& me, RecvState& recv, u32 ahead) {
+  wait_for_arrivals(
+      me, COMBINE, recv, [](int, u32, u32) {}, [](int, u32) {}, ABSENT, {true, ahead});
 }
 
 // Ends a receive. Once all blocks have been here, the slot is free.

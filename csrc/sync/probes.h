@@ -95,7 +95,7 @@ DEVICE void stop_waiting(const Rank& me, int silent, u64 tick) {
 // For a peer whose call has arrived. While this rank waits for another, so does that peer, unless
 // relays have served it sooner. One that has given up on somebody has not finished either.
 DEVICE bool may_have_finished(const Rank& me, int peer) {
-  return RELAYS && load_flag(at<u64>(me.heap, heap::BLAMES, peer)) == 0;
+  return RemotePath::serves_peers_apart(me) && load_flag(at<u64>(me.heap, heap::BLAMES, peer)) == 0;
 }
 
 // Looks for silent peers, among those that are not awaited too: a put may be on its way to them.

@@ -24,6 +24,11 @@ DEVICE u64* relay_signal_word(u8* heap, int source, u32 epoch) {
   return at<u64>(heap, heap::RELAY_SIGNALS, source, slot_of(epoch));
 }
 
+// Where the relay repeats that, if it has to flush first.
+DEVICE u64* flushed_signal_word(u8* heap, int source, u32 epoch) {
+  return at<u64>(heap, heap::FLUSHED_SIGNALS, source, slot_of(epoch));
+}
+
 // The sender's record of what that word holds, once its last signal has arrived.
 DEVICE u64* sent_signal_word(const Rank& me, Kind kind, int recipient, u32 epoch) {
   return at<u64>(me.heap, heap::SENT_SIGNALS, kind, recipient, slot_of(epoch));
@@ -40,6 +45,14 @@ DEVICE u64 signal_for(u32 epoch, u32 tag, Credits credits) {
 
 DEVICE bool announces(u64 signal, u32 epoch) {
   return (count_in(signal) & put_signal::LAP.mask()) == lap_bits(epoch);
+}
+
+DEVICE u64 no_signal_for(u32 epoch) { return arrival_word(lap_bits(epoch - SLOTS)); }
+
+// See paths/relay.h.
+DEVICE bool parity_of(u64 signal) { return put_signal::PARITY.in(count_in(signal)); }
+DEVICE u64 with_parity(u64 signal, bool parity) {
+  return signal | arrival_word(put_signal::PARITY.pack(parity));
 }
 
 // A peer has received at most SLOTS calls more than this rank knows, so any other number is old

@@ -83,6 +83,14 @@ def play(buffer, seed):
         outputs = two_at_a_time(partial(return_all, [buffer], [recv], recipe) for recv in received)
         for out, everyones in zip(outputs, data, strict=True):
             assert_same_bits(out, recipe.expected(buffer, everyones[buffer.rank], distinct))
+    for recipe in by_node:
+        # A rank's own signals pause while its relay speaks for it, here until their laps repeat.
+        for how in [Recipe()] * 2 + [recipe] * 6 + [Recipe()] * 2:
+            everyones = batches(SMALL, rng)
+            recv = send_all([buffer], everyones)[0].wait()
+            time.sleep(0.02 * (buffer.rank == 1))
+            out = return_all([buffer], [recv], how)[0].wait()
+            assert_same_bits(out, how.expected(buffer, everyones[buffer.rank], distinct))
     shared = np.random.default_rng(seed)  # a batch is checked against every rank's tokens
     for bound, layout in ((None, "packed"), (30, "dense"), (SMALL.max_tokens, "packed")):
         everyones = batches(SMALL, shared, shared.integers(0, bound or 30, SMALL.world_size))

@@ -1,0 +1,89 @@
+// The first step of a dispatch's receive on the relay route. It waits for the other nodes' puts at
+// their relays, and copies this rank's manifests from there. So it needs nothing of a relay but its
+// heap. The rows stay where they are.
+//
+// The receive could read the manifests at the relays too. But all its blocks would poll across the
+// link, and each row would take four trips over it in place of one.
+#pragma once
+
+#include "heap.h"
+#include "paths/path.h"
+#include "platform/grid.h"
+#include "routing/manifest.h"
+#include "routing/nodes.h"
+#include "routing/received.h"
+#include "rows/bytes.h"
+#include "sync/handover.h"
+#include "sync/signals.h"
+#include "sync/wait.h"
+
+namespace ll_ep {
+
+// The dispatches that lie at this node's relays, in shared memory.
+struct RelayedPuts {
+  u32 epoch;
+  bool arrived[WORLD];
+  u64 signals[WORLD];
+
+  // Waits for those of the sources on other nodes for which is_wanted(source) holds. The call has
+  // `ahead` others before it that have not been received. A barrier must follow.
+  template <class IsWanted>
+  DEVICE void wait(const Rank& me, u32 ahead, bool once_flushed, IsWanted is_wanted) {
+    const auto current = [&] { return epoch_of(me, DISPATCH, RECEIVE) + ahead; };
+    const auto is_ready = [&](int source) {
+      const u32 call_epoch = current();
+      if (source == me.index) epoch = call_epoch;
+      arrived[source] = false;
+      if (node_of(source) == node_of(me.index) || !is_wanted(source)) return true;
+      const u64 signal = RelayPath{{me, source}}.relayed_signals(once_flushed).of(call_epoch);
+      if (!announces(signal, call_epoch) | is_lost(me, source)) return false;
+      acquire_fence();  // makes the put visible, by way of the next barrier
+      arrived[source] = true, signals[source] = signal;
+      return true;
+    };
+    const auto awaits = [&](int source) {
+      return RelayPath{{me, source}}.awaited_rank(DISPATCH, current());
+    };
+    const auto drops = [&](int source, bool expired) {
+      if (expired && !is_lost(me, source)) give_up_on(me, DISPATCH, source, awaits(source));
+      return is_lost(me, source);
+    };
+    wait_for_peers(me, is_ready, drops, NeverLeaves{}, awaits);
+  }
+};
+
+// Returns the manifest's tag. Done by one wave.
+DEVICE u32 copy_manifest(const Rank& me, u8* message, u8* to) {
+  // Only the first head has the same place in every shape. Its header tells the receive the rest.
+  const bool is_foreign = has_other_shape(me, message);
+  u8* head = head_in_message(me, message, is_foreign ? 0 : index_in_node(me.index));
+  const u32 first_place = header_of(head)->first_place;
+  const u32 node_place = node_header_of(head)->node_place;
+  const u32 tag = is_foreign ? sizes_tag(0, 0) : node_header_of(head)->tag;
+  copy_bytes(to, head, me.entries.offset, lane(), WAVE);
+  const u32* entries =
+      entries_in_message(me, message, node_of(me.index)) + (first_place - node_place);
+  for (u32 i = lane(); i < size_in(tag, BY_ENTRY); i += WAVE) *at(to, me.entries, i) = entries[i];
+  return tag;
+}
+
+// A wave takes one source. The receive starts after this kernel, so its signals need no fence.
+DEVICE void dispatch_fetch(const Rank& me, const DispatchFetch& args) {
+  SHARED RelayedPuts puts;
+  begin_kernel();
+  wait_for_earlier_kernels();
+
+  puts.wait(me, 0, args.flushes, [](int) { return true; });
+  sync_block();
+  let_next_kernel_start();
+  ROLLED
+  for (int source = block() * waves() + wave(); source < WORLD; source += blocks() * waves()) {
+    if (!puts.arrived[source]) continue;
+    u8* message = RelayPath{{me, source}}.relayed_message(me.peers, puts.epoch);
+    const u32 tag = copy_manifest(me, message, manifest_from(me, me.heap, source, puts.epoch));
+    const u64 signal = arrival_word(count_in(puts.signals[source]), tag);
+    if (lane() == 0) store_flag(signal_word(me.heap, DISPATCH, source, puts.epoch), signal);
+  }
+}
+
+}  // namespace ll_ep
