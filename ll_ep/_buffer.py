@@ -68,7 +68,7 @@ class BufferArguments(_Sizes, total=False):
     max_send_sms: int | None
     expert_map: Tensor | None
     ranks_per_node: int | None
-    route: Literal["direct", "relay"]
+    route: Literal["auto", "direct", "relay"]
 
 
 class Buffer(CommOwner):
@@ -93,7 +93,8 @@ class Buffer(CommOwner):
         max_send_sms: The same for sends alone, which leaves receives their speed.
         expert_map: Integers `[ids, replicas]`: the experts that stand for each id, padded with -1.
         ranks_per_node: Treats runs of so many ranks as nodes that only puts join. None finds them.
-        route: "direct" puts to each peer on another node, and "relay" once to each node.
+        route: "direct" puts a token to each peer on another node, and "relay" once to each node.
+            "auto" takes relays where they can serve.
     """
 
     _deferred = DEFERRED  # the schedule of `async_op`
@@ -117,7 +118,7 @@ class Buffer(CommOwner):
         max_send_sms: int | None = None,
         expert_map: Tensor | None = None,
         ranks_per_node: int | None = None,
-        route: Literal["direct", "relay"] = "direct",
+        route: Literal["auto", "direct", "relay"] = "auto",
     ) -> None:
         ranks = _groups.wrap(group, device)
 
@@ -149,7 +150,11 @@ class Buffer(CommOwner):
     def heap_bytes(
         world_size: int, *, staging: bool = False, **arguments: Unpack[BufferArguments]
     ) -> int:
-        """What each rank will allocate. Pass `staging=True` if any peer will be unmapped."""
+        """What each rank will allocate.
+
+        Between hosts pass `ranks_per_node`. With only `staging=True`, which says that some peer
+        will be unmapped, it is the heap of the direct route.
+        """
         arguments.update({"device": "cpu", "transport": "auto"})  # neither affects the size
         settings = Settings.of(world_size, **arguments)
         return settings.heap(predicted_topology(settings, staging)).nbytes
@@ -229,6 +234,11 @@ class Buffer(CommOwner):
     def transport(self) -> str:
         """The transport in use, which is never "auto"."""
         return self._comm.transport
+
+    @property
+    def route(self) -> Literal["direct", "relay"]:
+        """The route in use, which is never "auto". Within one node it is "direct"."""
+        return self._comm.route
 
     @property
     def nbytes(self) -> int:
@@ -511,7 +521,7 @@ class Buffer(CommOwner):
             topk_weights: float32 `[T, K]`, in place of those given to `dispatch`.
                 With neither, each weight is 1.
             reduce: "local" sums a token's rows on each rank before they travel. "node" also
-                sums those of each other node there, and between nodes needs route="relay".
+                sums those of each other node there, and between nodes needs relays.
             quant: "fp8" quantizes the rows for their way back.
             out: Where to put the result.
             async_op: Only send. `wait()` on the result receives.

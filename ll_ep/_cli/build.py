@@ -70,6 +70,8 @@ def _build(program: Program, arch: str, directory: Path | None) -> Path:
 
 
 def run(args: Namespace) -> int:
+    if args.route == "auto" and not args.ranks_per_node:
+        announce("between nodes these serve only the direct route; for relays add --ranks-per-node")
     for arch in args.arch:
         for purpose, program in _programs(args, arch):
             say(f"{_build(program, arch, args.out)}  {purpose}")

@@ -41,6 +41,8 @@ def report(job: Job) -> int:
         remote = nvshmem.remote_transports() if buffer.transport == "nvshmem" else []
         say([f"transport {buffer.transport}" + f", through {' and '.join(remote)}" * bool(remote)])
         say(paths(mapped))
+        if buffer._comm.topology.has_put_peers:
+            say([buffer._comm.route_choice.describe()])
         _, faults = checks.checked_round_trip([buffer], batches, checks.Recipe(), checks.distinct)
         if fault := job.first_fault(faults):
             raise Error(fault)

@@ -89,7 +89,12 @@ def add_nodes(command: argparse.ArgumentParser | argparse._ArgumentGroup) -> Non
         metavar="N",
         help="treat runs of N ranks as nodes that only puts join (default: find the nodes)",
     )
-    command.add_argument("--route", choices=ROUTES, default="direct", help="between nodes")
+    command.add_argument(
+        "--route",
+        choices=ROUTES,
+        default="auto",
+        help="between nodes (default: relays where they can serve)",
+    )
 
 
 def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:

@@ -24,7 +24,7 @@ def setting_of(job: Job, shape: Shape, buffers: Sequence[Buffer]) -> dict[str, A
         "transport": buffers[0].transport,
         "unmapped_pairs": sum(job.group.all_gather(unmapped)) // 2,
         "ranks_per_node": job.group.all_gather(buffers[0]._comm.mapped.count(True))[0],
-        "route": job.args.route,
+        "route": buffers[0].route,
         **dataclasses.asdict(shape),
         "dtype": str(shape.dtype).removeprefix("torch."),
     }

@@ -7,14 +7,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from .._abi.constants import COMBINE, DISPATCH, EPOCH_TICKS, KINDS, Half, Path, Posting
 from .._abi.regions import RegionTable
 from .._abi.structs import Peer
-from .._abi.topology import Topology
 from .._devices import lasting_copy, platform_of
 from .._errors import Error
 from .._groups import Group
@@ -27,6 +26,7 @@ from .programs import Programs
 from .settings import CommSettings
 from .status import Reports, Status
 from .streams import StreamChain
+from .topology import RouteChoice
 
 HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
 _SCATTER = 0x9E3779B1  # keeps a digest of skips far from any other plus a batch's steps
@@ -49,19 +49,22 @@ class Comm:
         regions: RegionTable,
         heap: Heap,
         mapped: Sequence[bool],
-        topology: Topology,
+        choice: RouteChoice,
         sharers: int = 1,  # processes among which the processors are divided
+        needs_flush: bool = False,  # some rank does, for puts from a network
     ) -> None:
         self.programs, self.transport = programs, programs.transport.name
         self.rank, self.world_size = rank, settings.world_size
         self.device, self.masking, self.sharers = settings.device, settings.masking, sharers
-        self.regions, self.mapped, self.topology = regions, mapped, topology
+        self.regions, self.mapped = regions, mapped
+        self.route_choice, self.topology = choice, choice.topology
         addresses = [heap.addresses[peer] for peer, direct in enumerate(mapped) if not direct]
         # Puts to a peer that has an address here are really copies. The others take a network.
         copies = any(addresses) and platform_of(self.device) != "cpu"
         self.posting = Posting.BY_BLOCK if copies else Posting.BY_WAVE
         self.has_network = not all(addresses)
-        self.flushes = self.has_network and programs.transport.needs_flush()
+        # A node's ranks wait for their relays' flushes, so on that route all must agree.
+        self.flushes = needs_flush and (self.has_network or self.topology.relays)
         self.finish_puts: Callable[[], None] | None = None  # enqueues a wait for them
         self.order, self.graphs = CallOrder(rank), Graphs()
         ticks = programs.transport.ticks() if self.has_network else None
@@ -93,9 +96,13 @@ class Comm:
 
     def _is_in_step(self) -> bool:
         """Whether the heap has as many calls outstanding as this process knows of."""
-        progress = self.region("progress")[:, : Half.RELAY].tolist()
+        progress = self.region("progress").tolist()
         under_way = [(sent - received) // EPOCH_TICKS for sent, received in progress]
         return under_way == list(map(len, self.order.outstanding))
+
+    @property
+    def route(self) -> Literal["direct", "relay"]:
+        return "relay" if self.topology.relays else "direct"
 
     @property
     def memory(self) -> torch.Tensor:

@@ -21,7 +21,7 @@ from .expert_map import require_one_placement
 from .graphs import release_unused
 from .programs import Programs
 from .settings import CommSettings
-from .topology import mapped_pairs, topology_of
+from .topology import choose_route, mapped_pairs
 
 _log = logging.getLogger("ll_ep")
 
@@ -58,7 +58,7 @@ def _announced(comm: Comm) -> Comm:
         "rank %d of %d has a heap of %.1f MB on %s, transport %s, and puts to %s%s",
         *(comm.rank, comm.world_size, comm.regions.nbytes / 1e6, comm.device, comm.transport),
         name_ranks(put_peers) if put_peers else "no rank",
-        " by way of relays" * comm.topology.relays,
+        f"; {comm.route_choice.describe()}" * bool(put_peers),
     )
     return comm
 
@@ -74,12 +74,15 @@ def connect(group: Group, settings: CommSettings) -> Comm:
     if platform_of(device) == "cuda":
         group.attempt(_jit.require_cuda)
     transport = _transports.choose(settings.transport, group, device, sites, settings.prefers_nics)
-    mapped = mapped_pairs(settings, group.all_gather(transport.start()))
-    topology = topology_of(settings, mapped)
-    regions = _regions(settings, topology)
-    parts = (regions, transport.allocate(regions.nbytes), mapped[rank], topology)
+    reaches = group.all_gather(transport.start())
+    mapped = mapped_pairs(settings, reaches)
+    needs_flush = not all(map(all, reaches)) and any(group.share(transport.needs_flush))
+    route = choose_route(settings, mapped, needs_flush)
+    regions = _regions(settings, route.topology)
+    parts = (regions, transport.allocate(regions.nbytes), mapped[rank], route)
     programs, sharers = Programs(transport, 1), _gpu_sharers(sites[rank], sites)
-    return _announced(group.attempt(lambda: Comm(settings, programs, rank, *parts, sharers)))
+    comm = group.attempt(lambda: Comm(settings, programs, rank, *parts, sharers, needs_flush))
+    return _announced(comm)
 
 
 def _on_the_device(rank: int, regions: RegionTable, device: torch.device) -> torch.Tensor:
@@ -98,13 +101,13 @@ def connect_in_process(
         )
     ranks, device = range(settings.world_size), settings.device
     mapped = mapped_pairs(settings)
-    topology = topology_of(settings, mapped)
-    regions = _regions(settings, topology)
+    route = choose_route(settings, mapped)
+    regions = _regions(settings, route.topology)
     transport = local.Local(_groups.wrap(None), device, [])
     shared, comms = Programs(transport, len(ranks)), []
     for rank, heap in enumerate(local.heaps([memory_of(r, regions, device) for r in ranks])):
         programs = shared if shares_kernels else Programs(transport, 1)
-        comms.append(Comm(settings, programs, rank, regions, heap, mapped[rank], topology))
+        comms.append(Comm(settings, programs, rank, regions, heap, mapped[rank], route))
     for comm in comms:
         comm.order.siblings = [other.order for other in comms if other is not comm]
     return list(map(_announced, comms))

@@ -18,7 +18,7 @@ class Sent(ABC):
     kind: int
     is_batch = False  # a later call of its kind may receive it, even if it has a Pending
     is_received = False
-    needs_relay = False  # peers wait for this rank to pass on what other nodes have sent
+    needs_relay = False  # peers wait for this rank to sum its node's outputs, or to flush
     number = 0  # among all of its rank's, of either kind
     thread = 0  # that sent it
     stream = 0  # of its latest launch

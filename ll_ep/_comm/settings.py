@@ -19,7 +19,7 @@ from .._transports import TRANSPORTS
 from .._version import __version__
 from .expert_map import table_of
 
-ROUTES = ("direct", "relay")
+ROUTES = ("auto", "direct", "relay")
 MAX_TIMEOUT = 1e9
 
 
@@ -40,7 +40,7 @@ class CommSettings(ABC):
         on_timeout: str = "raise",
         unmapped: Any = False,
         ranks_per_node: int | None = None,
-        route: str = "direct",
+        route: str = "auto",
         prefers_nics: bool = False,  # to NVLink between hosts
     ) -> None:
         self.world_size, self.device = world_size, check_device(device)
@@ -139,10 +139,10 @@ def _check_transport(transport: str, device: torch.device) -> str:
 
 def _check_route(route: Any, masking: bool) -> str:
     if route not in ROUTES:
-        raise ValueError(f'route={route!r} is not supported; pass "direct" or "relay"')
+        raise ValueError(f'route={route!r} is not supported; pass "auto", "direct" or "relay"')
     if route == "relay" and masking:
         reason = "cannot go with relays, since a dead relay cuts off its whole node"
-        fix = 'pass route="direct" or on_timeout="raise"'
+        fix = 'pass route="auto" or on_timeout="raise"'
         raise BadArgument.of("on_timeout", "mask", reason, fix)
     return route
 

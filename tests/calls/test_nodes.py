@@ -70,26 +70,28 @@ def test_node_sums(relayed, rng):
 
 @routes
 def test_any_routing_fits(local, device, rng, route):
-    """Crowding one rank overflows the direct route's staging, and fills a relay's."""
+    """Crowding one rank overflows its staging."""
     buffers = local(NODES, device, ranks_per_node=3, route=route, in_place=IN_PLACE)
     ways = [Recipe(), Recipe(combine_quant="fp8"), Recipe(layout="packed", combine_input=True)]
     for experts, how in itertools.product([[0, 1, 2, 3], [9, 9, 16, 22], [27, 26, 25, 24]], ways):
         assert_round_trip(buffers, crowded(NODES, rng, experts), how)
 
 
-def test_each_kind_of_row_can_overflow_staging(local, device, rng):
+@pytest.mark.parametrize(("route", "puts"), [("direct", 6 + 6), ("relay", 3 + 6)])
+def test_each_kind_of_row_can_overflow_staging(local, device, rng, route, puts):
     shape = Shape(world_size=8, num_experts=8, hidden=512, top_k=1, max_tokens=8)
-    buffers = local(shape, device, ranks_per_node=2)
+    buffers = local(shape, device, ranks_per_node=2, route=route)
     for quant, reduce in itertools.product([None, "fp8"], ["exact", "local"]):
         before = buffers[3].traffic().messages
         assert_round_trip(
             buffers, crowded(shape, rng, [3]), Recipe(reduce=reduce, combine_quant=quant)
         )
-        assert buffers[3].traffic().messages - before == 4 * 6
+        assert buffers[3].traffic().messages - before == 2 * puts
 
 
-def test_a_large_combine_posts_before_it_serves_mapped_peers(local, device, rng):
-    buffers = local(NODES, device, ranks_per_node=3, in_place=IN_PLACE)
+@routes
+def test_a_large_combine_posts_before_it_serves_mapped_peers(local, device, rng, route):
+    buffers = local(NODES, device, ranks_per_node=3, route=route, in_place=IN_PLACE)
     for buffer in buffers:
         tune(buffer, posting=Posting.BY_WAVE, many_tokens=4)
     for how in [None, *RECIPES]:
@@ -174,9 +176,9 @@ def test_a_token_crosses_once_for_each_node(rng, world, tokens):
     assert rows <= sum(table.clamp(min=0).sum() for table in puts.values()) <= 1.1 * rows
 
 
-@routes
-def test_the_heap_of_64_ranks(route):
-    assert ll_ep.Buffer.heap_bytes(64, **DEEPSEEK, ranks_per_node=8, route=route) <= 400e6
+@pytest.mark.parametrize("options", [{}, {"route": "direct"}, {"route": "relay"}], ids=str)
+def test_the_heap_of_64_ranks(options):
+    assert ll_ep.Buffer.heap_bytes(64, **DEEPSEEK, ranks_per_node=8, **options) <= 400e6
 
 
 @routes
@@ -230,7 +232,11 @@ def test_relays_between_processes(device, transport, seed):
 
 @pytest.mark.parametrize(
     ("field", "odd"),
-    [("reduce", Recipe(reduce="local")), ("quant", Recipe(reduce="node", combine_quant="fp8"))],
+    [
+        ("reduce", Recipe()),
+        ("reduce", Recipe(reduce="local")),
+        ("quant", Recipe(reduce="node", combine_quant="fp8")),
+    ],
 )
 def test_one_rank_that_disagrees_is_noticed_behind_its_relays(relayed, rng, field, odd):
     buffers = relayed()
@@ -244,6 +250,22 @@ def test_one_rank_that_disagrees_is_noticed_behind_its_relays(relayed, rng, fiel
         with pytest.raises(ll_ep.ConfigMismatch, match=f"different {field}"):
             buffer.check()
     assert_round_trip(buffers, batches(NODES, rng), BY_NODE)
+
+
+@pytest.mark.parametrize("odd_ranks", [{4}, {3, 4, 5}], ids=str)
+def test_ranks_that_alone_sum_by_node_are_noticed(relayed, rng, odd_ranks):
+    buffers = relayed()
+    received = wait_all(send_all(buffers, batches(NODES, rng)))
+    recipes = [BY_NODE if buffer.rank in odd_ranks else None for buffer in buffers]
+    sent = [
+        return_all([b], [r], how)[0] for b, r, how in zip(buffers, received, recipes, strict=True)
+    ]
+    assert all(out.isnan().all() for out in wait_all(sent))
+    for buffer in buffers:
+        with pytest.raises(ll_ep.ConfigMismatch, match="different reduce"):
+            buffer.check()
+    for how in (None, BY_NODE, None):
+        assert_round_trip(buffers, batches(NODES, rng), how)
 
 
 def test_failed_experts_spoil_the_tokens_that_chose_their_node(relayed, rng):
@@ -320,7 +342,7 @@ def test_refused_nodes(local, options, error, message):
 
 
 def test_node_sums_between_nodes_need_relays(local, rng):
-    buffers, everyones = local(SMALL, "cpu", ranks_per_node=2), batches(SMALL, rng)
+    buffers, everyones = local(SMALL, "cpu", ranks_per_node=2, route="direct"), batches(SMALL, rng)
     received = wait_all(send_all(buffers, everyones))
     with pytest.raises(ValueError, match='route="relay"'):
         return_all(buffers, received, BY_NODE)

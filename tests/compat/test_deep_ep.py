@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import os
 import sys
 import time
@@ -21,7 +22,7 @@ from shims import FLAGS, HOOK, Trip, assert_exact, each, hint, join_shim, local_
 import ll_ep
 from ll_ep import reference
 from ll_ep._abi.shape import Shape
-from ll_ep._abi.topology import ALL_MAPPED, DIRECT
+from ll_ep._abi.topology import ALL_MAPPED, DIRECT, relayed
 from ll_ep._cli import main
 from ll_ep._cli.shim import FOLDER
 from ll_ep.compat import deep_ep
@@ -92,6 +93,15 @@ def test_the_hint_is_small_and_covers_the_top_k_of_real_models():
         assert 0 <= settings.heap(ALL_MAPPED).nbytes - hint(shape) < 2**16
 
 
+@pytest.mark.parametrize("node_ranks", [2, 8, 72])
+def test_a_shape_that_fits_the_hint_fits_relays(node_ranks):
+    sizes = itertools.product((1, 33, 1024), (8, 7168), (1, 11), (144, 4096))
+    for max_tokens, hidden, top_k, experts in sizes:
+        shape = Shape(144, experts, hidden, top_k, max_tokens)
+        settings = deep_ep._sizes.HeapSettings(144, hint(shape), experts, device="cpu")
+        assert settings.layout(shape, relayed(node_ranks)).fits_budget()
+
+
 # For batches A and B: dispatch, combine and the hook. SGLang's order, vLLM's, and skipped hooks.
 ORDERS = ["Ad Bd Ah Ac Bh Bc Ah Bh", "Ad Ah Bd Bh Ac Ah Bc Bh", "Ad Bd Bh Ac Bc Bh"]
 
@@ -138,6 +148,23 @@ def test_ranks_that_differ_in_shape(ranks, device, rng):
             trip.combine(**HOOK)
     assert all(trip.out.isnan().all() for trip in each(trips, "combine"))
     assert_exact(trips_for(buffers, PAIR, rng))
+
+
+def test_ranks_behind_relays_that_differ_in_shape(ranks, device, rng):
+    """A message's manifests then lie elsewhere than its readers expect."""
+    buffers = ranks(WIDE, device, ranks_per_node=2)
+    assert buffers[0]._comm.route == "relay"
+    for shapes in ([WIDE, WIDE, SMALL, WIDE], [SMALL, WIDE, SMALL, SMALL]):
+        trips = [
+            Trip(b, s, tokens(s, s.max_tokens, rng, unrouted=0))
+            for b, s in zip(buffers, shapes, strict=True)
+        ]
+        for trip in each(trips, "dispatch"):
+            trip.buffer._comm.synchronize()
+            with pytest.raises(ll_ep.ConfigMismatch, match="different shape"):
+                trip.combine(**HOOK)
+        assert all(trip.out.isnan().all() for trip in each(trips, "combine"))
+        assert_exact(trips_for(buffers, WIDE, rng))
 
 
 def test_ways_to_combine(ranks, device, rng):

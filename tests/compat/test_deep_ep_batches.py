@@ -16,6 +16,7 @@ from ll_ep import reference
 from ll_ep._abi.shape import Shape
 from ll_ep._abi.topology import ALL_MAPPED, DIRECT, relayed
 from ll_ep._testing.checks import distinct
+from ll_ep._transports.base import Transport
 from ll_ep.compat import deep_ep
 from ll_ep.compat.deep_ep import _sizes
 
@@ -73,7 +74,7 @@ def counts_of(everyones, rank):
     return [len(sources(everyones, [expert])) for expert in SHAPE.experts_of(rank)]
 
 
-def normal_trip(buffer, everyones, fp8=False, worst=0, **flags):
+def normal_trip(buffer, everyones, fp8=False, worst=0, ranks_per_node=None, **flags):
     rank, batch = buffer.rank, everyones[buffer.rank]
     x, ids, weights = batch.to(buffer._comm.device)
     *layout, event = buffer.get_dispatch_layout(ids, SHAPE.num_experts, **flags)
@@ -83,7 +84,7 @@ def normal_trip(buffer, everyones, fp8=False, worst=0, **flags):
         quantized(x) if fp8 else x, **routing, expert_alignment=4, num_worst_tokens=worst, **flags
     )
     event.current_stream_wait()
-    assert (event.event is not None) == bool(flags) and by_node is None
+    assert (event.event is not None) == bool(flags) and (by_node is None) == (not ranks_per_node)
     chosen = (ids[:, :, None] == torch.arange(SHAPE.num_experts, device=ids.device)).any(1)
     assert torch.equal(in_rank, chosen.view(len(ids), SHAPE.world_size, LOCAL).any(2))
     assert torch.equal(by_rank, in_rank.sum(0).int())
@@ -101,7 +102,8 @@ def normal_trip(buffer, everyones, fp8=False, worst=0, **flags):
         dense_outputs(rank, plain, *recv[1:]), handle, ones, x, **flags
     )
     event.current_stream_wait()
-    assert_same_bits(out, (summed(batch, rank).float() + batch.x).bfloat16())
+    sums = summed(batch, rank, ranks_per_node=ranks_per_node)
+    assert_same_bits(out, (sums.float() + batch.x).bfloat16())
     assert torch.equal(totals, in_rank.sum(1, keepdim=True).expand_as(ids).float())
 
 
@@ -125,6 +127,23 @@ def normal_mode(group, device, transport, seed):
 @pytest.mark.parametrize(("device", "transport"), TRANSPORTS)
 def test_normal_mode(device, transport, seed):
     check_ranks(SHAPE.world_size, normal_mode, device, transport, seed)
+
+
+def both_modes_on_two_nodes(group, device, seed):
+    """DeepEP's constructor cannot split a host, so its transport is made to find two."""
+    Transport.start = lambda self: [rank // 2 == group.rank() // 2 for rank in range(4)]
+    rng = np.random.default_rng(seed)
+    both = deep_ep.Buffer(group, 0, hint(SHAPE), True, device=device)
+    assert both._comm.route == "relay"
+    for _ in range(2):
+        normal_trip(both, everyones_tokens(rng, 50), ranks_per_node=2)
+        both.clean_low_latency_buffer(SHAPE.max_tokens, SHAPE.hidden, SHAPE.num_experts)
+        Trip(both, SHAPE, batches(SHAPE, rng)[both.rank], "fp8").dispatch().combine().verify()
+    both.destroy()
+
+
+def test_a_buffer_for_prefill_and_decode_has_relays(seed):
+    check_ranks(SHAPE.world_size, both_modes_on_two_nodes, "cpu", seed)
 
 
 def assert_expanded(rank, everyones, x, weights, handle):

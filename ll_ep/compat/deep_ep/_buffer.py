@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from ... import _groups
 from ..._abi.shape import Shape, whole_number
-from ..._abi.topology import ALL_MAPPED, relayed
 from ..._calls import AT_ONCE, DEFERRED, Call, Exchange, Handle
 from ..._calls.traced import outside_graph
 from ..._comm import Comm
@@ -25,11 +24,9 @@ from ._normal import NormalMode
 from ._roll_call import RollCall
 from ._statistics import Statistics
 from ._translation import Translation, handle_in, quant_for
-from ._variables import Variables
 
 Hook = Callable[[], None]
 _KEPT_SHAPES = 64  # of about 100 KB each. Every token cap is one
-_USUAL_NODE = 8  # ranks
 
 
 class Buffer(NormalMode):
@@ -70,14 +67,13 @@ class Buffer(NormalMode):
 
         def checked() -> _sizes.HeapSettings:
             variables = self._variables
-            usual_route = "direct" if low_latency_mode or enable_shrink else "relay"
             options: dict[str, Any] = {
                 "device": device,
                 "transport": variables.transport if transport is None else transport,
                 "timeout": (variables.timeout or 100.0) if timeout is None else timeout,
                 "on_timeout": "mask" if enable_shrink else "raise",
                 "prefers_nics": not allow_mnnvl,
-                "route": variables.route or usual_route,
+                "route": variables.route or "auto",
             }
             if low_latency_mode:
                 unmapped = not allow_nvlink_for_low_latency_mode
@@ -112,10 +108,8 @@ class Buffer(NormalMode):
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         """The `num_rdma_bytes` that this shape needs, and that serve any smaller one too."""
-        # Relays need more room for their manifests. The nodes are not known yet.
-        topology = relayed(_USUAL_NODE) if Variables.read().route == "relay" else ALL_MAPPED
         sizes = (num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
-        return _sizes.size_hint(*sizes, topology)
+        return _sizes.size_hint(*sizes)
 
     @staticmethod
     def capture() -> EventOverlap:

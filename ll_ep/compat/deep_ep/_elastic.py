@@ -97,7 +97,7 @@ class ElasticBuffer(SharedHeap):
                 transport=variables.transport if transport is None else transport,
                 timeout=variables.timeout or num_gpu_timeout_secs,
                 ranks_per_node=ranks_per_node,
-                route=variables.route or ("relay" if allow_hybrid_mode else "direct"),
+                route=variables.route or ("auto" if allow_hybrid_mode else "direct"),
             )
 
         self._connect(ranks, checked, transport)
@@ -119,7 +119,7 @@ class ElasticBuffer(SharedHeap):
             self._all_sms = torch.cuda.get_device_properties(comm.device).multi_processor_count
         self.rank_idx, self.num_ranks = comm.rank, comm.world_size
         self.num_bytes, self.num_max_tokens_per_rank = settings.given_bytes, settings.max_tokens
-        self.allow_hybrid_mode, self.allow_multiple_reduction = settings.route == "relay", True
+        self.allow_hybrid_mode, self.allow_multiple_reduction = settings.route != "direct", True
         self.prefer_overlap_with_compute, self.num_allocated_qps = True, 1
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()

@@ -70,7 +70,7 @@ class SharedHeap(CommOwner):
             "ll_ep %s serves DeepEP %s on %d ranks: transport %s, nodes %d, route %s, "
             "heap %.0f MB%s",
             *(__version__, self._interface, comm.world_size, comm.transport, self._nodes()[0]),
-            "relay" if comm.topology.relays else "direct",
+            comm.route,
             comm.regions.nbytes / 1e6,
             f", {reduce} sums{self._reduce_applies}" if reduce else "",
         )

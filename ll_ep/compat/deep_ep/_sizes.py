@@ -9,7 +9,7 @@ import dataclasses
 import math
 from typing import Any
 
-from ..._abi.constants import MAX_BATCH_TOKENS
+from ..._abi.constants import LINE_BYTES, MAX_BATCH_TOKENS
 from ..._abi.layout import HeapBudget, HeapLayout
 from ..._abi.regions import RegionTable
 from ..._abi.shape import LIMITS, Shape, ceil_div, round_up, whole_number
@@ -41,10 +41,9 @@ def _bytes_for(unit: int, world_size: int, outputs: int = _OUTPUTS) -> int:
     return whole - counters
 
 
-def bytes_needed(shape: Shape, outputs: int = _OUTPUTS, topology: Topology = ALL_MAPPED) -> int:
-    needs = HeapLayout(shape, topology).needs
-    manifests = max(needs.manifest, needs.message_manifests)  # a relay's message has several
-    unit = max(needs.tokens, manifests * _MANIFESTS, ceil_div(needs.outputs, outputs))
+def bytes_needed(shape: Shape, outputs: int = _OUTPUTS) -> int:
+    needs = HeapLayout(shape).needs
+    unit = max(needs.tokens, needs.manifest * _MANIFESTS, ceil_div(needs.outputs, outputs))
     return _bytes_for(round_up(unit, _GRAIN), shape.world_size, outputs)
 
 
@@ -71,14 +70,10 @@ def elastic_hint(world_size: int, max_tokens: int, hidden: int, top_k: int) -> i
     return round_up(_hint_for_rounds(world_size, tokens, hidden, top_k), _ELASTIC_GRAIN)
 
 
-def size_hint(
-    max_tokens: int, hidden: int, world_size: int, num_experts: int, topology: Topology = ALL_MAPPED
-) -> int:
+def size_hint(max_tokens: int, hidden: int, world_size: int, num_experts: int) -> int:
     hidden = whole_number("hidden", hidden, 1, LIMITS["hidden"])
     top_k = min(max(_OUTPUTS, _NARROW // hidden), LIMITS["top_k"])
-    return bytes_needed(
-        Shape(world_size, num_experts, hidden, top_k, max_tokens), topology=topology
-    )
+    return bytes_needed(Shape(world_size, num_experts, hidden, top_k, max_tokens))
 
 
 class HeapSettings(CommSettings):
@@ -106,21 +101,34 @@ class HeapSettings(CommSettings):
         own = {self.size_name: self.nbytes, "num_qps_per_rank": self.local_experts}
         return super().shared_fields() | own
 
+    def budget_on(self, topology: Topology) -> HeapBudget:
+        """A hint is given before the nodes are known. So the room that relays need comes on top,
+        and any shape that fits one route fits the other."""
+        if not topology.relays:
+            return self.budget
+        # Its manifests have a second header and second bitmaps, which are smaller than the rest.
+        manifest = 2 * self.budget.manifest
+        # An entry has 4 bytes, and its output at least a line.
+        entries = round_up(4 * self.budget.outputs // LINE_BYTES, LINE_BYTES)
+        message = topology.node_ranks * manifest + entries
+        return self.budget._replace(manifest=manifest, message_manifests=message)
+
     def heap(self, topology: Topology) -> RegionTable:
-        table = self.budget.heap(self.world_size, topology, self.masking)
+        table = self.budget_on(topology).heap(self.world_size, topology, self.masking)
         table.nbytes = max(table.nbytes, self.nbytes)
         return table
 
     def layout(self, shape: Shape, topology: Topology) -> HeapLayout:
-        if (needed := bytes_needed(shape, topology=topology)) > self.nbytes:
+        if (needed := bytes_needed(shape)) > self.nbytes:
             reason = (
                 f"is too small for {shape.max_tokens} tokens of {shape.hidden} {shape.dtype} "
                 f"channels with top-{shape.top_k}"
             )
             fix = f"make the buffer with at least {needed}"
             raise BadArgument.of("num_rdma_bytes", self.nbytes, reason, fix)
+        budget = self.budget_on(topology)
         layout = HeapLayout(
-            shape, topology, self.masking, budget=self.budget, fp8=self.fp8, is_deep_ep=True
+            shape, topology, self.masking, budget=budget, fp8=self.fp8, is_deep_ep=True
         )
         has_pairs = topology.has_put_peers or self.masking  # room for each pair of ranks
         if has_pairs and layout.needs.pair_outputs > self.budget.pair_outputs:
@@ -131,10 +139,11 @@ class HeapSettings(CommSettings):
 
     def layout_for_rounds(self, shape: Shape, topology: Topology) -> HeapLayout:
         """With as many tokens in a round as the heap holds."""
+        budget = self.budget_on(topology)
 
         def layout(tokens: int) -> HeapLayout:
             sized = dataclasses.replace(shape, max_tokens=tokens)
-            return HeapLayout(sized, topology, self.masking, budget=self.budget, fp8=self.fp8)
+            return HeapLayout(sized, topology, self.masking, budget=budget, fp8=self.fp8)
 
         sizes = range(1, LIMITS["max_tokens"] + 1)
         if not (most := bisect.bisect(sizes, False, key=lambda n: not layout(n).fits_budget())):
