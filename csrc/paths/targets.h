@@ -28,8 +28,8 @@ constexpr int AT_RELAY = BY_TOKEN + 1;
 struct OutputRange {
   u32 first_place;  // where the peer wants them
   u32 begin, end;   // among all that this rank sends
+  u32 by_node;      // they are summed at the peer's relay, and the place is that there
   u64 stride;
-  bool by_node;  // they are summed at the peer's relay, and the place is that there
 };
 
 }  // namespace ll_ep
