@@ -30,9 +30,8 @@
 //
 //   word_to_signal     Where a message of the outbox is announced,
 //   next_signal        and with what, given the last signal to that word.
-//   Signals            Loads the words that tell of a peer's calls. of(epoch) is the one for a
-//   call. serves_peers_apart Whether a peer may have finished a call for which this rank still
-//   waits.
+//   Signals            Loads the words that tell of a peer's calls, and picks the one for a call.
+//   serves_peers_apart Whether a peer may have finished a call for which this rank still waits.
 #pragma once
 
 #include "paths/mapped.h"
