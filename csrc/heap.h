@@ -62,9 +62,9 @@ DEVICE u64 room_for_outputs(const Rank& me) {
   return u64(me.regions.staged_outputs.stride0) * LINE_BYTES;
 }
 
-// Where a relay gathers its node's outputs for one of the sources that it serves.
-DEVICE u8* relay_outputs(const Rank& me, u8* heap, int served, u32 epoch) {
-  return heap + offset_in(me.regions.relay_outputs, slot_of(epoch), served);
+// In a relay's heap: the offset at which a rank of its node has staged its outputs for a source.
+DEVICE u64* offer_word(u8* heap, int served, int index, u32 epoch) {
+  return at<u64>(heap, heap::OFFERS, slot_of(epoch), served, index);
 }
 
 DEVICE Message& outbox(const Rank& me, Kind kind, int index) {

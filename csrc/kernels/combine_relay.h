@@ -1,105 +1,102 @@
-// The relay's part of a combine, which runs just before its own receive. Its node's ranks have
-// stored their outputs for other nodes here. It waits for them, sums each token's if the call asks
-// for that, and leaves a message for each source in the outbox.
+// The relay's part of a combine that sums by node, between its send and its posting. Each rank has
+// staged its own sums, and left messages for them in the outbox. If the node agrees to join them,
+// this reads those for the sources that it serves, sums each token's, and replaces the messages.
 #pragma once
 
 #include "heap.h"
+#include "paths/relay.h"
 #include "platform/grid.h"
 #include "routing/combine_mode.h"
 #include "routing/nodes.h"
 #include "routing/placement.h"
-#include "rows/movers.h"
-#include "sync/arrivals.h"
+#include "rows/tree.h"
 #include "sync/handover.h"
+#include "sync/joining.h"
 
 namespace ll_ep {
 
-// One piece of one token's node sum.
-template <Format FORMAT>
+// One piece of a node's subtree for one token, whose terms are the sums of its ranks.
 struct NodeSum {
-  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, 2>>;
-  static constexpr RowLayout ROW = row_layout(FORMAT);
-  WaveArray<Address, TOP_K> terms;
+  using NodeTree = Tree<lesser(TOP_K, NODE_RANKS)>;
+  static constexpr int WORDS_IN_FLIGHT = 16;  // few sums have more than four terms
+  const int bits;
+  const OctetPieces cut;
+  WaveArray<NodeTerm, TOP_K> terms = {};
 
-  // The index is clamped, so this load can be in flight before the number of sums is known.
   DEVICE void look_up(const Rank& me, u8* plan, u32 listed) {
     const u32 first = TOP_K * lesser(listed, RELAYED_SOURCES * me.max_tokens - 1);
-    terms.each([&](int k, Address& term) { term = *at(plan, me.plan.node_terms, first + k); });
+    terms.each([&](int k, NodeTerm& term) { term = *at(plan, me.plan.node_terms, first + k); });
   }
 
   DEVICE void stage(const Rank& me, u32 epoch, u32 listed, int piece) {
+    const u64 stride = block_stride(bits);
     WaveArray<const u8*, TOP_K> rows;
-    WaveArray<float, TOP_K> ones;
-    terms.each([&](int k, Address term) {
-      const u8* row =
-          relay_outputs(me, me.heap, rank_in(term), epoch) + u64(place_in(term)) * ROW.stride;
-      rows.mine[k / WAVE] = term < 0 ? nullptr : row;
-      ones.mine[k / WAVE] = 1;
+    WaveArray<u32, TOP_K> keys;
+    terms.each([&](int k, NodeTerm term) {
+      keys.mine[k / WAVE] = term.rank;
+      if (term.address < 0) return;
+      const u8* outputs = offered_outputs(me, rank_in(term.address), term.rank, epoch);
+      rows.mine[k / WAVE] = outputs + place_in(term.address) * stride;
     });
-    Mover mover;
-    load_sum<FORMAT, lesser(lesser(TOP_K, NODE_RANKS), 4)>(mover, piece, rows, ones);
-    mover.encode(1);
-    u8* sum = staging(me, me.regions.staged_outputs, epoch) + u64(listed) * ROW.stride;
-    mover.store(sum, sum + ROW.scales_at, piece);
+    const NodeTree tree = NodeTree::of<bits_for(NODE_RANKS)>(rows, {}, keys);
+    u8* row = staging(me, me.regions.staged_sums, epoch) + listed * stride;
+    if (bits == NARROW_BITS) {
+      tree.store_sum<Block<NARROW_BITS>, WORDS_IN_FLIGHT, NARROW_BITS>(row, cut, piece);
+    } else {
+      tree.store_sum<Block<WIDE_BITS>, WORDS_IN_FLIGHT, WIDE_BITS>(row, cut, piece);
+    }
   }
 };
 
-// The tag for the whole node. If one rank withholds its outputs or disagrees, none are sent.
-DEVICE u32 node_tag(const Rank& me, const RecvState& recv) {
-  using namespace combine_tag;
-  const u32 own = recv.tags[me.index] & ~(INPUT.mask() | WITHHELD.mask());
-  u32 withheld = NOT_WITHHELD, conflict = NO_FIELD;
-  ROLLED
-  for (int i = 0; i < ranks_in(node_of(me.index)); ++i) {
-    const u32 tag = recv.tags[first_rank(node_of(me.index)) + i];
-    withheld = greater(withheld, WITHHELD.in(tag));
-    conflict = greater<u32>(conflict, differing_field(tag, own));
+// One message stands for the whole node, so a peer whose relay is another rank gets none from here.
+DEVICE void describe_sums(const Rank& me, const CombineRelay& args, u32 epoch, u32 tag, int peer) {
+  const int node = node_of(me.index);
+  if (node_of(peer) == node) return;
+  if (relay_for(peer, node) != me.index) {
+    outbox(me, COMBINE, peer).tag = ABSENT;
+    return;
   }
-  return own | WITHHELD.pack(withheld) | CONFLICT.pack(conflict);
-}
-
-DEVICE void describe_relayed(const Rank& me, const CombineRelay& args, const RecvState& recv,
-                             int served) {
-  const CombineMode& mode = args.mode;
+  const int served = served_index(peer, node);
   const RelayedSource& source = *at<RelayedSource>(args.plan, plan::RELAYED, served);
-  const u64 stride = stride_of(mode), first_sum = *at<u32>(args.plan, plan::SUM_STARTS, served);
-  const u32 gathered = mode.listing == BY_TOKEN ? source.by_token : source.by_entry;
-  const u32 rows = mode.by_node ? source.by_node : gathered, tag = node_tag(me, recv);
-  const bool delivers = !(tag & (combine_tag::WITHHELD.mask() | combine_tag::CONFLICT.mask()));
-  const u8* inbox = combine_inbox(me, me.heap, me.index, recv.epoch);
-  const u8* sums = staging(me, me.regions.staged_outputs, recv.epoch) + first_sum * stride;
-  const u8* from = mode.by_node ? sums : relay_outputs(me, me.heap, served, recv.epoch);
-  outbox(me, COMBINE, served) = {u64(inbox - me.heap) + source.node_place * stride,
-                                 u64(from - me.heap), delivers * rows * stride, tag};
+  const u64 stride = stride_of(args.mode);
+  const u32 first_sum = *at<u32>(args.plan, plan::SUM_STARTS, served);
+  const u8* inbox = combine_inbox(me, me.heap, me.index, epoch) + source.node_place * stride;
+  const u8* sums = staging(me, me.regions.staged_sums, epoch) + first_sum * stride;
+  outbox(me, COMBINE, peer) = {u64(inbox - me.heap), u64(sums - me.heap), source.by_node * stride,
+                               tag | combine_tag::JOINT.mask(), epoch};
 }
 
-template <Format FORMAT>
-DEVICE void relay_outputs_in(const Rank& me, const CombineRelay& args, RecvState& recv) {
-  NodeSum<FORMAT> sum;
-  PieceCursor cursor(NodeSum<FORMAT>::Mover::PIECES);
-  const u32 sums = args.mode.by_node ? *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES) : 0;
+// Sums that are not wanted do no harm. So once the node's outputs are there, only one wave waits
+// for the verdict, which takes a trip across the link.
+DEVICE void sum_for_node(const Rank& me, const CombineRelay& args, Joining joining) {
+  const u32 sums = *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES);
+  const u32 tag = tag_of(args.mode, *at<u32>(args.plan, plan::SERIAL), NOT_WITHHELD);
+  NodeSum sum = {args.mode.bits, OctetPieces::for_rows(sums)};
+  PieceCursor cursor(sum.cut.count());
   sum.look_up(me, args.plan, cursor.row);  // in flight during the wait
-  wait_for_arrivals<RELAY>(me, COMBINE, recv, [](int, u32, u32) {}, [](int, u32) {});
-  sync_block();
-  if (!stays_after_wait()) return;
-  for (int served = spare_thread(); served < RELAYED_SOURCES; served += grid_threads()) {
-    describe_relayed(me, args, recv, served);
+  const bool is_last_wave = wave() == waves() - 1;
+  const bool may_join = sync_block_or(is_last_wave && joining.wait(tag, args.patience_ns));
+  let_next_kernel_start();
+  if (!may_join) return;
+  if (is_last_wave && block() == blocks() - 1 && joining.propose(true)) {
+    ROLLED
+    for (int peer = lane(); peer < WORLD; peer += WAVE) {
+      describe_sums(me, args, joining.epoch(), tag, peer);
+    }
   }
   while (cursor.row < sums) {
-    sum.stage(me, recv.epoch, cursor.row, cursor.piece);
+    sum.stage(me, joining.epoch(), cursor.row, cursor.piece);
     cursor.advance();
     sum.look_up(me, args.plan, cursor.row);
   }
-  if (thread() == 0) add_to_flag(progress_counter(me.heap, COMBINE, RELAY), share_of(blocks()));
 }
 
 DEVICE void combine_relay(const Rank& me, const CombineRelay& args) {
-  SHARED RecvState recv;
+  begin_kernel();
+  // In flight while the send ends. A late rank learns here that its node has gone on without it.
+  const SlotPair verdicts = wave() == waves() - 1 ? SlotPair(Joining::verdicts(me)) : SlotPair();
   wait_for_earlier_kernels();
-  if constexpr (LL_EP_HAS_FP8) {
-    if (args.mode.fp8) return relay_outputs_in<FP8>(me, args, recv);
-  }
-  relay_outputs_in<PLAIN>(me, args, recv);
+  sum_for_node(me, args, Joining::of(me, verdicts));
 }
 
 }  // namespace ll_ep

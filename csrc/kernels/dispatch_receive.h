@@ -86,7 +86,7 @@ struct ReceivedRow {
     routes.each([&](int k, Route route) {
       if (route.target >= 0 && route.target != expert) return;  // that expert's row enters itself
       *at(plan, me.plan.terms, first_term + k) = {route.target < 0 ? -1 : int(result_row),
-                                                  route.weight};
+                                                  route.weight, expert};
       const bool is_own = source == me.index && route.target == expert;
       if (is_own) *at(plan, me.plan.own_rows, token * TOP_K + k) = result_row;
     });
@@ -250,7 +250,7 @@ DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
     unpack_by_rank(me, args, manifests);
     unpack_routes(me, args, manifests);
   }
-  if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
+  record_relayed(me, args.plan, manifests.recv);
   return_credit(me, DISPATCH);
 }
 

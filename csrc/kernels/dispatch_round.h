@@ -58,8 +58,8 @@ DEVICE void describe_row(const Rank& me, const RoundReceive& args, const Places&
     if (places.is_dense()) {
       set_label(args, u64(row) * TOP_K + k, is_here ? route.target : -1, route.weight);
     } else if (route.target < 0 || route.target == expert) {  // another expert's row enters itself
-      *at(args.plan, me.plan.terms, first_term + k) = {route.target < 0 ? -1 : int(row),
-                                                       args.unweighted ? 1.0f : route.weight};
+      *at(args.plan, me.plan.terms, first_term + k) = {
+          route.target < 0 ? -1 : int(row), args.unweighted ? 1.0f : route.weight, expert};
     }
   }
   choices = wave_or(choices);
@@ -165,7 +165,7 @@ DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
   describe_rows(me, args, places);
   if (args.unweighted) forget_weights(me, args);
   if (is_last) mark_padding(me, args, places);
-  if constexpr (RELAYS) record_relayed(me, args.plan, manifests.recv);
+  record_relayed(me, args.plan, manifests.recv);
   return_credit(me, DISPATCH);
   end_overlap(args.overlaps);
 }

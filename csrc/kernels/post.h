@@ -16,26 +16,10 @@
 
 namespace ll_ep {
 
-// A relay's combine speaks for its whole node, so it gives the least credit of any rank there.
-DEVICE u32 credit_to_give(const Rank& me, Kind call, Kind kind) {
-  u32 least = epoch_of(me, kind, RECEIVE);
-  if (RELAYS && call == COMBINE) {
-    const int node = node_of(me.index);
-    UNROLLED
-    for (int i = 0; i < NODE_RANKS; ++i) {
-      const int rank = first_rank(node) + lesser(i, ranks_in(node) - 1);
-      const u32 given = load_flag(credit_words(me.heap, kind, rank));
-      if (has_reached(least, given)) least = given;
-    }
-  }
-  return least;
-}
-
 // One message of the outbox, ready to go. A whole wave or block holds the same one.
 template <Kind KIND>
 struct Delivery {
-  static constexpr bool BY_RELAY = RELAYS && KIND == COMBINE;
-  static constexpr int MESSAGES = BY_RELAY ? RELAYED_SOURCES : NODES;
+  static constexpr int MESSAGES = KIND == DISPATCH ? NODES : WORLD;
   const Rank& me;
   int recipient;
   bool is_due;
@@ -44,28 +28,23 @@ struct Delivery {
   transport::Signal signal;
   u64* sent_signal;
 
-  // A send that has ended has advanced the epoch already.
-  static DEVICE Delivery of(const Rank& me, int index, bool has_ended) {
-    const int named = BY_RELAY ? served_source(me.index, index) : relay_for(me.index, index);
-    const int peer = named == NOBODY ? me.index : named;
+  static DEVICE Delivery of(const Rank& me, int index) {
+    const int peer = KIND == DISPATCH ? relay_for(me.index, index) : index;
+    const RemotePath path{PutPath{me, peer}};
     const Message& message = outbox(me, KIND, index);
-    const SlotPair sent_before(sent_signal_word(me, KIND, peer, 0));
-    const u32 epoch = epoch_of(me, KIND, BY_RELAY ? RELAY : SEND) - has_ended;
-    const Credits credits = {credit_to_give(me, KIND, KIND),
-                             credit_to_give(me, KIND, other_than(KIND))};
+    const u32 epoch = message.epoch;
+    const u64 sent_before = SlotPair(sent_signal_word(me, KIND, peer, 0)).of(epoch);
     // A kernel on another stream may have lost a peer since the send. Losing is final, so if the
     // send has skipped anything that this message needs, the message is skipped too.
     const bool is_cut_off = RELAYS ? has_lost_any(me) : is_lost(me, peer);
-    u64* word = RELAYS && KIND == DISPATCH ? relay_signal_word(me.heap, me.index, epoch)
-                                           : signal_word(me.heap, KIND, me.index, epoch);
-    const u64 sum = signal_for(epoch, message.tag, credits);
+    const u64 sum = path.next_signal(KIND, message, sent_before);
     return {me,
             peer,
-            bool((me.peers[peer].path == PUT_PATH) & !is_cut_off),
+            bool((me.peers[peer].path == PUT_PATH) & !is_cut_off & (message.tag != ABSENT)),
             me.heap + message.target,
             me.heap + message.source,
             message.bytes,
-            {word, sum, sum - sent_before.of(epoch)},
+            {path.word_to_signal(KIND, epoch), sum, sum - sent_before},
             sent_signal_word(me, KIND, peer, epoch)};
   }
 
@@ -115,13 +94,14 @@ DEVICE void begin_posting(const Rank& me, const Args& args) {
 
 // Each rank begins with the node after its own, so that not all aim at one receiver together.
 template <Kind KIND>
-DEVICE void post_all(const Rank& me, int posting, bool has_ended, bool wanted) {
+DEVICE void post_all(const Rank& me, int posting, bool wanted) {
   constexpr int MESSAGES = Delivery<KIND>::MESSAGES;
+  const int own = KIND == DISPATCH ? node_of(me.index) : me.index;
   const bool by_block = posting == BY_BLOCK;
   const int first = by_block ? block() : block() * waves() + wave();
   ROLLED
   for (int turn = first; turn < MESSAGES; turn += by_block ? blocks() : blocks() * waves()) {
-    auto delivery = Delivery<KIND>::of(me, (node_of(me.index) + 1 + turn) % MESSAGES, has_ended);
+    auto delivery = Delivery<KIND>::of(me, (own + 1 + turn) % MESSAGES);
     delivery.is_due &= wanted;
     by_block ? delivery.post_by_block(posting) : delivery.post_by_wave(posting == BY_WAVE);
   }
@@ -129,35 +109,23 @@ DEVICE void post_all(const Rank& me, int posting, bool has_ended, bool wanted) {
 
 DEVICE void dispatch_post(const Rank& me, const DispatchPost& args) {
   begin_posting(me, args);
-  post_all<DISPATCH>(me, args.posting, /*has_ended=*/true, /*wanted=*/true);
+  post_all<DISPATCH>(me, args.posting, /*wanted=*/true);
 }
 
-// Copies some of a combine's outputs to staging. Done by one block.
-template <Format FORMAT, bool SUMMING>
-DEVICE void stage_outputs(const Rank& me, const CombineSend& args, u32 begin, u32 end, u8* to) {
-  using Piece = OutputPiece<FORMAT, SUMMING>;
-  constexpr RowLayout ROW = row_layout(FORMAT);
-  const u32 outputs = *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
-  Piece piece;
-  ROLLED
-  for (u32 item = wave(); item < (end - begin) * Piece::PIECES; item += waves()) {
-    u8* row = to + u64(item / Piece::PIECES) * ROW.stride;
-    piece.look_up(me, args, turn_of(me, begin + item / Piece::PIECES, outputs));
-    piece.load(args, item % Piece::PIECES);
-    piece.mover.encode(1);
-    piece.mover.store(row, row + ROW.scales_at, item % Piece::PIECES);
-  }
-}
-
-DEVICE void stage_outputs_for(const Rank& me, const CombineSend& args, int peer, u8* to) {
+// Copies a combine's outputs for one peer to staging. Done by one block.
+RARE void stage_outputs_for(const Rank& me, const CombineSend& args, int peer, u8* to) {
   const u32* starts = at<u32>(args.plan, plan::STARTS, args.mode.listing, peer);
-  const bool sums = args.mode.listing == BY_TOKEN && !args.mode.by_rank;
-  if constexpr (LL_EP_HAS_FP8) {
-    if (args.mode.fp8 && sums) return stage_outputs<FP8, true>(me, args, starts[0], starts[1], to);
-    if (args.mode.fp8) return stage_outputs<FP8, false>(me, args, starts[0], starts[1], to);
-  }
-  if (sums) return stage_outputs<PLAIN, true>(me, args, starts[0], starts[1], to);
-  stage_outputs<PLAIN, false>(me, args, starts[0], starts[1], to);
+  const u32 begin = starts[0], end = starts[1];
+  const u32 outputs = *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
+  with_output(args, [&](auto piece) {
+    const u32 pieces = piece.pieces();
+    ROLLED
+    for (u32 item = wave(); item < (end - begin) * pieces; item += waves()) {
+      piece.look_up(me, args, turn_of(me, begin + item / pieces, outputs));
+      piece.load(args, item % pieces);
+      piece.store(to + item / pieces * piece.STRIDE, item % pieces);
+    }
+  });
 }
 
 // Posts a combine that has not fitted into staging, which always holds any one peer's rows. Those
@@ -170,7 +138,7 @@ DEVICE void post_in_rounds(const Rank& me, const CombinePost& args) {
   u8* unused = end;
   ROLLED
   for (int peer = 0; peer < WORLD; ++peer) {
-    auto delivery = Delivery<COMBINE>::of(me, peer, has_ended);
+    auto delivery = Delivery<COMBINE>::of(me, peer);
     if (sync_block_or(!delivery.is_due)) continue;
     if (delivery.bytes > 0 && delivery.source + delivery.bytes > end) {
       if (unused + delivery.bytes > end) {
@@ -188,14 +156,12 @@ DEVICE void post_in_rounds(const Rank& me, const CombinePost& args) {
 }
 
 DEVICE void combine_post(const Rank& me, const CombinePost& args) {
-  constexpr bool MAY_OVERFLOW = !RELAYS && WORLD * ROWS_PER_TOKEN > STAGED_SHARES * TOP_K;
-  const CombineSend& send = args.send;
   begin_posting(me, args);
-  const u64 outputs = *at<u32>(send.plan, plan::STARTS, send.mode.listing, WORLD);
-  const bool fits = !MAY_OVERFLOW || outputs * stride_of(send.mode) <= room_for_outputs(me);
-  post_all<COMBINE>(me, args.posting, ends_send(send), fits);
+  const bool fits = fits_staging(me, args.send);
+  post_all<COMBINE>(me, args.posting, fits && args.if_it_fits);
   if constexpr (MAY_OVERFLOW) {
-    if (__builtin_expect(!fits, 0) && block() == 0) post_in_rounds(me, args);
+    if (__builtin_expect(!fits, 0) && args.if_it_overflows && block() == 0)
+      post_in_rounds(me, args);
   }
 }
 

@@ -24,17 +24,13 @@ DEVICE void record_ranges(const Rank& me, u8* plan, const Manifests& manifests, 
   }
 }
 
-// Where a source wants its outputs for each listing. With a relay, those for another node are
-// stored there, counting from the node's first place.
-DEVICE void record_places(const Rank& me, u8* plan, u8* manifest, int source, u32 first_place) {
-  u32 token_place = first_place;
-  if (RELAYS && first_place != ABSENT) {
-    const NodeHeader& header = *node_header_of(manifest);
-    const u32 origin = node_of(source) == node_of(me.index) ? 0 : header.node_place;
-    first_place -= origin, token_place = header.token_place - origin;
-  }
+// Where a source wants its outputs for each listing. They differ on the relay route, where a node's
+// follow each other without gaps.
+DEVICE void record_places(u8* plan, u8* manifest, int source, u32 first_place) {
   *at<u32>(plan, plan::FIRST_PLACES, BY_ENTRY, source) = first_place;
-  if (RELAYS) *at<u32>(plan, plan::FIRST_PLACES, BY_TOKEN, source) = token_place;
+  if (!RELAYS) return;
+  const u32 token_place = first_place == ABSENT ? ABSENT : node_header_of(manifest)->token_place;
+  *at<u32>(plan, plan::FIRST_PLACES, BY_TOKEN, source) = token_place;
 }
 
 // Records each peer's header, and returns whether the call is spoilt: a peer's call is unlike this
@@ -49,7 +45,7 @@ DEVICE bool record_headers(const Rank& me, u8* plan, const Manifests& manifests)
     u8* manifest = manifests.of(me, peer);
     const bool absent = manifests.recv.tags[peer] == ABSENT;
     const ManifestHeader header = absent ? ManifestHeader{} : *header_of(manifest);
-    record_places(me, plan, manifest, peer, absent ? ABSENT : header.first_place);
+    record_places(plan, manifest, peer, absent ? ABSENT : header.first_place);
     *at<u32>(plan, plan::NOTES, peer) = header.note;
     const bool differs =
         peer == me.index ? own.plan != name_of_plan(plan) : are_unlike(header, own);

@@ -42,8 +42,9 @@ DEVICE u32 count_after(u32 epoch) { return (epoch / SLOTS + 1) * EPOCH_TICKS; }
 
 // A word for each slot. Loading both lets the loads start before the epoch is known.
 struct SlotPair {
-  u64 even, odd;
+  u64 even = 0, odd = 0;
 
+  SlotPair() = default;
   DEVICE SlotPair(const u64* words) : even(load_flag(words)), odd(load_flag(words + 1)) {}
   DEVICE u64 of(u32 epoch) const { return slot_of(epoch) ? odd : even; }
 };

@@ -92,13 +92,8 @@ DEVICE void stop_waiting(const Rank& me, int silent, u64 tick) {
   }
 }
 
-// For a peer whose call has arrived. While this rank waits for another, so does that peer, unless
-// relays have served it sooner. One that has given up on somebody has not finished either.
-DEVICE bool may_have_finished(const Rank& me, int peer) {
-  return RELAYS && load_flag(at<u64>(me.heap, heap::BLAMES, peer)) == 0;
-}
-
 // Looks for silent peers, among those that are not awaited too: a put may be on its way to them.
+// None of them has finished, since what keeps this rank waiting does so for them too.
 // Many threads may call, but only one looks in each tick.
 RARE void check_on_peers(const Rank& me, u64 tick, u64 period_ns) {
   u64* last_tick = &probe_of(me, me.index).sent_tick;
@@ -107,7 +102,7 @@ RARE void check_on_peers(const Rank& me, u64 tick, u64 period_ns) {
   ROLLED
   for (int peer = 0; peer < WORLD; ++peer) {
     if (!is_silent(me, peer, tick)) {
-      if (!may_have_finished(me, peer)) probe(me, peer, period_ns);
+      probe(me, peer, period_ns);
     } else if (!is_lost(me, peer)) {
       stop_waiting(me, peer, tick);
     }

@@ -26,8 +26,8 @@ from .constants import (
 from .formats import FORMATS, PLAIN, Format
 from .regions import RegionTable
 from .shape import LIMITS, Shape, ceil_div, round_up
-from .structs import PlannedRow, Route, RowLayout
-from .topology import ALL_MAPPED, DIRECT, Topology
+from .structs import PlannedRow, Route, RowLayout, Term
+from .topology import ALL_MAPPED, Topology
 
 _size: Any = ctypes.sizeof
 
@@ -74,7 +74,11 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("traffic", 8, 3)  # puts, their bytes, and messages of one word
     table.add("expert_tokens", 8, ceil_div(LIMITS["num_experts"], world))
     table.add("outbox", _size(structs.Message), len(KINDS), topology.has_put_peers * world)
-    table.add("relay_signals", 8, topology.relays * world, SLOTS)  # until they are passed on
+    table.add("relay_signals", 8, topology.relays * world, SLOTS)  # which the node's ranks read
+    table.add("flushed_signals", 8, topology.relays * world, SLOTS)
+    # For node sums: where the node's ranks have staged their outputs, and whether they join them.
+    table.add("offers", 8, SLOTS, topology.relayed_sources(world), topology.node_ranks)
+    table.add("verdicts", 8, topology.relays * SLOTS)
     # What the signals to each peer have added up to.
     table.add("sent_signals", 8, len(KINDS), topology.has_put_peers * world, SLOTS)
     table.add("probes", 8, topology.has_put_peers * world, 5)  # see csrc/sync/probes.h
@@ -110,9 +114,9 @@ class HeapBudget(NamedTuple):
         tokens = min(self.top_k, nodes) * self.tokens + nodes * self.message_manifests
         table.add("staged_tokens", topology.has_put_peers * tokens, SLOTS)
         outputs = min(world * self.pair_outputs, STAGED_SHARES * self.outputs)
-        table.add("staged_outputs", outputs if is_direct else sources * self.tokens, SLOTS)
+        table.add("staged_outputs", topology.has_put_peers * outputs, SLOTS)
+        table.add("staged_sums", sources * self.tokens, SLOTS)
         table.add("relay_inbox", message, SLOTS, sources)
-        table.add("relay_outputs", self.outputs, SLOTS, sources)
         return table
 
 
@@ -186,7 +190,7 @@ class HeapLayout:
 
     def fits_budget(self) -> bool:
         parts = ["manifest", "message_manifests", "tokens", "outputs"]
-        if self.masking or self.topology == DIRECT:  # only these have room for each pair of ranks
+        if self.masking or self.topology.has_put_peers:  # only these have room for each pair
             parts.append("pair_outputs")
         return all(getattr(self.needs, part) <= getattr(self.budget, part) for part in parts)
 
@@ -281,9 +285,9 @@ class HeapLayout:
         # order of sending; see csrc/routing/turns.h.
         table.add("rows", _size(PlannedRow), world * self.pair_rows)
         table.add("tokens", _size(PlannedRow), shape.capacity)
-        table.add("terms", _size(Route), shape.capacity, shape.top_k)  # of each token's local sum
+        table.add("terms", _size(Term), shape.capacity, shape.top_k)  # of each token's local sum
         # For each token that this rank has relayed: the rows of its node sum.
-        table.add("node_terms", 4, sources * shape.max_tokens, shape.top_k)
+        table.add("node_terms", _size(structs.NodeTerm), sources * shape.max_tokens, shape.top_k)
         # For each row of the result, as `Received` shows them.
         for per_row in ("src_rank", "src_token", "row_weights"):
             table.add(per_row, 4, max(map(self._most_rows, LAYOUTS)))

@@ -14,6 +14,7 @@ U32 = Annotated[int, "u32", ctypes.c_uint32]
 U64 = Annotated[int, "u64", ctypes.c_uint64]
 Float = Annotated[float, "float", ctypes.c_float]
 Flag = Annotated[bool, "bool", ctypes.c_bool]
+U16 = Annotated[int, "u16", ctypes.c_uint16]
 Byte = Annotated[int, "u8", ctypes.c_uint8]
 # An address, or an offset into the plan or a manifest. Uses add the C++ type.
 Pointer = Annotated[int, ctypes.c_uint64]
@@ -64,11 +65,31 @@ def fields_of(structure: Any) -> list[str]:
 
 @struct
 class Route:
-    """One choice of a token: an expert or a row, which is negative for none, and its weight."""
+    """One choice of a token: an expert, which is negative for none, and its weight."""
 
     alignment = 8  # for one load
     target: Int
     weight: Float
+
+
+@struct
+class Term:
+    """A choice on its expert's rank: a row of y, which is negative for other ranks' choices."""
+
+    alignment = 16
+    row: Int
+    weight: Float
+    expert: Int  # among that rank's
+    unused: Int
+
+
+@struct
+class NodeTerm:
+    """A rank's sum for a token, which a relay reads. The address is negative for none."""
+
+    alignment = 8
+    address: Int  # with the number of the source that the relay serves in place of a rank
+    rank: U32  # within the node
 
 
 @struct
@@ -128,12 +149,10 @@ class NodeHeader:
 
 @struct
 class RelayedSource:
-    """Where a relay returns its node's outputs for one rank, and how many rows each way takes."""
+    """Where a relay returns its node's sums for one rank, and how many there are."""
 
-    alignment = 16
+    alignment = 8
     node_place: U32
-    by_entry: U32
-    by_token: U32
     by_node: U32
 
 
@@ -145,7 +164,8 @@ class Message:
     target: U64
     source: U64
     bytes: U64
-    tag: U32
+    tag: U32  # ABSENT if nothing is to be sent
+    epoch: U32
 
 
 @struct
@@ -196,8 +216,8 @@ class HeapRegions:
     inputs: RowRegion
     staged_tokens: RowRegion
     staged_outputs: RowRegion
+    staged_sums: RowRegion
     relay_inbox: RowRegion
-    relay_outputs: RowRegion
 
 
 @struct
@@ -208,13 +228,13 @@ class PlanArrays:
     choices: Annotated[Offset, "Array<Route>"]
     rows: Annotated[Offset, "Array<PlannedRow>"]
     tokens: Annotated[Offset, "Array<PlannedRow>"]
-    terms: Annotated[Offset, "Array<Route>"]
+    terms: Annotated[Offset, "Array<Term>"]
     own_rows: Annotated[Offset, "Array<u32>"]
     src_rank: Annotated[Offset, "Array<int>"]
     src_token: Annotated[Offset, "Array<int>"]
     row_weights: Annotated[Offset, "Array<float>"]
     node_addresses: Annotated[Offset, "Array<int>"]
-    node_terms: Annotated[Offset, "Array<int>"]
+    node_terms: Annotated[Offset, "Array<NodeTerm>"]
 
 
 @struct
@@ -367,6 +387,8 @@ class CombineMode:
     fp8: Flag
     input: Byte  # 0, or 1 + the slot of the combine input that peers read in place
     by_node: Flag  # relays sum each token's rows
+    in_blocks: Flag  # the rows are sums of the tree
+    bits: Byte  # to which the tree rounds, or 0 if there is none
     tag: U32  # all that these options put in the combine's tag
 
 
@@ -390,6 +412,7 @@ class CombineSend:
     mode: CombineMode
     failed: Flag  # there is no y, and peers are told so
     recipients: Byte
+    tokens: U16  # that this rank has sent, as a guess at the work
     pitch: U32  # from one row of y to the next
     keeps_own_rows: Flag = False  # the receive reads them from y
     outstanding: Byte = 0  # earlier combines, as far as the host knows
@@ -458,21 +481,31 @@ class CombinePost:
 
     send: CombineSend
     posting: Byte
+    if_it_fits: Flag
+    if_it_overflows: Flag
+
+
+@struct
+class DispatchFetch:
+    """Copies this rank's manifests from its node's relays."""
+
+    flushes: Flag  # they do so first
 
 
 @struct
 class DispatchRelay:
-    """Passes other nodes' dispatches on to this node's ranks."""
+    """Flushes other nodes' dispatches for this node's ranks."""
 
-    flushes: Flag
+    ahead: U32 = 0  # earlier calls that have yet to be received
 
 
 @struct
 class CombineRelay:
-    """Gathers this node's outputs for other nodes."""
+    """Sums this node's outputs for other nodes."""
 
     plan: Bytes
     mode: CombineMode
+    patience_ns: U64  # with the node's other ranks
 
 
 @struct
@@ -512,11 +545,14 @@ KERNELS = {
     "dispatch_round_receive": RoundReceive,
     "dispatch_check_repeat": RepeatCheck,
     "combine_send": LoneCombineSend,
-    "combine_send_sums": LoneCombineSend,
     "combine_receive": CombineReceive,
     "combine_receive_few": CombineReceive,
     "combine_round_receive": CombineReceive,
-    "combine_round_receive_sums": CombineReceive,
+    "combine_send_sums": LoneCombineSend,
+    "combine_send_sums_block12": LoneCombineSend,
+    "combine_receive_sums": CombineReceive,
+    "combine_receive_sums_block12": CombineReceive,
+    "combine_receive_leaves": CombineReceive,
     "combine_await_readers": AwaitReaders,
     "delay": Delay,
     "read_clock": ReadClock,
@@ -529,8 +565,8 @@ WHOLE_KERNELS = {
 }
 FP8_KERNELS = {
     "combine_send_fp8": LoneCombineSend,
-    "combine_send_sums_fp8": LoneCombineSend,
     "combine_receive_fp8": CombineReceive,
+    "combine_receive_leaves_fp8": CombineReceive,
 }
 PUT_KERNELS = {
     "dispatch_post": DispatchPost,
@@ -538,4 +574,8 @@ PUT_KERNELS = {
     "flush_arrivals": FlushArrivals,
     "finish_puts": FinishPuts,
 }
-RELAY_KERNELS = {"dispatch_relay": DispatchRelay, "combine_relay": CombineRelay}
+RELAY_KERNELS = {
+    "dispatch_fetch": DispatchFetch,
+    "dispatch_relay": DispatchRelay,
+    "combine_relay": CombineRelay,
+}

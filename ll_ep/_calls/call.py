@@ -189,7 +189,7 @@ class Round(Call[T]):
             raise
 
     def serve(self) -> None:
-        for call in self.kernels.comm.order.outstanding[self.kind]:  # relays count their calls
+        for call in self.kernels.comm.order.outstanding[self.kind]:  # in the order sent
             if call.number <= self.number:
                 call.relay(call.stream)
 

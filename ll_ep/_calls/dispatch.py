@@ -146,6 +146,9 @@ class Dispatch(Round[Received]):
     def _let_go(self) -> None:
         self.rows = self.choices = ()
 
+    def _address_relay(self, table: DispatchLaunches) -> None:
+        table.relay[0].arguments.ahead = self.kernels.comm.order.outstanding[DISPATCH].index(self)
+
     def _address_receive(self, table: DispatchLaunches) -> None:
         receive = table.receive_arguments
         if self.out and self.is_dropped:  # its caller may be using `out` for something else

@@ -3,7 +3,14 @@ same bits."""
 
 from typing import NamedTuple
 
-from .._abi.constants import BLOCK_SIZES, NARROW_SUM_WIDTH, routing_blocks, sum_width
+from .._abi.constants import (
+    BLOCK_CHANNELS,
+    BLOCK_SIZES,
+    NARROW_SUM_WIDTH,
+    TREE_THREADS,
+    routing_blocks,
+    sum_width,
+)
 from .._abi.layout import HeapLayout
 from .._abi.shape import ceil_div
 
@@ -12,7 +19,9 @@ _WARP = 32
 _FEW_BYTES = 2**18
 _MANY_BYTES = 2**21
 _LONE_BLOCK_SIZES = (640, BLOCK_SIZES[-1])  # a processor has registers for only one such block
+_TREE_BLOCK_SIZES = (BLOCK_SIZES[0], TREE_THREADS)
 _SLOW_LINK_BYTES_PER_NS = 16
+_NIC_BYTES_PER_NS = 50
 
 
 class Work(NamedTuple):
@@ -33,33 +42,27 @@ AFTER_A_FAILURE = Work(16, 0)  # for a kernel that has no work otherwise
 BESIDE_EACH_OTHER = BLOCK_SIZES[-1] // 2  # a multiprocessor has registers for two such blocks
 
 
-def _messages(layout: HeapLayout) -> int:
-    topology, world = layout.topology, layout.shape.world_size
-    return max(topology.nodes(world), topology.relayed_sources(world))
-
-
-def posts(layout: HeapLayout) -> Work:
+def posts(messages: int) -> Work:
     """A wave for each message. Small blocks fit beside those of the send, and so start early."""
-    return Work(ceil_div(_messages(layout) * _WARP, BLOCK_SIZES[0]), 0)
+    return Work(ceil_div(messages * _WARP, BLOCK_SIZES[0]), 0)
 
 
-def copies(layout: HeapLayout) -> Work:
-    return Work(_messages(layout), 0, BLOCK_SIZES[-1])
+def copies(messages: int) -> Work:
+    return Work(messages, 0, BLOCK_SIZES[-1])
 
 
-def dispatch_relay(layout: HeapLayout) -> Work:
-    """A wave for each manifest that it passes on."""
-    topology = layout.topology
-    manifests = topology.relayed_sources(layout.shape.world_size) * topology.node_ranks
-    return Work(1, (manifests - 1) * _WARP)
+def dispatch_fetch(layout: HeapLayout) -> Work:
+    """A wave for each manifest, in the fewest blocks, since they all stay during a long wait."""
+    threads = (layout.shape.world_size - 1) * _WARP
+    return Work(ceil_div(threads, BLOCK_SIZES[-1]), threads)
 
 
 def node_sums(layout: HeapLayout, tokens: int) -> Work:
     """The blocks allow for the most, and their size for as many tokens as this rank sent."""
     shape, sources = layout.shape, layout.topology.relayed_sources(layout.shape.world_size)
     most = min(sources, shape.top_k) * shape.max_tokens * shape.row_bytes
-    likely = min(sources, shape.top_k) * tokens * shape.row_bytes
-    return Work(ceil_div(most, _BLOCK_BYTES), likely // 32)
+    likely = min(sources, shape.top_k) * tokens * shape.hidden
+    return Work(ceil_div(most, _BLOCK_BYTES), likely // BLOCK_CHANNELS, sizes=_TREE_BLOCK_SIZES)
 
 
 def dispatch_send(layout: HeapLayout, tokens: int) -> Work:
@@ -107,9 +110,17 @@ def outputs(layout: HeapLayout, tokens: int) -> Work:
 
 
 def encoded_rows(layout: HeapLayout, tokens: int) -> Work:
-    """A thread that sums or quantizes takes fewer bytes than one that copies."""
+    """A thread that quantizes takes fewer bytes than one that copies."""
     work = copied_rows(layout, tokens)
     return Work(work.blocks, 4 * work.threads)
+
+
+def rank_sums(layout: HeapLayout, tokens: int) -> Work:
+    """A thread for each block of channels, in as many sums as this rank's tokens can have."""
+    shape = layout.shape
+    channels = tokens * min(shape.top_k, shape.world_size) * shape.hidden
+    blocks = copied_rows(layout, tokens).blocks
+    return Work(blocks, channels // BLOCK_CHANNELS, sizes=_TREE_BLOCK_SIZES)
 
 
 def row_numbers(layout: HeapLayout, tokens: int) -> Work:
@@ -138,6 +149,11 @@ def sums(layout: HeapLayout, tokens: int) -> Work:
     return Work(blocks, tokens * layout.shape.row_bytes // sum_width(layout.shape.top_k))
 
 
+def tree_sums(layout: HeapLayout, tokens: int) -> Work:
+    threads = tokens * layout.shape.hidden // BLOCK_CHANNELS
+    return Work(spread_sums(layout, tokens).blocks, threads, sizes=_TREE_BLOCK_SIZES)
+
+
 def overlapping_sums(layout: HeapLayout, tokens: int) -> Work:
     """Beside the next round's send, smaller blocks save 1.5 us a round on an H100."""
     return sums(layout, tokens)._replace(sizes=BLOCK_SIZES[:-1])
@@ -148,3 +164,10 @@ def long_wait_ns(layout: HeapLayout) -> int:
     work, so the wait must be longer than the most rows can take on a slow link."""
     shape = layout.shape
     return 1_000_000 + shape.max_tokens * shape.top_k * shape.row_bytes // _SLOW_LINK_BYTES_PER_NS
+
+
+def short_wait_ns(layout: HeapLayout) -> int:
+    """A send that waits for its node delays what follows it. That pays for about as long as a full
+    call's outputs would take on a NIC, and as ranks that run in step may still be apart."""
+    shape = layout.shape
+    return 50_000 + shape.max_tokens * shape.top_k * shape.row_bytes // _NIC_BYTES_PER_NS

@@ -47,9 +47,11 @@ def assert_sound(path, names):
     assert [size != "0" for size in stacks] == ["s_swappc" in code for code in kernels.values()]
     assert re.findall(r"wavefront_size: (\d+)", notes) == ["64"] * len(names)  # and no others
     for name in filter(MOVERS.match, names):
-        code, wide = accesses(kernels[name]), "dwordx2" if "receive_few" in name else "dwordx4"
-        assert f"global_store_{wide}" in code, name
-        assert f"global_load_{'dwordx2' if name == 'combine_receive_fp8' else wide}" in code, name
+        code = accesses(kernels[name])
+        stores = 2 if re.search("receive_few|send_sums_block12", name) else 4
+        loads = 2 if re.search("receive(_few|.*_fp8|_sums_block12)", name) else 4
+        assert f"global_store_dwordx{stores}" in code, name
+        assert f"global_load_dwordx{loads}" in code, name
         if "receive" not in name:  # a send's only other release comes before a store
             signals = re.findall(rf"{WRITE_BACK}\n(.*\n)?global_atomic_add_x2 .* sc1\n", code)
             assert signals and set(signals) == {"s_waitcnt vmcnt(0)\n"}, name

@@ -84,8 +84,8 @@ def a_dead_peer_is_named(seed, **options):
     job.assert_names(3, job.wait_for_long(0, job.send(0, 1, 2)[0]))
 
 
-def one_that_dies_after_sending_is_named_and_not_the_slow_one(seed):
-    job = Job(seed, unmapped=True)
+def one_that_dies_after_sending_is_named_and_not_the_slow_one(seed, **options):
+    job = Job(seed, **options)
     sent = job.send(3, 1)
     job.kill(3)
     sent += job.send(0)
@@ -109,27 +109,14 @@ def without_ticks_only_the_timeout_counts(seed):
         job.buffers[0].check()
 
 
-def a_rank_that_has_finished_is_left_alone(seed):
-    """Rank 3 waits for its relay, rank 0, which rank 1 does not need."""
-    job, pool = Job(seed, **RELAY), ThreadPoolExecutor(4)
-    received = list(pool.map(lambda pending: pending.wait(), job.send(0, 1, 2, 3)))
-    sent = return_all(job.buffers, received)
-    first = pool.submit(sent[1].wait)
-    first.add_done_callback(lambda _: job.kill(1))
-    last = job.wait_for_long(3, sent[3])
-    assert_same_bits(first.result(), expected(job.tokens[1]))
-    assert_same_bits(sent[0].wait(), expected(job.tokens[0]))
-    assert_same_bits(last.result(), expected(job.tokens[3]))
-
-
 def every_case(group, csrc, seed):
     ll_ep._comm.programs.Program = partial(Program, csrc=csrc)
     a_dead_peer_is_named(seed, unmapped=True)
     a_dead_peer_is_named(seed, **RELAY)
-    one_that_dies_after_sending_is_named_and_not_the_slow_one(seed)
+    one_that_dies_after_sending_is_named_and_not_the_slow_one(seed, unmapped=True)
+    one_that_dies_after_sending_is_named_and_not_the_slow_one(seed, **RELAY)
     a_slow_peer_keeps_its_timeout(seed)
     without_ticks_only_the_timeout_counts(seed)
-    a_rank_that_has_finished_is_left_alone(seed)
 
 
 def test_dead_and_slow_peers(tmp_path, seed):

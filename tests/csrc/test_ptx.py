@@ -21,7 +21,8 @@ RELAYED = HeapLayout(SMALL, relayed(2))
 MAPPED = HeapLayout(PAIR)
 # Those of each file, from the top.
 FENCES = {
-    "kernels/dispatch_relay.h": ["acquire", "release"],
+    "kernels/dispatch_fetch.h": ["acquire"],
+    "kernels/dispatch_relay.h": ["release"],
     "kernels/dispatch_send.h": ["release"],
     "kernels/post.h": ["release", "release"],
     "paths/mapped.h": ["release"],
@@ -29,6 +30,7 @@ FENCES = {
     "sync/arrivals.h": ["acquire"],
     "sync/credits.h": ["acquire", "release.gpu"],
     "sync/failures.h": ["release", "release", "acquire", "release"],
+    "sync/joining.h": ["acquire", "release"],
     "sync/overlap.h": ["acquire"],
     "sync/probes.h": ["release", "release", "acquire", "release", "acquire"],
     "sync/readers.h": ["sc", "acquire", "acquire"],
@@ -41,7 +43,7 @@ DATA = ("data load", *STORES)
 def compiled(layout, arch="sm_90", csrc=CSRC, formats=(PLAIN,), only=None):
     """`only` gives each layout the kernels to keep. The rest are cut from `csrc`, a copy."""
     if only:
-        others = rf"^(HALF|KERNEL)\((?!({'|'.join(only[layout])}),).*"
+        others = rf"^(TREE_HALF|HALF|KERNEL)\((?!({'|'.join(only[layout])}),).*"
         source = re.sub(others, "", (CSRC / "kernels.cpp").read_text(), flags=re.MULTILINE)
         (csrc / "kernels.cpp").write_text(source)
     program = Program(layout, csrc=csrc, formats=formats)
@@ -130,15 +132,27 @@ def assert_post(steps):
             assert kinds(fence.next("barrier", "flag store", *STORES)) == {"flag store"}
 
 
+def assert_fetches(steps):
+    """Poll, fence, barrier: only then may a relay's heap be read."""
+    assert_acquires(steps, "kernels/dispatch_fetch.h")
+    for fence in some(steps, "fence", "kernels/dispatch_fetch.h"):
+        assert not kinds(fence.next("barrier", *STORES)) & set(STORES)
+
+
 def assert_forwards(steps):
-    """Poll, fence, barrier, copies, barrier, fence, signal."""
-    for fence in some(steps, "fence", "kernels/dispatch_relay.h"):
-        if kinds(fence.last("barrier", *FLAGS, *DATA)) == {"flag load"}:
-            assert not kinds(fence.next("barrier", *STORES)) & set(STORES)
+    """The same, and then a barrier, a fence and the signal."""
+    assert_fetches(steps)
     for signal in some(steps, "flag store", "kernels/dispatch_relay.h"):
-        fences = signal.last("fence", "barrier")
-        assert kinds(fences) == {"fence"}
-        assert all(kinds(f.last("barrier", *STORES)) == {"barrier"} for f in fences)
+        assert kinds(signal.last("fence", "barrier")) == {"fence"}
+
+
+def assert_joins(steps):
+    """A barrier lies between the acquire and the block's rows. A proposal follows a release."""
+    for fence in some(steps, "fence", "sync/joining.h"):
+        if fence.line == min(each.line for each in some(steps, "fence", "sync/joining.h")):
+            assert not kinds(fence.next("barrier", *DATA)) & set(DATA)
+    for proposal in some(steps, "flag update", "sync/joining.h"):
+        assert kinds(proposal.last("fence", "barrier")) == {"fence"}
 
 
 def assert_ordered(kernels):
@@ -152,10 +166,12 @@ def assert_ordered(kernels):
             assert_receive(steps)
         if name.endswith("_post"):
             assert_post(steps)
+        if name == "dispatch_fetch":
+            assert_fetches(steps)
         if name == "dispatch_relay":
             assert_forwards(steps)
         if name == "combine_relay":
-            assert_acquires(steps, "sync/arrivals.h")
+            assert_joins(steps)
 
 
 def assert_both_routes(arch="sm_90", **options):
@@ -189,18 +205,15 @@ WEAKENINGS = {
         "if (thread())",
     ),
     "a put without a barrier": ("transport/copy.h", "sync_wave();", ""),
-    "a relay without a barrier": (
-        "kernels/dispatch_relay.h",
-        "  sync_block();\n  for (",
-        "  for (",
-    ),
+    "a fetch without a barrier": ("kernels/dispatch_fetch.h", "sync_block();", ""),
+    "a verdict without a release": ("sync/joining.h", "release_fence();", ""),
     "a load that ignores fences": ("platform/cuda_data.h", "ld.global.L1", "ld.global.nc.L1"),
 }
 
 
 # These have every fence between them, and compile in a fraction of the time that all take.
 FEW_KERNELS = {
-    RELAYED: ["dispatch_post", "dispatch_relay"],
+    RELAYED: ["dispatch_post", "dispatch_fetch", "dispatch_relay", "combine_relay"],
     WITH_PUTS: ["combine_send", "combine_receive_few", "combine_post", "combine_await_readers"],
     MAPPED: ["dispatch_whole", "dispatch_totals_receive"],
 }

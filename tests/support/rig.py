@@ -48,7 +48,7 @@ def every_way(group, rng):
         assert sum(buffer._comm.mapped) == 2 and not buffer._comm.flushes
         for flushes in (False, True):  # as on a GPU that does not order a NIC's writes
             tune(buffer, flushes=flushes, many_tokens=6)
-            for how in [*RECIPES, Recipe(reduce="node" if route == "relay" else "exact")]:
+            for how in [*RECIPES, Recipe(reduce="node"), Recipe(layout="rank", reduce="node")]:
                 assert_round_trip([buffer], batches(SMALL, rng), how)
             assert_round_trip([buffer], crowded(SMALL, rng, [0, 1, 2]))
             for how, bound in ((Recipe("fp8", layout="dense"), 40), (None, None)):

@@ -76,12 +76,11 @@ class Trip:
         return sent.wait if self.is_async else done(sent)
 
     def expected(self, batch):
-        groups = {}
-        if self.recipe.sums_locally:
-            ranks = reference.ranks_of(
+        groups = {"reduce": self.recipe.reduce, "num_experts": self.shape.num_experts}
+        if self.recipe.by_rank:
+            groups["ranks"] = reference.ranks_of(
                 batch.topk_idx, self.shape.num_experts, self.shape.world_size
             )
-            groups = {"ranks": ranks}
         return self.gain * reference.round_trip(*batch, distinct, quant=self.recipe.quant, **groups)
 
 

@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
@@ -75,14 +76,24 @@ def play(buffer, seed):
             pending += send()
         return results + [each.wait() for each in pending]
 
-    by_node = [Recipe(reduce="node")] * buffer._comm.topology.relays
-    for recipe in (RECIPES + by_node) * 2:
+    by_node = [Recipe(layout="rank", reduce="node")] * buffer._comm.topology.relays
+    tune(buffer, patience_ns=(rng.integers(5_000_000),) * 2)  # so nodes join only some calls
+    for recipe in (RECIPES + by_node * 3) * 2:
         data = [batches(SMALL, rng) for _ in range(1 if recipe.layout == "rank" else 4)]
         data.append(crowded(SMALL, rng, [3, 4, 5]))  # rank 1's outputs overflow its staging
         received = two_at_a_time(partial(send_all, [buffer], each, recipe) for each in data)
         outputs = two_at_a_time(partial(return_all, [buffer], [recv], recipe) for recv in received)
         for out, everyones in zip(outputs, data, strict=True):
             assert_same_bits(out, recipe.expected(buffer, everyones[buffer.rank], distinct))
+    for recipe in by_node:
+        tune(buffer, patience_ns=(10**9,) * 2)
+        # A rank's own signals pause while its relay speaks for it, here until their laps repeat.
+        for how in [Recipe()] * 2 + [recipe] * 6 + [Recipe()] * 2:
+            everyones = batches(SMALL, rng)
+            recv = send_all([buffer], everyones, how)[0].wait()
+            time.sleep(0.02 * (buffer.rank == 1))
+            out = return_all([buffer], [recv], how)[0].wait()
+            assert_same_bits(out, how.expected(buffer, everyones[buffer.rank], distinct))
     shared = np.random.default_rng(seed)  # a batch is checked against every rank's tokens
     for bound, layout in ((None, "packed"), (30, "dense"), (SMALL.max_tokens, "packed")):
         everyones = batches(SMALL, shared, shared.integers(0, bound or 30, SMALL.world_size))
@@ -110,7 +121,7 @@ def main(csrc, options, seed):
     pool = ThreadPoolExecutor(len(buffers))
     ranks = as_completed([pool.submit(play, buffer, seed) for buffer in buffers])
     if error := next(filter(None, (rank.exception() for rank in ranks)), None):
-        print(f"failed: {error!r}", flush=True)
+        print(f"failed: {error!r}", *traceback.format_exception(error), flush=True)
         os._exit(1)  # the other ranks may be following garbage for long
     print(SUCCESS)
 

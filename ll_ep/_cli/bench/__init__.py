@@ -173,7 +173,7 @@ def _check_one_rank(args: Namespace, ranks: int) -> None:
 def _check_shim(args: Namespace) -> None:
     """Refuses what DeepEP's interface cannot ask for."""
     recipe, only = args.recipe, "--shim has DeepEP's options only"
-    if args.route != "direct" or args.ranks_per_node:
+    if args.route != "auto" or args.ranks_per_node:
         raise ValueError(f"{only}; leave out --route and --ranks-per-node")
     if not args.batch:
         if recipe not in (Recipe(), Recipe("fp8")):

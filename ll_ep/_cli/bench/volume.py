@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from ... import reference
+from ..._abi.constants import LINE_BYTES, Merging
 from ..._abi.formats import FORMATS
 from ..._abi.layout import HeapLayout
 from ..._abi.shape import Shape, round_up
-from ..._abi.topology import DIRECT, relayed
+from ..._abi.topology import ALL_MAPPED, DIRECT, Topology, relayed
+from ..._abi.tree import block_bytes, merging_of
 from ..._testing.checks import Recipe
 
 
@@ -25,11 +27,18 @@ class Volume:
             chosen.scatter_(1, ids.long().clamp(min=-1) + 1, True)
             rows = torch.stack([run.sum(1) for run in chosen[:, 1:].split(runs, 1)], 1)
             self.tokens[rank], self.entries[rank] = (rows > 0).sum(0), rows.sum(0)
-        self.outputs = self.tokens if recipe.sums_locally else self.entries
-        self.pulled = recipe.combine_input and not recipe.combine_quant
-        self.pulled &= recipe.layout == "rank" or recipe.reduce == "exact"
+        merging = self.merging(ALL_MAPPED)
+        self.outputs = self.tokens if recipe.by_rank or merging > Merging.AT_HOME else self.entries
+        self.pulled = recipe.combine_input and not recipe.combine_quant and not merging
+
+    def merging(self, topology: Topology) -> Merging:
+        recipe = self.recipe
+        return merging_of(self.shape, topology, recipe.by_rank, recipe.reduce, recipe.combine_quant)
 
     def row_bytes(self, quant: str | None) -> int:
+        if quant == "block12":  # only sums travel in it
+            sends_sums = self.merging(ALL_MAPPED) > Merging.AT_HOME
+            return block_bytes(self.shape, quant) if sends_sums else self.shape.row_bytes
         wire = self.layout.row_layouts[FORMATS[quant]]
         return wire.data_bytes + wire.scale_bytes
 
@@ -52,15 +61,14 @@ class Volume:
         """
         topology, world = relayed(node_ranks) if relays else DIRECT, self.shape.world_size
         layout, nodes = HeapLayout(self.shape, topology), topology.nodes(world)
-        sent, returned = (
-            layout.row_layouts[FORMATS[quant]]
-            for quant in (self.recipe.quant, self.recipe.combine_quant)
-        )
+        sent = layout.row_layouts[FORMATS[self.recipe.quant]]
+        returned = round_up(self.row_bytes(self.recipe.combine_quant), LINE_BYTES)
+        by_node = self.merging(topology) == Merging.AT_RELAYS
         dispatch, combine = torch.full((2, world, world), -1.0, dtype=torch.float64)
         for source, ids in enumerate(self.routing):
             chosen = reference.ranks_of(ids, self.shape.num_experts, world) // topology.node_ranks
             tokens = (chosen[..., None] == torch.arange(nodes)).any(1).sum(0).tolist()
-            entries, outputs = self.entries[source].tolist(), self.outputs[source].tolist()
+            entries, outputs = self.entries[source].tolist(), self.outputs[source]
             for node, first in enumerate(range(0, world, topology.node_ranks)):
                 if first // node_ranks == source // node_ranks:
                     continue
@@ -68,9 +76,11 @@ class Volume:
                 relay = first + source % topology.node_ranks % (end - first)
                 heads = (end - first) * layout.manifest["entries"].offset
                 manifests = heads + round_up(4 * int(sum(entries[first:end])), 16)
-                rows = tokens[node] if self.recipe.reduce == "node" else sum(outputs[first:end])
                 dispatch[source, relay] = tokens[node] * sent.token_stride + manifests
-                combine[relay, source] = rows * returned.stride
+                if by_node:
+                    combine[relay, source] = tokens[node] * returned
+                else:
+                    combine[first:end, source] = outputs[first:end] * returned
         return {"dispatch": dispatch, "combine": combine}
 
     def memory_bytes(self) -> int:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ll_ep._abi.constants import Merging
 from ll_ep._calls import Batch, Combine, Dispatch
 from ll_ep._calls.kernels import Kernels
 
@@ -54,7 +55,7 @@ def watch_ll_ep(is_overlapping: Callable[[], bool]) -> None:
 
     @before(Combine, "send")
     def _(call: Any, schedule: Any) -> None:
-        sums_rows = call.prepared.by_token and not call.handle.spec.by_rank
+        sums_rows = call.prepared.merging > Merging.AT_HOME
         saw(sums_rows and f"{call.prepared.options.reduce} sums", is_overlapping() and "overlap")
 
     @around(Kernels, "__init__")
