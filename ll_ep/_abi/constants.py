@@ -11,7 +11,6 @@ class Kind(IntEnum):
 class Half(IntEnum):
     SEND = 0
     RECEIVE = 1
-    RELAY = 2  # on the relay route, the first step of a receive
 
 
 class Layout(IntEnum):
@@ -25,6 +24,15 @@ class Listing(IntEnum):
 
     BY_ENTRY = 0
     BY_TOKEN = 1
+
+
+class Merging(IntEnum):
+    """How early a combine sums by the tree. Every choice but the first gives the same bits."""
+
+    NO_TREE = 0  # it adds a token's outputs in the order of its choices
+    AT_HOME = 1
+    ON_RANKS = 2  # those of the experts
+    AT_RELAYS = 3  # and on the ranks before that
 
 
 class Path(IntEnum):
@@ -52,7 +60,7 @@ class Recipients(IntEnum):
 
 
 class Field(IntEnum):
-    """What two ranks' calls can differ in. A combine's come first, as its tag has few bits."""
+    """What two ranks' calls can differ in."""
 
     NO_FIELD = 0
     RECV = 1
@@ -131,7 +139,7 @@ class Withheld(IntEnum):
 
 
 ENUMS = (
-    *(Kind, Half, Layout, Listing, Path, Posting, Recipients),
+    *(Kind, Half, Layout, Listing, Merging, Path, Posting, Recipients),
     *(Field, Purpose, Payload, Halt, Step, Refusal, Withheld),
 )
 DISPATCH, COMBINE = map(int, Kind)  # an enum is slower as an index
@@ -149,6 +157,9 @@ MAX_TAG = 2**32 - 1
 MAX_HEAP_BYTES = LINE_BYTES * 2**32  # kernels count lines in 32 bits
 STAGED_SHARES = 3  # staging holds a combine of so many times a rank's even share of the outputs
 NARROW_SUM_WIDTH = 8  # the bytes of a row that a thread sums when there are few tokens
+BLOCK_CHANNELS = 8  # that share an exponent in the tree's sums
+NARROW_BITS = 12  # for each of them, with quant="block12"
+TREE_THREADS = BLOCK_SIZES[1]  # the most in a block of a kernel that sums by the tree
 
 
 def sum_width(top_k: int) -> int:

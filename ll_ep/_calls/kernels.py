@@ -42,6 +42,8 @@ class Kernels:
         self.can_fuse = layout.has_whole_calls and sms >= runtime.processors
         self.few_tokens = grids.few_tokens(layout)
         self.many_tokens = grids.many_tokens(layout)
+        # How long a rank waits for its node's sums, and how long if it hurries.
+        self.patience_ns = (grids.long_wait_ns(layout), grids.short_wait_ns(layout))
 
         symbols = symbols_of(layout, program.formats).items()
         # A set for each kind of call, since two threads may launch at once.

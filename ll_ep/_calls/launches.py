@@ -17,15 +17,16 @@ from .._abi.constants import (
     DISPATCH,
     KINDS,
     LAYOUTS,
+    Merging,
     Posting,
     Recipients,
     Step,
 )
 from .._abi.outputs import Form, OutputSpec
-from .._abi.topology import DIRECT
+from .._abi.tree import COMBINE_QUANTS, block_bits
 from . import grids
 from .kernels import Kernels, Launch
-from .options import CombineOptions, DispatchOptions
+from .options import CombineOptions, DispatchOptions, merging_for
 
 
 @dataclass(slots=True)
@@ -81,6 +82,7 @@ class CombineVariant(NamedTuple):
     input_slot: int | None  # if peers read y in place
     keeps_own_rows: bool  # in y, from which the receive reads them
     overlaps: bool  # a batch's next round is sent before this one is received
+    hurries: bool  # it sums by node, and its caller has other work before the wait
 
 
 # Finding a record again takes half as long as making one.
@@ -114,9 +116,12 @@ def dispatch_launches(
         sends.append(kernels.launch_of(DISPATCH, send_name, send_work, send_budget, send))
         if heap.topology.has_put_peers:
             sends.append(_post(kernels, DISPATCH, send_budget, structs.DispatchPost(comm.posting)))
-        if heap.topology.relays:  # which also flush
-            relay = (grids.dispatch_relay(heap), budget, structs.DispatchRelay(comm.flushes))
-            relays.append(kernels.launch_of(DISPATCH, "dispatch_relay", *relay))
+        if heap.topology.relays:
+            if comm.flushes:
+                relay = (grids.ONE_BLOCK, budget, structs.DispatchRelay())
+                relays.append(kernels.launch_of(DISPATCH, "dispatch_relay", *relay))
+            fetch = (grids.dispatch_fetch(heap), budget, structs.DispatchFetch(comm.flushes))
+            receives.append(kernels.launch_of(DISPATCH, "dispatch_fetch", *fetch))
         elif comm.flushes:
             receives.append(_flush(kernels, DISPATCH, budget))
         receives.append(kernels.launch_of(DISPATCH, name, work, budget, receive))
@@ -219,18 +224,21 @@ def combine_launches(
     variant: CombineVariant,
 ) -> CombineLaunches:
     heap, comm = kernels.layout, kernels.comm
-    is_fused, input_slot, keeps_own_rows, overlaps = variant
+    is_fused, input_slot, keeps_own_rows, overlaps, hurries = variant
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     mode = _combine_mode(kernels, options, by_rank, input_slot)
-    sums_rows = bool(mode.listing) and not by_rank
+    format_ = f"_{options.quant}" if mode.fp8 or (mode.in_blocks and options.quant) else ""
     common = {"mode": mode, "pitch": options.pitch or heap.shape.row_bytes}
+    common["tokens"] = tokens
     send = structs.blank(structs.CombineSend, **common, keeps_own_rows=keeps_own_rows)
-    receive = structs.blank(structs.CombineReceive, **common, tokens=tokens)
+    receive = structs.blank(structs.CombineReceive, **common)
 
     if mode.input and not heap.topology.has_put_peers:
         send_work = grids.ONE_BLOCK if mode.listing else grids.row_numbers(heap, tokens)
+    elif mode.in_blocks:
+        send_work = grids.rank_sums(heap, tokens)
     else:
-        send_work = (grids.encoded_rows if sums_rows or mode.fp8 else grids.outputs)(heap, tokens)
+        send_work = (grids.encoded_rows if mode.fp8 else grids.outputs)(heap, tokens)
     # Spreading few tokens' sums over more threads needs the whole GPU.
     spreads = tokens <= kernels.few_tokens and budget >= kernels.runtime.processors
     spreads = spreads and (is_fused or not (keeps_own_rows or mode.fp8))
@@ -245,16 +253,19 @@ def combine_launches(
         return CombineLaunches([], [], [fused], [both.send], [], both.receive)
 
     table = CombineLaunches([], [], [], [], [], receive)
-    name = "combine_send" + "_sums" * sums_rows + "_fp8" * mode.fp8
+    name = "combine_send" + "_sums" * mode.in_blocks + format_
     _add_combine_sends(table, kernels, name, send_work, tokens, send_budget, send)
-    if heap.topology.relays:
-        _add_combine_relay(table, kernels, tokens, budget, mode)
+    if mode.by_node:
+        _add_node_sums(table, kernels, tokens, budget, send, hurries)
     if comm.flushes:
         table.receive.append(_flush(kernels, COMBINE, budget))
-    name = "combine_receive" + "_fp8" * mode.fp8 + "_few" * spreads
-    if keeps_own_rows:
-        name = "combine_round_receive" + "_sums" * sums_rows
-        receive.overlaps = overlaps and _can_overlap(kernels)
+    name = "combine_receive" + format_ + "_few" * spreads
+    receive.overlaps = bool(keeps_own_rows or mode.bits) and overlaps and _can_overlap(kernels)
+    if mode.bits:
+        name = "combine_receive" + ("_sums" if mode.in_blocks else "_leaves") + format_
+        work = grids.tree_sums(heap, tokens)
+    elif keeps_own_rows:
+        name = "combine_round_receive"
         work = grids.overlapping_sums(heap, tokens) if receive.overlaps else work
     table.receive.append(kernels.launch_of(COMBINE, name, work, budget, receive))
     return table
@@ -263,13 +274,14 @@ def combine_launches(
 def _combine_mode(
     kernels: Kernels, options: CombineOptions, by_rank: bool, input_slot: int | None
 ) -> structs.CombineMode:
-    listing = by_rank or options.reduce != "exact"
-    fp8 = options.quant is not None
+    merging, quant = merging_for(options, kernels.layout, by_rank), options.quant
+    in_blocks, by_node = merging >= Merging.ON_RANKS, merging == Merging.AT_RELAYS
     input_ = 0 if input_slot is None else 1 + input_slot
-    by_node = options.reduce == "node" and kernels.layout.topology.relays
-    told = {"LISTING": listing, "QUANTIZED": fp8, "INPUT": input_, "BY_NODE": by_node}
+    told = {"MERGING": merging, "QUANTIZED": COMBINE_QUANTS.index(quant), "INPUT": input_}
     tag = pack("combine_tag", **told, PAYLOAD=options.payload)
-    return structs.CombineMode(listing, by_rank, fp8, input_, by_node, tag)
+    bits = block_bits(kernels.layout.shape.dtype, quant) if merging else 0
+    listing, fp8 = by_rank or in_blocks, quant == "fp8"
+    return structs.CombineMode(listing, by_rank, fp8, input_, by_node, in_blocks, bits, tag)
 
 
 def _add_combine_sends(
@@ -282,7 +294,8 @@ def _add_combine_sends(
     send: structs.CombineSend,
 ) -> None:
     """A large send stores the rows for put peers first, so that the NIC starts sooner."""
-    posts, posting = kernels.layout.topology == DIRECT, kernels.comm.posting
+    posts = kernels.layout.topology.has_put_peers and not send.mode.by_node
+    posting = kernels.comm.posting
     # Puts that are really copies take the GPU's time, so the order gains them nothing.
     puts_first = posts and posting != Posting.BY_BLOCK and not send.mode.input
     groups = [Recipients.ALL_PEERS]
@@ -295,20 +308,34 @@ def _add_combine_sends(
         table.send_arguments.append(lone.send)
         table.kept_choices = lone.choices
         if posts and recipients != Recipients.MAPPED_PEERS:
-            post = structs.CombinePost(send, posting)
+            post = structs.CombinePost(send, posting, if_it_fits=True, if_it_overflows=True)
             table.send.append(_post(kernels, COMBINE, budget, post))
             table.send_arguments.append(post.send)
 
 
-def _add_combine_relay(
-    table: CombineLaunches, kernels: Kernels, tokens: int, budget: int, mode: structs.CombineMode
+def _add_node_sums(
+    table: CombineLaunches,
+    kernels: Kernels,
+    tokens: int,
+    budget: int,
+    send: structs.CombineSend,
+    hurries: bool,
 ) -> None:
-    work = grids.node_sums(kernels.layout, tokens) if mode.by_node else grids.ONE_BLOCK
-    relay = structs.CombineRelay(plan=0, mode=mode)
-    post = structs.CombinePost(structs.blank(structs.CombineSend, mode=mode), kernels.comm.posting)
-    table.relay.append(kernels.launch_of(COMBINE, "combine_relay", work, budget, relay))
-    table.relay.append(_post(kernels, COMBINE, budget, post))
+    """They end the send. But the ranks of one process send one after another, and would never meet
+    there. So they sum as they wait, and post earlier only if they need y for that."""
+    posting, is_later = kernels.comm.posting, bool(kernels.comm.order.siblings)
+    patience_ns = kernels.patience_ns[hurries and not is_later]
+    relay = structs.CombineRelay(plan=0, mode=send.mode, patience_ns=patience_ns)
+    post = structs.CombinePost(send, posting, if_it_fits=True, if_it_overflows=not is_later)
+    work = grids.node_sums(kernels.layout, tokens)
+    launches = table.relay if is_later else table.send
+    launches.append(kernels.launch_of(COMBINE, "combine_relay", work, budget, relay))
+    launches.append(_post(kernels, COMBINE, budget, post))
     table.relay_arguments = [relay, post.send]
+    if is_later:
+        post = structs.CombinePost(send, posting, if_it_fits=False, if_it_overflows=True)
+        table.send.append(_post(kernels, COMBINE, budget, post))
+    table.send_arguments.append(post.send)
 
 
 def _fused(
@@ -327,7 +354,9 @@ def _fused(
 
 
 def _post(kernels: Kernels, kind: int, budget: int, arguments: Any) -> Launch:
-    work = (grids.copies if arguments.posting == Posting.BY_BLOCK else grids.posts)(kernels.layout)
+    topology, world = kernels.layout.topology, kernels.layout.shape.world_size
+    messages = topology.nodes(world) if kind == DISPATCH else world
+    work = (grids.copies if arguments.posting == Posting.BY_BLOCK else grids.posts)(messages)
     return kernels.launch_of(kind, f"{KINDS[kind]}_post", work, budget, arguments)
 
 

@@ -89,7 +89,12 @@ def add_nodes(command: argparse.ArgumentParser | argparse._ArgumentGroup) -> Non
         metavar="N",
         help="treat runs of N ranks as nodes that only puts join (default: find the nodes)",
     )
-    command.add_argument("--route", choices=ROUTES, default="direct", help="between nodes")
+    command.add_argument(
+        "--route",
+        choices=ROUTES,
+        default="auto",
+        help="between nodes (default: relays where they can serve)",
+    )
 
 
 def add_job(command: argparse.ArgumentParser, default_ranks: str) -> None:
@@ -129,7 +134,7 @@ def add_recipe(command: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--alignment", type=positive, default=1, help="of a packed layout")
     group.add_argument("--reduce", choices=REDUCTIONS, default="exact")
-    group.add_argument("--combine-quant", choices=["none", "fp8"], default="none")
+    group.add_argument("--combine-quant", choices=["none", "fp8", "block12"], default="none")
     group.add_argument(
         "--combine-input", action="store_true", help="keep the layout's tensors in the heap"
     )

@@ -70,26 +70,28 @@ def test_node_sums(relayed, rng):
 
 @routes
 def test_any_routing_fits(local, device, rng, route):
-    """Crowding one rank overflows the direct route's staging, and fills a relay's."""
+    """Crowding one rank overflows its staging."""
     buffers = local(NODES, device, ranks_per_node=3, route=route, in_place=IN_PLACE)
     ways = [Recipe(), Recipe(combine_quant="fp8"), Recipe(layout="packed", combine_input=True)]
     for experts, how in itertools.product([[0, 1, 2, 3], [9, 9, 16, 22], [27, 26, 25, 24]], ways):
         assert_round_trip(buffers, crowded(NODES, rng, experts), how)
 
 
-def test_each_kind_of_row_can_overflow_staging(local, device, rng):
+@pytest.mark.parametrize(("route", "puts"), [("direct", 6 + 6), ("relay", 3 + 6)])
+def test_each_kind_of_row_can_overflow_staging(local, device, rng, route, puts):
     shape = Shape(world_size=8, num_experts=8, hidden=512, top_k=1, max_tokens=8)
-    buffers = local(shape, device, ranks_per_node=2)
-    for quant, reduce in itertools.product([None, "fp8"], ["exact", "local"]):
+    buffers = local(shape, device, ranks_per_node=2, route=route)
+    for quant, reduce in [(None, "exact"), ("fp8", "exact"), (None, "local"), ("block12", "local")]:
         before = buffers[3].traffic().messages
         assert_round_trip(
             buffers, crowded(shape, rng, [3]), Recipe(reduce=reduce, combine_quant=quant)
         )
-        assert buffers[3].traffic().messages - before == 4 * 6
+        assert buffers[3].traffic().messages - before == 2 * puts
 
 
-def test_a_large_combine_posts_before_it_serves_mapped_peers(local, device, rng):
-    buffers = local(NODES, device, ranks_per_node=3, in_place=IN_PLACE)
+@routes
+def test_a_large_combine_posts_before_it_serves_mapped_peers(local, device, rng, route):
+    buffers = local(NODES, device, ranks_per_node=3, route=route, in_place=IN_PLACE)
     for buffer in buffers:
         tune(buffer, posting=Posting.BY_WAVE, many_tokens=4)
     for how in [None, *RECIPES]:
@@ -113,21 +115,6 @@ def test_other_nodes(local, device, rng, world, node):
     buffers = local(shape, device, ranks_per_node=node, route="relay")
     for how in (None, BY_NODE, Recipe("fp8", reduce="local")):
         assert_round_trip(buffers, batches(shape, rng), how)
-
-
-def test_the_node_sum_is_as_documented():
-    """Each rank's sum is rounded, then each other node's, and 256 + 1 is 256 in bfloat16."""
-    answers = torch.tensor([[[1.0], [256.0], [1.0], [1.0]]], dtype=torch.bfloat16)
-    ranks = ids = torch.tensor([[0, 2, 3, 1]])
-    sums = [
-        reference.combine(
-            answers, ids, ranks=ranks, nodes=reference.nodes_of(ranks, rank, 2)
-        ).item()
-        for rank in (0, 2)
-    ]
-    assert sums == [1 + 256 + 1, 260]
-    with pytest.raises(ValueError, match="without ranks"):
-        reference.combine(answers, ids, nodes=ranks)
 
 
 @routes
@@ -174,9 +161,9 @@ def test_a_token_crosses_once_for_each_node(rng, world, tokens):
     assert rows <= sum(table.clamp(min=0).sum() for table in puts.values()) <= 1.1 * rows
 
 
-@routes
-def test_the_heap_of_64_ranks(route):
-    assert ll_ep.Buffer.heap_bytes(64, **DEEPSEEK, ranks_per_node=8, route=route) <= 400e6
+@pytest.mark.parametrize("options", [{}, {"route": "direct"}, {"route": "relay"}], ids=str)
+def test_the_heap_of_64_ranks(options):
+    assert ll_ep.Buffer.heap_bytes(64, **DEEPSEEK, ranks_per_node=8, **options) <= 400e6
 
 
 @routes
@@ -230,7 +217,7 @@ def test_relays_between_processes(device, transport, seed):
 
 @pytest.mark.parametrize(
     ("field", "odd"),
-    [("reduce", Recipe(reduce="local")), ("quant", Recipe(reduce="node", combine_quant="fp8"))],
+    [("reduce", Recipe()), ("quant", Recipe(reduce="node", combine_quant="fp8"))],
 )
 def test_one_rank_that_disagrees_is_noticed_behind_its_relays(relayed, rng, field, odd):
     buffers = relayed()
@@ -246,7 +233,7 @@ def test_one_rank_that_disagrees_is_noticed_behind_its_relays(relayed, rng, fiel
     assert_round_trip(buffers, batches(NODES, rng), BY_NODE)
 
 
-def test_failed_experts_spoil_the_tokens_that_chose_their_node(relayed, rng):
+def test_failed_experts_spoil_the_tokens_that_chose_their_rank(relayed, rng):
     buffers, everyones = relayed(), batches(NODES, rng, [8] * 7)
     received = wait_all(send_all(buffers, everyones))
     exchange = buffers[6]._exchange
@@ -317,14 +304,6 @@ def test_a_rank_sends_each_heartbeat_once(local, device, rng):
 def test_refused_nodes(local, options, error, message):
     with pytest.raises(error, match=message):
         local(SMALL, "cpu", **options)
-
-
-def test_node_sums_between_nodes_need_relays(local, rng):
-    buffers, everyones = local(SMALL, "cpu", ranks_per_node=2), batches(SMALL, rng)
-    received = wait_all(send_all(buffers, everyones))
-    with pytest.raises(ValueError, match='route="relay"'):
-        return_all(buffers, received, BY_NODE)
-    assert_same_bits(wait_all(return_all(buffers, received))[0], expected(everyones[0]))
 
 
 def test_the_heap_of_relays_depends_on_the_nodes(local):

@@ -37,9 +37,9 @@ def dispatched(buffer, batch, cap, **options):
     return buffer.dispatch(*batch.to(buffer._comm.device), **routing, **options)
 
 
-def round_trip_by_rank(batch):
+def round_trip_by_rank(batch, reduce="exact"):
     ranks = reference.ranks_of(batch.topk_idx, EXPERTS, 2)
-    return reference.round_trip(*batch, distinct, ranks=ranks)
+    return reference.round_trip(*batch, distinct, ranks=ranks, reduce=reduce)
 
 
 def expected_metadata(everyones, rank, cap, expand):
@@ -131,7 +131,8 @@ def rewriting(buffer, rng):
             sums = compact(y, each.recv_src_metadata)
             out, _, event = buffer.combine(sums, each, async_with_compute_stream=waits)
             event.current_stream_wait()
-            assert_same_bits(out, round_trip_by_rank(batch))
+            reduce = "node" if buffer.allow_multiple_reduction else "exact"  # by the tree
+            assert_same_bits(out, round_trip_by_rank(batch, reduce))
             if any(counts):
                 with pytest.raises(ValueError, match="recv_src_metadata has been rewritten"):
                     buffer.dispatch(x, handle=each)

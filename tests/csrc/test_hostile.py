@@ -7,6 +7,7 @@ from helpers import RELAY
 from stress import SUCCESS, stress
 
 DIRECT, HIDDEN = {"unmapped": True}, {"HOSTILE_HIDES_PUTS": "1"}
+SUMMING = {"ranks_per_node": 2, "route": "relay"}  # relays sum only for nodes that are subtrees
 PUT = "transport::put_with_signal(me, peer, target, source, bytes, signal);"
 APART = PUT.replace("signal);", "{signal.word}); transport::send_signal(me, peer, signal);")
 ADD = "ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);  // after the put"
@@ -25,26 +26,49 @@ SABOTAGE = {
     "one slot of staging": (DIRECT, {}, ("heap.h", "(region, slot_of(epoch))", "(region, 0)")),
     "no quiet between rounds": (DIRECT, {}, ("kernels/post.h", "transport::quiet(me);", ";")),
     "no flush": (DIRECT, HIDDEN, ("kernels/completion.h", "transport::flush(me);", ";")),
-    "no flush by a relay": (RELAY, HIDDEN, ("kernels/dispatch_relay.h", "args.flushes", "false")),
+    "no flush by a relay": (
+        RELAY,
+        HIDDEN,
+        ("kernels/dispatch_relay.h", "transport::flush(me);", ";"),
+    ),
+    "no wait for a relay's flush": (
+        RELAY,
+        HIDDEN,
+        ("kernels/dispatch_fetch.h", "args.flushes", "false"),
+    ),
+    "an old signal of a rank behind a relay": (
+        SUMMING,
+        {},
+        ("paths/relay.h", "parity_of(peers) == parity_of(relayed)", "true"),
+    ),
     "no wait for credit": (
         DIRECT,
         {},
         ("sync/credits.h", " || !with_path(me, index, peer, has_credit)", ""),
     ),
-    "too much credit": (DIRECT, {}, ("kernels/post.h", "return least;", "return least + 1;")),
+    "too much credit": (
+        DIRECT,
+        {},
+        ("paths/put.h", "{epoch_of(me, kind, RECEIVE),", "{epoch_of(me, kind, RECEIVE) + 1,"),
+    ),
     "no asking for credit": (DIRECT, {}, ("paths/put.h", "(block() == 0) ask_", "(false) ask_")),
     "a relay that does not wait for its node": (
-        RELAY,
+        SUMMING,
         {},
-        ("sync/arrivals.h", "node_of(index) != node_of(me.index)", "index != me.index"),
+        ("sync/joining.h", "? ABSENTEE :", "? 0 :"),
+    ),
+    "a rank that goes on without telling its node": (
+        SUMMING,
+        {},
+        ("sync/joining.h", "!propose(false)", "true"),
     ),
 }
 
 
 @pytest.mark.parametrize(
     ("options", "variables"),
-    [(DIRECT, {}), ({"unmapped": [1]}, HIDDEN), (RELAY, {}), (RELAY, HIDDEN)],
-    ids=["direct", "some mapped, hidden puts", "relay", "relay, hidden puts"],
+    [(DIRECT, {}), ({"unmapped": [1]}, HIDDEN), (RELAY, {}), (RELAY, HIDDEN), (SUMMING, HIDDEN)],
+    ids=["direct", "some mapped, hidden puts", "relay", "relay, hidden puts", "node sums"],
 )
 def test_the_protocol_survives(tmp_path, seed, options, variables):
     result = stress(tmp_path, options, seed, hostile=True, **variables)

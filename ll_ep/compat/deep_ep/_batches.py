@@ -73,7 +73,7 @@ def begin_combine(
     sums_weights: bool = False,  # over all ranks, and not only from the one that has the expert
 ) -> Callable[[], Combined]:
     """Checks everything and sends. What it returns does the rest."""
-    if options.reduce == "node" and not exchange.layout.topology.relays:
+    if options.reduce == "node" and not exchange.layout.topology.has_put_peers:  # one node
         options = options._replace(reduce="local")
     combine = Combine(exchange, options, batch, x, name="x")
     biases, values = [] if bias is None else _biases(exchange, batch, bias), topk_weights

@@ -43,6 +43,7 @@ inline const Table<Function> ARITHMETIC = {
 // These set the condition code if their result is not zero.
 inline const Table<Function> LOGIC = {
     BOTH_WIDTHS("not", ~a),
+    OP("abs_i32", i32(a) < 0 ? -a : a),
     BOTH_WIDTHS("and", (a & b)),
     BOTH_WIDTHS("or", a | b),
     BOTH_WIDTHS("xor", a ^ b),
