@@ -1,5 +1,6 @@
 // Plays the NICs of one job. It is a process of its own, so that it shares no driver lock with a
-// rank. One block serves each lane. with-softnet lists the settings.
+// rank. pipeline.h does the work, and with-softnet lists the settings.
+#include <endian.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -9,138 +10,14 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "nic.h"
+#include "pipeline.h"
 
 #define CHECK(call)           \
   if (cudaError_t e = (call)) \
   fprintf(stderr, "nic: %s: %s\n", #call, cudaGetErrorString(e)), exit(1)
 
-constexpr uint64_t BATCH = 64, ORPHANED_NS = 10'000'000'000;
-
-struct Model {
-  int lanes;
-  float bytes_per_ns;
-  uint64_t latency_ns, jitter_ns, reorder_ns;
-};
-
-__device__ uint64_t now() {
-  uint64_t time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
-
-__device__ void wait_until(uint64_t time) {
-  while (now() < time) {
-  }
-}
-
-// How many works to take next. None if the process says so, or has been silent for too long.
-__device__ int await_work(const Nic* nic, const Lane& lane, uint64_t done) {
-  for (uint64_t pulse = 0, heard = now();;) {
-    for (int i = 0; i < 256; ++i) {
-      if (const uint64_t waiting = lane.posted - done) return min(waiting, BATCH);
-    }
-    const uint64_t latest = nic->pulse;
-    if (latest != pulse) pulse = latest, heard = now();
-    if (!pulse || now() > heard + ORPHANED_NS) return 0;
-  }
-}
-
-// Done by the whole block.
-__device__ void copy(const Work& work) {
-  constexpr int IN_FLIGHT = 4;
-  const uint64_t thread = threadIdx.x, threads = blockDim.x, units = work.bytes / 16;
-  if ((work.to | work.from | work.bytes) % 16 != 0) {
-    for (uint64_t i = thread; i < work.bytes; i += threads) {
-      ((volatile char*)work.to)[i] = ((volatile char*)work.from)[i];
-    }
-    return;
-  }
-  for (uint64_t first = thread; first < units; first += IN_FLIGHT * threads) {
-    uint4 held[IN_FLIGHT];
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (first + i * threads < units) held[i] = __ldcg((uint4*)work.from + first + i * threads);
-    }
-    for (int i = 0; i < IN_FLIGHT; ++i) {
-      if (first + i * threads < units) __stcg((uint4*)work.to + first + i * threads, held[i]);
-    }
-  }
-}
-
-// An aligned word moves in one piece, as it does on a real NIC.
-__device__ void perform(const Work& work) {
-  const bool is_word = work.bytes == 8 && (work.op != COPY || (work.to | work.from) % 8 == 0);
-  if (work.op == COPY && !is_word) return copy(work);
-  if (threadIdx.x > 0) return;
-  if (work.op == ADD) {
-    atomicAdd((unsigned long long*)work.to, work.from);
-  } else if (is_word) {
-    *(volatile uint64_t*)work.to = work.op == COPY ? *(volatile uint64_t*)work.from : work.from;
-  } else if (work.bytes == 4) {
-    *(volatile uint32_t*)work.to = work.from;
-  } else {
-    for (int i = 0; i < work.bytes; ++i) ((volatile char*)work.to)[i] = work.from >> 8 * i;
-  }
-}
-
-// Holds one message in four up. That comes before its source is read, so that a sender which
-// reuses the source too soon shows as well.
-__device__ void jitter(const Model& model, uint64_t& luck) {
-  luck = luck * 6364136223846793005ull + 1442695040888963407ull;
-  if (threadIdx.x == 0 && luck >> 62 == 0) wait_until(now() + (luck >> 20) % model.jitter_ns);
-  __syncthreads();
-}
-
-// Gives more works the time to join those that wait, since only those of one batch change places.
-__device__ int gather_work(const Nic* nic, const Model& model, const Lane& lane, uint64_t done) {
-  const int waiting = await_work(nic, lane, done);
-  if (!waiting || !model.reorder_ns) return waiting;
-  wait_until(now() + model.reorder_ns);
-  return min(lane.posted - done, BATCH);
-}
-
-// Lets a write land well before the one ahead of it. Done by the whole block.
-__device__ void overtake(const Model& model, const Work& work) {
-  perform(work);
-  __threadfence();
-  __syncthreads();
-  wait_until(now() + model.reorder_ns);
-}
-
-__global__ void __launch_bounds__(1024) serve(Nic* nic, Model model) {
-  __shared__ Work batch[BATCH];
-  __shared__ int count;
-  Lane& lane = nic->lane[blockIdx.x / model.lanes][blockIdx.x % model.lanes];
-  const int t = threadIdx.x;
-  for (uint64_t done = lane.done, luck = blockIdx.x * 977 + 1, until = 0;;) {
-    if (t == 0) count = gather_work(nic, model, lane, done), until = now() + model.latency_ns;
-    __syncthreads();
-    const int works = count;
-    if (!works) return;
-    if (t < 4 * works) {
-      ((uint64_t*)batch)[t] = ((volatile uint64_t*)&lane.ring[(done + t / 4) % DEPTH])[t % 4];
-    }
-    if (t == 0) wait_until(until);
-    __syncthreads();
-    for (int i = 0; i < works; ++i) {
-      const Work work = batch[i];
-      if (model.reorder_ns && work.is_relaxed && i + 1 < works && batch[i + 1].is_relaxed) {
-        overtake(model, batch[++i]);
-      }
-      if (model.jitter_ns) jitter(model, luck);
-      if (t == 0) until = now() + uint64_t(work.bytes / model.bytes_per_ns);
-      perform(work);
-      __syncthreads();
-      if (t == 0) {
-        __threadfence();
-        wait_until(until);
-        if (model.jitter_ns || i == works - 1) lane.done = done + i + 1;
-      }
-      __syncthreads();
-    }
-    done += works;
-  }
-}
+using softnet::Model;
+using softnet::serve;
 
 static volatile sig_atomic_t quit;
 
@@ -159,17 +36,16 @@ static bool is_dead(int pid) {
 }
 
 // A real NIC takes no processor. MPS grants processors in pairs, and a rank that got one beside a
-// NIC would have fewer than it counts on. So the NICs fill whole pairs, unless their many lanes
-// have to share them.
+// NIC would have fewer than it counts on. So the NICs fill whole pairs.
 static void start_serving(Nic* nic, const Model& model, int ranks) {
   cudaDeviceProp gpu;
   cudaFuncAttributes kernel;
   CHECK(cudaGetDeviceProperties(&gpu, 0));
   CHECK(cudaFuncGetAttributes(&kernel, serve));
-  cudaLaunchConfig_t launch = {dim3(ranks * model.lanes), dim3(model.lanes > 1 ? 256 : 1024)};
+  cudaLaunchConfig_t launch = {dim3(ranks), dim3(softnet::THREADS)};
   cudaLaunchAttribute pairs = {cudaLaunchAttributeClusterDimension};
   pairs.val.clusterDim = {2, 1, 1};
-  if (model.lanes == 1 && ranks % 2 == 0 && gpu.clusterLaunch) {
+  if (ranks % 2 == 0 && gpu.clusterLaunch) {
     launch.attrs = &pairs, launch.numAttrs = 1;
     launch.dynamicSmemBytes = gpu.sharedMemPerBlockOptin - kernel.sharedSizeBytes;
     CHECK(cudaFuncSetAttribute(serve, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -198,47 +74,68 @@ static void open_region(Nic* nic, Region& r) {
   r.state = OPEN;
 }
 
-static void report_messages(const Nic* nic, int ranks) {
-  fprintf(stderr, "nic: messages from each port:");
+// The kernel reads the regions and queues as it starts, so it is restarted for new ones.
+static bool has_news(const Nic* nic, int served_queues) {
+  for (const Region& region : nic->region) {
+    if (region.state == ASKED) return true;
+  }
+  return nic->ready_queues != served_queues;
+}
+
+// A real NIC would not have served entries for which nobody has rung.
+static void check_doorbells(const Nic* nic, int port) {
+  for (int index = 0; index < GPU_QUEUES; ++index) {
+    const Queue& queue = nic->queue[port][index];
+    const Doorbell& doorbell = nic->doorbell[port][queue.doorbell];
+    const bool is_behind = int16_t((be32toh(doorbell.index) >> 8) - queue.consumed) < 0;
+    if (queue.consumed && (is_behind || be32toh(doorbell.number) >> 8 != index + 1u)) {
+      fprintf(stderr, "nic: port %d, queue %d: the last doorbell is bad\n", port, index + 1);
+    }
+  }
+}
+
+static void report_entries(const Nic* nic, int ranks, const char* kind, int begin, int end) {
+  fprintf(stderr, "nic: entries from each %s:", kind);
   for (int port = 0; port < ranks; ++port) {
-    uint64_t posted = 0;
-    for (const Lane& lane : nic->lane[port]) posted += lane.posted;
-    fprintf(stderr, " %lu", posted);
+    uint64_t entries = 0;
+    for (int index = begin; index < end; ++index) entries += nic->queue[port][index].consumed;
+    fprintf(stderr, " %lu", entries);
   }
   fprintf(stderr, "\n");
 }
 
 int main(int argc, char** argv) {
   const int ranks = argc == 2 ? atoi(argv[1]) : 0, parent = getppid();
-  const Model model{int(setting("SOFTNIC_LANES", 1)), float(setting("SOFTNIC_GBPS", 45)),
-                    uint64_t(1e3 * setting("SOFTNIC_LATENCY_US", 0)),
-                    uint64_t(1e3 * setting("SOFTNIC_JITTER_US", 0)),
-                    uint64_t(1e3 * setting("SOFTNIC_REORDER_US", 0))};
-  if (!getenv("SOFTNIC") || ranks < 1 || ranks > PORTS || model.lanes < 1 || model.lanes > LANES ||
-      !(model.bytes_per_ns > 0)) {
+  const double bytes_per_ns = setting("SOFTNIC_GBPS", 45);
+  const auto nanoseconds = [](const char* name) { return uint64_t(1e3 * setting(name, 0)); };
+  const Model model{float(1 / bytes_per_ns), nanoseconds("SOFTNIC_LATENCY_US"),
+                    nanoseconds("SOFTNIC_JITTER_US"), nanoseconds("SOFTNIC_REORDER_US"),
+                    uint64_t(1e9 * setting("SOFTNIC_RETRY_S", 30))};
+  if (!getenv("SOFTNIC") || ranks < 1 || ranks > PORTS || !(bytes_per_ns > 0)) {
     return fprintf(stderr, "nic: a setting is out of range; see with-softnet\n"), 2;
   }
-  const size_t size = (sizeof(Nic) + 4095) / 4096 * 4096;
   const int file = open(getenv("SOFTNIC"), O_RDWR);
-  Nic *nic = (Nic*)mmap(0, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), *on_gpu;
+  Nic *nic = (Nic*)mmap(0, sizeof(Nic), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), *on_gpu;
   if (nic == MAP_FAILED) return perror("nic"), 1;
   for (int number : {SIGTERM, SIGINT, SIGHUP}) signal(number, [](int) { quit = 1; });
-  CHECK(cudaHostRegister(nic, size, cudaHostRegisterMapped));
+  CHECK(cudaHostRegister(nic, sizeof(Nic), cudaHostRegisterMapped));
   CHECK(cudaHostGetDevicePointer((void**)&on_gpu, nic, 0));
-  nic->lanes = model.lanes;  // the ranks wait for this
 
-  for (int opened = 0; !quit && getppid() == parent; usleep(1000)) {
+  for (int served_queues = 0; !quit && getppid() == parent; usleep(1000)) {
     ++nic->pulse;
-    for (int p = 0; p < ranks; ++p) {
-      if (nic->pids[p] && !nic->dead[p] && is_dead(nic->pids[p])) nic->dead[p] = 1;
+    for (int port = 0; port < ranks; ++port) {
+      if (nic->pids[port] && is_dead(nic->pids[port])) nic->dead_ports |= 1u << port;
     }
+    if (!has_news(nic, served_queues)) continue;
+    stop_serving(nic);
+    served_queues = nic->ready_queues;
     for (Region& region : nic->region) {
-      if (region.state != ASKED) continue;
-      stop_serving(nic);
-      open_region(nic, region);
-      if (++opened >= ranks) start_serving(on_gpu, model, ranks);
+      if (region.state == ASKED) open_region(nic, region);
     }
+    start_serving(on_gpu, model, ranks);
   }
   stop_serving(nic);
-  report_messages(nic, ranks);
+  for (int port = 0; port < ranks; ++port) check_doorbells(nic, port);
+  report_entries(nic, ranks, "GPU", 0, GPU_QUEUES);
+  report_entries(nic, ranks, "proxy", GPU_QUEUES, QUEUES);
 }
