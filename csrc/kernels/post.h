@@ -9,9 +9,11 @@
 #include "routing/nodes.h"
 #include "routing/turns.h"
 #include "rows/bytes.h"
+#include "sync/credits.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
 #include "sync/signals.h"
+#include "sync/wait.h"
 #include "transport/transport.h"
 
 namespace ll_ep {
@@ -160,6 +162,20 @@ DEVICE void stage_outputs_for(const Rank& me, const CombineSend& args, int peer,
   stage_outputs<PLAIN, false>(me, args, starts[0], starts[1], to);
 }
 
+// Waits until the puts so far have left staging. If the transport can tell its peers apart, this is
+// a wait like any other, which gives up on one that is dead. Done by one block.
+DEVICE void wait_for_puts(const Rank& me) {
+  if constexpr (transport::TRACKS_PEERS) {
+    sync_block();  // one thread has posted them, and others watch them
+    wait_for_peers(
+        me, [&](int peer) { return !transport::is_busy(me, me.peers[peer]); },
+        [&](int peer, bool expired) { return rule_out_credit(me, COMBINE, peer, expired); });
+  } else {
+    if (thread() == 0) transport::quiet(me);
+  }
+  sync_block();
+}
+
 // Posts a combine that has not fitted into staging, which always holds any one peer's rows. Those
 // of the first peers are there already. The others take their place once they have gone. Done by
 // one block.
@@ -174,8 +190,7 @@ DEVICE void post_in_rounds(const Rank& me, const CombinePost& args) {
     if (sync_block_or(!delivery.is_due)) continue;
     if (delivery.bytes > 0 && delivery.source + delivery.bytes > end) {
       if (unused + delivery.bytes > end) {
-        if (thread() == 0) transport::quiet(me);
-        sync_block();
+        wait_for_puts(me);
         unused = begin;
       }
       delivery.source = unused, unused += delivery.bytes;

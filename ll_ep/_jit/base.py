@@ -47,8 +47,12 @@ class Program:
         return config_header(self.layout, self.formats, platform, self.library)
 
     def sources(self) -> list[str]:
-        files = sorted([*self.csrc.rglob("*.h"), *self.csrc.rglob("*.cpp")])
-        return [file.read_text("utf-8") for file in files]
+        return sources_in(self.csrc)
+
+
+def sources_in(csrc: Path) -> list[str]:
+    files = sorted([*csrc.rglob("*.h"), *csrc.rglob("*.cpp")])
+    return [file.read_text("utf-8") for file in files]
 
 
 def compile_with(compiler: list[str], program: Program, config: str) -> bytes:

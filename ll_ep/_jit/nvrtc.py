@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._errors import Error
 from . import cache, dump, nvidia_files
-from .base import Program
+from .base import CSRC, Program, sources_in
 from .nvidia_files import INSTALL
 
 try:
@@ -45,14 +45,18 @@ def _output(unit: Any, kind: str) -> bytes:
 
 
 def _compile(program: Program, config: str, options: list[str]) -> Compiled:
-    source = (program.csrc / "kernels.cpp").read_bytes()
-    unit = _checked(
-        nvrtc.nvrtcCreateProgram(source, b"kernels.cpp", 1, [config.encode()], [b"config.h"])
-    )
+    return _compile_file(program.csrc, "kernels.cpp", {"config.h": config}, options)
+
+
+def _compile_file(csrc: Path, source: str, headers: dict[str, str], options: list[str]) -> Compiled:
+    """`headers` are the texts of those that no folder has."""
+    names, texts = ([part.encode() for part in parts] for parts in (headers, headers.values()))
+    text = (csrc / source).read_bytes()
+    unit = _checked(nvrtc.nvrtcCreateProgram(text, source.encode(), len(names), texts, names))
     # From 12.9 on NVRTC has a cache of its own, and a hit there leaves the log empty.
     options = options + ["--no-cache"] * (tuple(map(int, version().split("."))) >= (12, 9))
     try:
-        encoded = [option.encode() for option in [*options, f"-I{program.csrc}"]]
+        encoded = [option.encode() for option in [*options, f"-I{csrc}"]]
         (status,) = nvrtc.nvrtcCompileProgram(unit, len(encoded), encoded)
         log = _output(unit, "ProgramLog").replace(b"\0", b"")
         if status:
@@ -79,22 +83,28 @@ def _link_nvshmem(cubin: bytes, archive: Path, arch: str) -> bytes:
         nvjitlink.destroy(linker)
 
 
-def build(program: Program, arch: str, directory: Path | None = None) -> Path:
+def _target(arch: str, links_nvshmem: bool) -> str:
     if not (match := re.fullmatch(r"sm_(\d+)", arch)) or int(match[1]) < 80:
         raise ValueError(f"arch={arch!r} is not supported; name sm_80 or a later one, as in sm_90")
-    nvshmem = nvidia_files.nvshmem() if program.library == "nvshmem" else None
     # NVSHMEM's archive lacks variants such as sm_103. Code for sm_100 runs on those too.
-    target = f"{arch[:-1]}0" if nvshmem and int(match[1]) >= 100 else arch
+    return f"{arch[:-1]}0" if links_nvshmem and int(match[1]) >= 100 else arch
+
+
+def _options_for(nvshmem: nvidia_files.Nvshmem) -> list[str]:
+    folders = [nvshmem.include, *map(nvidia_files.headers, ("cudart", "cccl"))]
+    return ["-rdc=true", *(f"-I{folder}" for folder in folders)]
+
+
+def build(program: Program, arch: str, directory: Path | None = None) -> Path:
+    target = _target(arch, program.library == "nvshmem")
+    nvshmem = nvidia_files.nvshmem() if program.library == "nvshmem" else None
     config = program.config("cuda")
     options = [*_OPTIONS, f"-arch={target}"]
     inputs = [version(), *options, config, *program.sources(), nvshmem.version if nvshmem else ""]
 
     @functools.cache
     def compiled() -> Compiled:
-        if not nvshmem:
-            return _compile(program, config, options)
-        folders = [nvshmem.include, *map(nvidia_files.headers, ("cudart", "cccl"))]
-        return _compile(program, config, [*options, "-rdc=true", *(f"-I{f}" for f in folders)])
+        return _compile(program, config, options + (_options_for(nvshmem) if nvshmem else []))
 
     def cubin() -> bytes:
         own = compiled().cubin
@@ -104,3 +114,28 @@ def build(program: Program, arch: str, directory: Path | None = None) -> Path:
         arch, config, lambda: {"kernels.ptx": compiled().ptx, "registers.txt": compiled().log}
     )
     return cache.fetch(inputs, f".{arch}.cubin", cubin, directory)
+
+
+def build_ibgda_setup(arch: str, directory: Path | None = None, csrc: Path = CSRC) -> Path:
+    """The program that connects a heap for csrc/transport/ibgda.h. It serves every shape."""
+    target, nvshmem = _target(arch, True), nvidia_files.nvshmem()
+    options = [*_OPTIONS, f"-arch={target}"]
+    if not (state := next(nvshmem.include.rglob("nvshmem_common_ibgda.h"), None)):
+        raise Error(f"{nvshmem.include} has no nvshmem_common_ibgda.h")
+    headers = {
+        "config.h": (
+            '#include "platform/base.h"\n#define LL_EP_PLATFORM "platform/cuda.h"\n'
+            f"#define LL_EP_IBGDA_HEADER <{state.relative_to(nvshmem.include)}>\n"
+        ),
+        # All that NVSHMEM's header takes from two that NVRTC cannot compile.
+        "infiniband/mlx5dv.h": "struct mlx5_wqe_av { unsigned long long words[6]; };",
+        "linux/types.h": "typedef unsigned __be32;",
+    }
+
+    def cubin() -> bytes:
+        source = "transport/ibgda_setup.cpp"
+        own = _compile_file(csrc, source, headers, options + _options_for(nvshmem))
+        return _link_nvshmem(own.cubin, nvshmem.archive, target)
+
+    inputs = [version(), *options, *headers.values(), *sources_in(csrc), nvshmem.version]
+    return cache.fetch(inputs, f".{arch}.ibgda", cubin, directory)

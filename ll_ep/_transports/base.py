@@ -56,7 +56,7 @@ class Heap:
 
 class Transport(ABC):
     name: ClassVar[str]
-    puts: ClassVar[str] = "copy"  # the file in csrc/transport
+    puts = "copy"  # the file in csrc/transport, which `allocate` may still change
     finishes_puts_at_exit: ClassVar[bool] = False  # so that closing a buffer need not
 
     def __init__(

@@ -41,6 +41,16 @@ def has_data_direct() -> bool:
     return _exists("sys/bus/pci/drivers/mlx5_ib/*:*")
 
 
+def has_gdrcopy() -> bool:
+    return _exists("dev/gdrdrv") and can_load("libgdrapi.so.2")
+
+
+def is_down(name: str) -> bool:
+    """Whether an RDMA device is known to have no active port."""
+    device = ROOT / _RDMA / name
+    return device.exists() and not _is_active(device)
+
+
 def _exists(pattern: str) -> bool:
     return any(ROOT.glob(pattern))
 
@@ -55,7 +65,7 @@ def _rdma_drivers() -> tuple[set[str], str]:
         return set(), f"no port of {names} is active (see `ibstat`)"
     if not _exists("dev/infiniband/uverbs*"):
         return set(), f"{names} cannot be opened; give the container /dev/infiniband"
-    if not _has_verbs():
+    if not can_load("libibverbs.so.1"):
         return set(), f"{names} cannot be used without libibverbs; install rdma-core"
     return {(device / "device/driver").resolve().stem for device in active}, ""
 
@@ -64,8 +74,8 @@ def _is_active(device: Path) -> bool:
     return any("ACTIVE" in state.read_text() for state in device.glob("ports/*/state"))
 
 
-def _has_verbs() -> bool:
+def can_load(library: str) -> bool:
     try:
-        return bool(ctypes.CDLL("libibverbs.so.1"))
+        return bool(ctypes.CDLL(library))
     except OSError:
         return False

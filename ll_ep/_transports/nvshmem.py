@@ -6,23 +6,27 @@ The library is never finalised, since that waits for every rank.
 import collections
 import contextlib
 import functools
+import logging
 import mmap
 import os
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from .._abi.shape import round_up
 from .._errors import Error, HeapTooLarge
 from .._jit import Runtime, cache
-from . import gpus, libraries, networks, nvshmem_settings, ticks
+from . import gpus, ibgda, libraries, networks, nvshmem_settings, ticks
 from .base import Heap, Transport
+from .nvshmem_settings import IbgdaVote
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
 from .ticks import Ticks
 
 _POOL = SymmetricPool("NVSHMEM")
 _PLUG_IN = r"nvshmem_transport_(\w+)"
+_log = logging.getLogger("ll_ep")
 
 
 @functools.cache
@@ -88,6 +92,9 @@ def _start_library(attributes: Any) -> None:
 class Nvshmem(Transport):
     name = "nvshmem"
     puts = "nvshmem"
+    posting = ""  # who posts the puts that take a network, and why. `allocate` finds out
+    _has_network = False  # some pair of ranks needs one
+    _ibgda: ClassVar[IbgdaVote | None] = None  # the decision, if ll_ep has started NVSHMEM
 
     def obstacle(self) -> str | None:
         try:
@@ -134,6 +141,11 @@ class Nvshmem(Transport):
         for defaults in group.share(own_defaults):
             for name, value in defaults.items():
                 os.environ.setdefault(name, value)
+        Nvshmem._ibgda = nvshmem_settings.decide_on_ibgda(
+            group.share(nvshmem_settings.vote_on_ibgda)
+        )
+        if Nvshmem._ibgda.is_for:
+            os.environ.setdefault(nvshmem_settings.IBGDA, "1")
 
         def unique_id() -> Any:
             unique = api.uniqueid()
@@ -165,12 +177,67 @@ class Nvshmem(Transport):
             # From 3.7 on it unloads these at exit, while its proxy thread may be polling in them.
             libraries.pin(f"{_PLUG_IN}|libibverbs|libmlx5|libfabric|libgdrapi")
             self._pes = _POOL.join(self.group, bindings().my_pe(), bindings().n_pes())
-        return gpus.with_atomics(self.device, self.group.rank, self.sites, self.probe())
+        has_address = [address != 0 for address in self._allocate(8).addresses]
+        self._has_network = not all(self.group.all_gather(all(has_address)))
+        return gpus.with_atomics(self.device, self.group.rank, self.sites, has_address)
 
     def allocate(self, nbytes: int) -> Heap:
+        if not self._has_network:
+            return self._allocate(nbytes)
+        if not all(self.group.all_gather("ibgda" in remote_transports())):
+            self._announce_proxy()
+            return self._allocate(nbytes)
+        obstacle = self._first_of(self._obstacle_to_own_posting)
+        heap, obstacle = (self._allocate(nbytes), obstacle) if obstacle else self._connect(nbytes)
+        self.puts = "nvshmem" if obstacle else "ibgda"
+        why = self._ibgda.reason if self._ibgda else "another library has started NVSHMEM with it"
+        poster = f"NVSHMEM's slower calls ({obstacle})" if obstacle else "ll_ep's kernels"
+        self._announce(logging.INFO, f"puts use IBGDA ({why}), and are posted by {poster}")
+        return heap
+
+    def _announce_proxy(self) -> None:
+        """That is worth a warning where the NICs could do better, unless the user has asked."""
+        why, is_asked_for = "another library has started NVSHMEM without it", False
+        if decision := self._ibgda:
+            why = "it has failed to start" if decision.is_for else decision.reason
+            is_asked_for = decision.is_users and not decision.is_for
+        has_mlx5 = "mlx5_core" in networks.find().drivers
+        level = logging.WARNING if has_mlx5 and not is_asked_for else logging.INFO
+        self._announce(level, f"puts use NVSHMEM's proxy thread and not IBGDA ({why})")
+
+    def _announce(self, level: int, posting: str) -> None:
+        self.posting = posting
+        if self.group.rank == 0:
+            _log.log(level, "%s", posting)
+
+    def _first_of(self, find_obstacle: Callable[[], str | None]) -> str | None:
+        """Collective: that of the first rank which has one."""
+        return next(filter(None, self.group.share(find_obstacle)), None)
+
+    def _obstacle_to_own_posting(self) -> str | None:
+        from .._jit import nvidia_files
+
+        if not ibgda.is_known(version := nvidia_files.nvshmem().version):
+            return f"ll_ep does not know the queues of NVSHMEM {version}"
+        return "this host needs NVSHMEM's flush" if self.needs_flush() else None
+
+    def _connect(self, nbytes: int) -> tuple[Heap, str | None]:
+        """Collective: a heap with links below it, and why those cannot be used, if so."""
+        with self._in_context():
+            setup = self.group.attempt(lambda: ibgda.Setup(self.device, bindings()))
+            try:
+                heap = self._allocate(nbytes, below=setup.link_bytes * self.group.size)
+                address = heap.memory.data_ptr()
+                return heap, self._first_of(lambda: setup.connect(address, nbytes, self._pes))
+            finally:
+                setup.unload()
+
+    def _allocate(self, heap_bytes: int, below: int = 0) -> Heap:
+        """Collective: a heap, with so many more bytes below it."""
         from .._jit.cuda import checked, driver
 
-        api = bindings()
+        api, below = bindings(), round_up(below, ALIGNMENT)
+        nbytes = below + heap_bytes
 
         def malloc() -> int:
             step = nvshmem_settings.growth_step()
@@ -189,8 +256,9 @@ class Nvshmem(Transport):
 
         with self._in_context():
             address, release = _POOL.allocate(self.group, malloc, api.free)
+            address += below
             addresses = [api.ptr(address, pe) for pe in self._pes]
-        return Heap(gpus.as_tensor(address, nbytes, self.device, release), addresses, self._pes)
+        return Heap(gpus.as_tensor(address, heap_bytes, self.device, release), addresses, self._pes)
 
     def needs_flush(self) -> bool:
         """NVSHMEM's flush does nothing for a GPU that keeps a NIC's writes in order. No GPU can
@@ -203,10 +271,14 @@ class Nvshmem(Transport):
             return _ticks()
 
     def attach(self, runtime: Runtime) -> None:
+        if self.puts != "nvshmem":
+            return  # nothing of it is linked in
         with self._in_context():
             if status := bindings().cumodule_init(runtime.module):
                 raise Error(f"NVSHMEM could not initialise the kernels (status {status})")
 
     def detach(self, runtime: Runtime) -> None:
+        if self.puts != "nvshmem":
+            return
         with self._in_context():
             bindings().cumodule_finalize(runtime.module)

@@ -11,7 +11,7 @@ import torch
 import ll_ep
 from ll_ep import _transports
 from ll_ep._groups import Group
-from ll_ep._transports import Site, gpus, networks, nvshmem, rocshmem, symmetric
+from ll_ep._transports import Site, gpus, mlx5, networks, nvshmem, rocshmem, symmetric
 
 GPU = torch.device("cuda", 0)
 
@@ -44,7 +44,11 @@ class Host:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("NVSHMEM", "ROCSHMEM"))}
         self.patch(os, "environ", kept)
         self.patch(networks, "ROOT", root)
-        self.patch(networks, "_has_verbs", lambda: True)
+        self.libraries = {"libibverbs.so.1", "libfabric.so.1", "libgdrapi.so.2"}
+        self.patch(networks, "can_load", self.libraries.__contains__)
+        self.add_file("dev/gdrdrv")
+        self.patch(mlx5, "obstacle", lambda: mlx5.NO_NIC)
+        self.patch(nvshmem.Nvshmem, "_ibgda", None)
         self.patch(gpus, "gpu_id", str)
         self.patch(torch.cuda, "can_device_access_peer", lambda *_: False)
         self.show_gpus(2, Nvml([]))

@@ -85,8 +85,24 @@ def test_a_device_that_cannot_be_used_is_no_network(host, device, cause):
 
 def test_a_missing_libibverbs_is_named(host):
     host.add_rdma("mlx5_core")
-    host.patch(networks, "_has_verbs", lambda: False)
+    host.libraries.remove("libibverbs.so.1")
     assert "install rdma-core" in host.refusal(TWO_HOSTS)
+
+
+@pytest.mark.parametrize(
+    ("missing", "cause"),
+    [
+        ("libfabric.so.1", "needs libfabric.so.1"),
+        ("libgdrapi.so.2", "EFA needs GDRCopy"),
+        ("dev/gdrdrv", "EFA needs GDRCopy"),
+    ],
+)
+def test_what_efa_lacks_is_named(host, missing, cause):
+    host.add_rdma("efa")
+    assert host.choose(TWO_HOSTS).name == "nvshmem"
+    host.libraries.discard(missing)
+    (host.root / missing).unlink(missing_ok=True)
+    assert cause in host.refusal(TWO_HOSTS)
 
 
 LEAN = {f"DISABLE_{part}": "1" for part in ("LOCAL_ONLY_PROXY", "NCCL", "NVLS", "MNNVL")}
