@@ -13,11 +13,12 @@ namespace softnet {
 using u32 = uint32_t;
 using u64 = unsigned long long;
 
-constexpr u32 THREADS = 1024, FETCHERS = QUEUES / 32, COPIERS = THREADS / 32 - FETCHERS - 3;
+// With more threads the fetchers spill registers, which adds up to 2 us to a proxy's message.
+constexpr u32 THREADS = 768, FETCHERS = QUEUES / 32, COPIERS = THREADS / 32 - FETCHERS - 3;
 constexpr u32 RING = 384, PACKET = 4096, ALL = ~0u;
 constexpr u64 ORPHANED_NS = 10'000'000'000, MESSAGE_NS = 10;
-// From seeing a doorbell to landing its signal. The proxy's messages have crossed PCIe twice by the
-// time that they are seen. With these, both kinds take about 5 us from the end of the GPU's call.
+// From seeing a doorbell to landing its signal. A GPU's message then takes about 5 us from the end
+// of its call. The proxy's takes 7, nearly all of it in crossing PCIe and in this pipeline.
 constexpr u64 GPU_FLIGHT_NS = 3900, HOST_FLIGHT_NS = 1500;
 static_assert(GPU_QUEUES % 32 == 0 && HOST_QUEUES % 32 == 0, "no warp polls both kinds of memory");
 
@@ -48,6 +49,7 @@ struct Port {
   Span spans[REGIONS];
   Watched watched[QUEUES];
   volatile u64 pushed, copied[COPIERS], landed, acked;
+  volatile u64 batch_ends[2];  // of the copiers' last two
   volatile u64 wire_free_ns;
   volatile u32 packets, dead_ports, stops;
   u32 lock, idle_fetchers;
@@ -60,13 +62,17 @@ __device__ u64 now() {
   return time;
 }
 
+// Those of CUDA are sequentially consistent, which takes longer.
+__device__ void block_fence() { asm volatile("fence.acq_rel.cta;" ::: "memory"); }
+__device__ void gpu_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 __device__ u32 lane() { return threadIdx.x % 32; }
 
 // Called by a whole warp, which leaves together.
 template <class Condition>
 __device__ void await(Condition holds) {
   while (!__all_sync(ALL, holds())) continue;
-  __threadfence_block();
+  block_fence();
 }
 
 // The sum over this lane and all lower ones.
@@ -97,13 +103,13 @@ __device__ void push(Work work, u32 count, u64 seen_ns, u64 flight_ns, u32 pause
   work.lands_ns = start_ns + end_ns + flight_ns;
   work.first_packet = packets + end_packet - own_packets;
   if (is_mine) port.works[(first + lane()) % RING] = work;
-  __threadfence_block();
+  block_fence();
   __syncwarp();
   if (lane() < 31) return;
   port.wire_free_ns = start_ns + end_ns;
   port.packets = (packets + end_packet) % COPIERS;
   port.pushed = first + count;
-  __threadfence_block();
+  block_fence();
   atomicExch(&port.lock, 0);
 }
 
@@ -213,8 +219,10 @@ __device__ void fetch(Nic* nic, const Model& model) {
   const u32 peer_bit = record && queue.peer != ANY_PEER ? 1u << queue.peer : 0;
   u64 consumed = queue.consumed, luck = 977 * blockIdx.x + threadIdx.x + 1, held_until = 0;
   bool will_fail = false;
-  while (!__any_sync(ALL, port.stops)) {
-    u32 waiting = record ? uint16_t(swapped(*record) - consumed) : 0;
+  const auto poll = [&] { return record ? *record : 0; };
+  for (u32 polled = poll(); !__any_sync(ALL, port.stops);) {
+    u32 waiting = record ? uint16_t(swapped(polled) - consumed) : 0;
+    polled = poll();  // in flight while the entries are read
     if (!__any_sync(ALL, waiting)) continue;
     const u64 seen_ns = __shfl_sync(ALL, now(), 0);
     if (waiting && !held_until) {
@@ -248,24 +256,38 @@ __device__ void copy_packet(u64 to, u64 from, u32 bytes) {
   }
 }
 
+// The packets of all works go to the copiers in turn.
+__device__ void copy_share(const Work& work, u32 copier) {
+  const Transfer transfer = work.transfer;
+  const u32 packets = packets_of(transfer);
+  u32 packet = (copier + COPIERS - work.first_packet % COPIERS) % COPIERS;
+  if (packet >= packets) return;
+  await([&] { return now() >= work.leaves_ns; });
+  for (; packet < packets; packet += COPIERS) {
+    const u32 at = packet * PACKET;
+    copy_packet(transfer.to + at, transfer.from + at, min(PACKET, transfer.bytes - at));
+  }
+  gpu_fence();
+}
+
+// Only the first copier polls. The others wait at a barrier, where they slow no other warp.
 __device__ void copy(u32 copier) {
-  for (u64 i = 0;; ++i) {
-    await([&] { return port.pushed > i; });
-    const Work& work = port.works[i % RING];
-    const Transfer transfer = work.transfer;
-    const u32 packets = packets_of(transfer);
-    u32 packet = (copier + COPIERS - work.first_packet % COPIERS) % COPIERS;
-    if (packet < packets) {
-      await([&] { return now() >= work.leaves_ns; });
-      for (; packet < packets; packet += COPIERS) {
-        const u32 at = packet * PACKET;
-        copy_packet(transfer.to + at, transfer.from + at, min(PACKET, transfer.bytes - at));
-      }
-      __threadfence();
+  for (u64 next = 0, batch = 0;; ++batch) {
+    if (copier == 0) {
+      await([&] { return port.pushed > next; });
+      if (lane() == 0) port.batch_ends[batch % 2] = port.pushed;
+      __syncwarp();
     }
-    __syncwarp();
-    if (lane() == 0) port.copied[copier] = i + 1;
-    if (transfer.op == STOP) return;
+    asm volatile("bar.sync 1, %0;" ::"n"(32 * COPIERS) : "memory");
+    for (const u64 end = port.batch_ends[batch % 2]; next < end;) {
+      const Work& work = port.works[next % RING];
+      const bool is_last = work.transfer.op == STOP;
+      copy_share(work, copier);
+      __syncwarp();
+      ++next;
+      if (lane() == 0) port.copied[copier] = next;
+      if (is_last) return;
+    }
   }
 }
 
@@ -284,7 +306,7 @@ __device__ void apply(const Transfer& word) {
   } else {
     for (u32 i = 0; i < word.bytes; ++i) ((volatile char*)word.to)[i] = value >> 8 * i;
   }
-  __threadfence();  // a signal may follow
+  gpu_fence();  // a signal may follow
 }
 
 // Each lane looks at one work, and those before the first that is not due land together.
@@ -293,7 +315,7 @@ __device__ void land() {
     const u32 ahead = port.copied[min(lane(), COPIERS - 1)] - first;
     const u32 copied = __reduce_min_sync(ALL, ahead);
     if (copied == 0) continue;
-    __threadfence_block();
+    block_fence();
     const Work& work = port.works[(first + lane()) % RING];
     const u32 late = ~__ballot_sync(ALL, lane() < copied && now() >= work.lands_ns);
     const u32 count = late ? __ffs(late) - 1 : 32;
@@ -303,7 +325,7 @@ __device__ void land() {
       apply(port.works[(first + __ffs(words) - 1) % RING].transfer);
     }
     first += count;
-    __threadfence_block();
+    block_fence();
     if (lane() == 0) port.landed = first;
     if (__any_sync(ALL, op == STOP)) return;
   }
@@ -314,7 +336,7 @@ __device__ void ack() {
   for (u64 first = 0;;) {
     await([&] { return port.landed > first; });
     const u32 count = __shfl_sync(ALL, min(port.landed - first, 32ull), 0);
-    __threadfence();
+    gpu_fence();
     const Work work = lane() < count ? port.works[(first + lane()) % RING] : Work{};
     const bool is_last = __match_any_sync(ALL, work.completion) >> lane() == 1;
     if (work.completion && is_last) {
