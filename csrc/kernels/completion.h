@@ -24,7 +24,12 @@ DEVICE void flush_arrivals(const Rank& me, const FlushArrivals& args) {
 DEVICE void finish_puts(const Rank& me, const FinishPuts& args) {
   wait_for_earlier_kernels();
   const bool would_hang = !args.even_to_lost_peers && has_lost_any(me);
-  if (thread() == 0 && !would_hang) transport::quiet(me);
+  if (thread() != 0) return;
+  if (!would_hang) return transport::quiet(me);
+  ROLLED
+  for (int peer = 0; peer < WORLD; ++peer) {  // the others may still be waiting for their rows
+    while (!is_lost(me, peer) && transport::is_busy(me, me.peers[peer])) transport::progress(me);
+  }
 }
 
 }  // namespace ll_ep

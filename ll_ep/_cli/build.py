@@ -12,6 +12,7 @@ from .._comm.topology import predicted_topology
 from .._devices import fp8_on
 from .._errors import Error
 from .._jit import Program, amdgpu, cache, cpu
+from .._transports import ibgda
 from . import options
 from .output import announce, for_shell, say
 from .workload import Workload
@@ -57,6 +58,11 @@ def _programs(args: Namespace, arch: str) -> Iterator[tuple[str, Program]]:
             announce(f"rocSHMEM puts are left out: {error}")
             return
     yield f"{library} puts", Program(with_puts, library.lower())
+    if library == "NVSHMEM":
+        from .._jit import nvidia_files  # needs the cuda extra
+
+        if ibgda.is_known(nvidia_files.nvshmem().version):
+            yield "IBGDA puts", Program(with_puts, "ibgda")
 
 
 def _build(program: Program, arch: str, directory: Path | None) -> Path:
@@ -66,6 +72,8 @@ def _build(program: Program, arch: str, directory: Path | None) -> Path:
         return amdgpu.build(program, arch, directory)
     from .._jit import nvrtc  # needs the cuda extra
 
+    if program.library == "ibgda":
+        nvrtc.build_ibgda_setup(arch, directory)
     return nvrtc.build(program, arch, directory)
 
 

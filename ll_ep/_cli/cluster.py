@@ -40,13 +40,16 @@ def report(job: Job) -> int:
         mapped = job.group.all_gather(buffer._comm.mapped)
         remote = nvshmem.remote_transports() if buffer.transport == "nvshmem" else []
         say([f"transport {buffer.transport}" + f", through {' and '.join(remote)}" * bool(remote)])
+        transport = buffer._comm.programs.transport
+        if isinstance(transport, nvshmem.Nvshmem) and transport.posting:
+            say([transport.posting])
         say(paths(mapped))
         if buffer._comm.topology.has_put_peers:
             say([buffer._comm.route_choice.describe()])
         _, faults = checks.checked_round_trip([buffer], batches, checks.Recipe(), checks.distinct)
         if fault := job.first_fault(faults):
             raise Error(fault)
-    say(["a round trip is exact", *advice(members, mapped, remote)])
+    say(["a round trip is exact", *advice(members, mapped)])
     return 0
 
 
@@ -80,9 +83,7 @@ def paths(mapped: Sequence[Sequence[bool]]) -> Iterator[str]:
         yield f"ranks {_runs(ranks)} map {_runs(direct)}{puts}"
 
 
-def advice(
-    members: Sequence[Member], mapped: Sequence[Sequence[bool]], remote: Sequence[str]
-) -> Iterator[str]:
+def advice(members: Sequence[Member], mapped: Sequence[Sequence[bool]]) -> Iterator[str]:
     sites = [member.site for member in members]
     gpus = [site.gpu for site in sites if site.gpu]
     if len(set(gpus)) < len(gpus) and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
@@ -93,11 +94,4 @@ def advice(
         yield (
             "ranks {} and {} share a host but use puts, as their GPUs lack NVLink or are hidden "
             "from each other; make all of a host's GPUs visible to each rank".format(*slow[0])
-        )
-    has_mlx5 = all("mlx5_core" in member.network.drivers for member in members)
-    spans_hosts = len({site.host for site in sites}) > 1
-    if spans_hosts and has_mlx5 and remote and "ibgda" not in remote:
-        yield (
-            "puts go through a proxy thread, which takes a core for each rank; "
-            "NVSHMEM_IB_ENABLE_IBGDA=1 lets the GPUs post them, if the driver is set up for it"
         )

@@ -30,9 +30,9 @@ def test_cuda_kernels_compile_and_link(tmp_path, arch):
     """sm_103 links with NVSHMEM's code for sm_100. An example in docs/cli.md builds for sm_90."""
     assert main(["build", "--arch", arch, "--model=deepseek-v3", "--out", str(tmp_path)]) == 0
     cubins = [path.read_bytes() for path in tmp_path.glob(f"*.{arch}.cubin")]
-    assert len(cubins) == 3
+    assert len(cubins) == 4 and len(list(tmp_path.glob(f"*.{arch}.ibgda"))) == 1
     assert all(c.startswith(b"\x7fELF") and b"ll_ep_dispatch_send" in c for c in cubins)
-    assert sum(b"ll_ep_combine_post" in cubin for cubin in cubins) == 2
+    assert sum(b"ll_ep_combine_post" in cubin for cubin in cubins) == 3
     assert sum(b"nvshmemi_transfer_rma_nbi" in cubin for cubin in cubins) == 1
 
 

@@ -35,6 +35,7 @@ from helpers import (
     tune,
     wait_all,
 )
+from rig_ibgda import *  # noqa: F403 (more jobs)
 
 import ll_ep
 from ll_ep._jit.base import CSRC, Program

@@ -334,11 +334,11 @@ def test_doctor_describes_a_cluster(host):
     mapped = [[a.host == b.host for b in sites] for a in sites]
     assert list(cluster.nodes(members))[1] == "beta: ranks 3-5 on 3 GPUs; RDMA through mlx5_core"
     assert next(cluster.paths(mapped)) == "ranks 0-2 map 0-2, and put to 3-5"
-    assert list(cluster.advice(members, mapped, ["ibrc", "ibgda"])) == []
+    assert list(cluster.advice(members, mapped)) == []
     mapped[0][1] = mapped[1][0] = False
     assert next(cluster.paths(mapped)) == "ranks 0 map 0,2, and put to 1,3-5"
-    link, proxy = cluster.advice(members, mapped, ["ibrc"])
-    assert "ranks 0 and 1 share a host" in link and "NVSHMEM_IB_ENABLE_IBGDA=1" in proxy
+    (link,) = cluster.advice(members, mapped)
+    assert "ranks 0 and 1 share a host" in link
 
 
 @pytest.mark.slow

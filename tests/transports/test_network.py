@@ -103,4 +103,5 @@ def test_doctor_names_the_paths_and_the_transport():
     command = [*TORCHRUN, "--nproc-per-node=4", "-m", "ll_ep", "doctor", "--transport=nvshmem"]
     lines = on_rig(4, 2, *command).stdout.splitlines()
     assert "transport nvshmem, through ibgda and ibrc" in lines
+    assert "puts use IBGDA (every rank can use it), and are posted by ll_ep's kernels" in lines
     assert "ranks 2-3 map 2-3, and put to 0-1" in lines
