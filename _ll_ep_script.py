@@ -4,7 +4,7 @@ import sys
 
 
 def main() -> int:
-    if sys.argv[1:2] == ["bench"]:
+    if sys.argv[1:2] in (["bench"], ["qualify"]):
         sys.stderr.write("ll-ep: loading PyTorch\n")
     from ll_ep import _cli
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from . import bench, build, doctor, record, shim, verify
+from . import bench, build, doctor, qualify, record, shim, verify
 from .options import parser
 from .output import guarded
 
 _COMMANDS = {
+    "qualify": qualify,
     "verify": verify,
     "bench": bench,
     "record": record,
