@@ -97,6 +97,7 @@ def test_a_slow_nic_is_one_finding_that_names_its_rank(rng, ranks, node_ranks):
     cluster.transfer[1, peers] = cluster.transfer[peers, 1] = 200
     links = {link for peer in peers for link in ((1, peer), (peer, 1))}
     assert cluster.accused() == [("bandwidth", 1, links)]
+    assert cluster.survey().rounds < ranks + 10  # two links that are timed again prove it
 
 
 def test_wrong_rows_are_laid_to_the_direction_that_spoilt_them():

@@ -137,8 +137,9 @@ class Survey:
         return defect.problem in ("wrong", "error") or self.attempts[defect.link] >= ATTEMPTS
 
     def unconfirmed(self) -> list[Pair]:
-        """The pairs that seem slow, with those first that have been timed most often."""
-        links = [each.link for each in self._suspects() if not self._is_certain(each)]
+        """The pairs that seem slow and that no finding covers, the most often timed first."""
+        covered = {defect for finding in self.findings() for defect in finding.defects}
+        links = [defect.link for defect in self._suspects() if defect not in covered]
         pairs = sorted({(min(link), max(link)) for link in links})
         return sorted(pairs, key=lambda pair: -self.attempts[pair])
 
@@ -179,14 +180,14 @@ class Survey:
                 bad[link] = True
                 certain[link] |= self._is_certain(defect)
         blamed = np.flatnonzero((2 * bad.sum(1) > tried) & (certain.sum(1) > 1)).tolist()
-        defects = list(filter(self._is_certain, defects))
+        defects = sorted(defects, key=self._is_certain, reverse=True)
         if 2 * len(blamed) > np.count_nonzero(tried):
             yield Finding(defects, kind)
             return
         for rank in blamed:
             yield Finding([each for each in defects if rank in each.link], kind, rank)
         for defect in defects:
-            if not any(rank in blamed for rank in defect.link):
+            if self._is_certain(defect) and not any(rank in blamed for rank in defect.link):
                 yield Finding([defect], kind)
 
     def as_json(self) -> dict[str, Any]:
