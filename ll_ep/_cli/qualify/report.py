@@ -17,7 +17,7 @@ from . import plot
 from .survey import Finding, Pair, Survey
 
 FORMAT = 1  # of the JSON report
-_SHOWN_FAULTS = 20
+_SHOWN_FAULTS, _SHOWN_LINES = 20, 5
 _PROBLEMS = {
     "wrong": "wrong data",
     "error": "a failed call",
@@ -144,6 +144,7 @@ def _soak(entry: dict[str, Any]) -> str:
 def _verdict(summary: dict[str, Any]) -> Iterator[str]:
     faults, seconds = summary["faults"], summary["seconds"]["total"]
     for fault in faults[:_SHOWN_FAULTS]:
-        yield f"fault in {fault['stage']}: {fault['message']}"
+        lines = fault["message"].splitlines()  # a compiler's may be hundreds
+        yield f"fault in {fault['stage']}: " + "\n".join(lines[:_SHOWN_LINES])
     count = f"{len(faults)} fault{'s' * (len(faults) > 1)}"
     yield f"FAILED with {count} in {seconds:.0f} s" if faults else f"passed in {seconds:.0f} s"
