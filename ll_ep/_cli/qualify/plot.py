@@ -56,6 +56,7 @@ def _draw_round_trips(axes: Any, results: list[dict[str, Any]]) -> None:
     axes.set_xticks(range(len(results)), [str(result["tokens"]) for result in results])
     axes.set(title="round trip, µs (p50)", xlabel="tokens per rank")
     if timed:
+        axes.set_ylim(1, 2 * axes.get_ylim()[1])  # or the shorter bar would always look tiny
         axes.legend(fontsize=8)
 
 
