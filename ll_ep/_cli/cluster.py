@@ -25,7 +25,9 @@ class Member:
     network: Network
 
 
-def report(job: Job) -> int:
+def report(job: Job, flags: Sequence[str] = ("transport",)) -> int:
+    """`flags` names those of the command that are arguments of `Buffer`."""
+
     def say(lines: Iterator[str] | list[str]) -> None:
         if job.leads:
             output.say(*lines)
@@ -35,7 +37,7 @@ def report(job: Job) -> int:
     size = job.group.size
     sizes = {"num_experts": size, "hidden": 256, "top_k": 1, "max_tokens": 4}
     _, batches = Workload(Shape(size, **sizes), None, 0).batches(4, skewed=False)  # type: ignore[arg-type]
-    options = {"device": job.device, "transport": job.args.transport}
+    options = {"device": job.device} | {flag: getattr(job.args, flag) for flag in flags}
     with Buffer(job.communicator, **sizes, **options) as buffer:  # type: ignore[arg-type]
         mapped = job.group.all_gather(buffer._comm.mapped)
         remote = nvshmem.remote_transports() if buffer.transport == "nvshmem" else []

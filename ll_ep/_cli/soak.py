@@ -27,7 +27,8 @@ _BURST_ELEMENTS = 2**27
 _GROWTH_BYTES = 2**26  # more than this after the warm-up is a leak
 # D and C send a dispatch and a combine, d and c receive them: one round alone, then three with two
 # calls outstanding, in which senders have to ask for credit. One round is quantized, and one sums
-# as --reduce says. Then come two batches, the second beside the first one's combine.
+# as --reduce says. Then come two batches, the second beside the first one's combine. A rank that
+# has a process to itself makes the first round's calls synchronously, which may fuse their halves.
 _CYCLE = "D0 d0 C0 c0 D1 D2 d1 D3 d2 C1 d3 C2 c1 C3 c2 c3 D4 d4 C4 D7 c4 d7 C7 c7"
 _ROUNDS_PER_CYCLE, _QUANTIZED, _REDUCED = 8, 3, 2
 _BATCH_ROUNDS = {4: 3, 7: 1}  # by the first of them
@@ -89,12 +90,17 @@ class Burst:
         y[:, :used] *= gains
         return y
 
-    def _dispatch(self, rank: int, number: int) -> Pending[Received]:
+    def _is_async(self, number: int) -> Any:
+        return len(self.buffers) > 1 or number % _ROUNDS_PER_CYCLE > 0
+
+    def _dispatch(self, rank: int, number: int) -> Received | Pending[Received]:
         buffer, (cycle, place) = self.buffers[rank], divmod(number, _ROUNDS_PER_CYCLE)
         inputs = [self._of_call(tensor, rank, number) for tensor in self.tokens]
         if place not in _BATCH_ROUNDS:
             quant = "fp8" if place == _QUANTIZED else None
-            return buffer.dispatch(*inputs, quant=quant, tag=number, async_op=True)
+            return buffer.dispatch(
+                *inputs, quant=quant, tag=number, async_op=self._is_async(number)
+            )
         is_exact = self.device.type == "cpu" and cycle % 2  # which a graph cannot hold
         bound = None if is_exact else _BATCH_ROUNDS[place] * self.shape.max_tokens
         return buffer.dispatch_any(*inputs, bound=bound, tag=number, async_op=True)
@@ -109,8 +115,10 @@ class Burst:
             recv, out = state[rank, number], self._of_call(self.out, rank, number)
             y = self._run_experts(buffer, recv)
             reduce = self.recipe.reduce if place == _REDUCED else "exact"
-            state[rank, number] = buffer.combine(y, recv, reduce=reduce, out=out, async_op=True)
-        else:
+            state[rank, number] = buffer.combine(
+                y, recv, reduce=reduce, out=out, async_op=self._is_async(number)
+            )
+        elif self._is_async(number):
             state[rank, number] = state[rank, number].wait()
 
     def _enqueue(self, contexts: Sequence[contextlib.AbstractContextManager]) -> None:

@@ -53,6 +53,19 @@ def test_the_soak_passes_and_notices_one_wrong_bit(cli, monkeypatch, device, dim
     assert re.search(r"round \d+: combine on rank \d, token \d, experts .*8.*channel 7", output.err)
 
 
+def test_the_soak_of_a_process_checks_synchronous_calls_too(cli, monkeypatch, device):
+    combine = ll_ep.Buffer.combine
+
+    def flawed(buffer, y, recv, *, async_op, **options):
+        return combine(buffer, y if async_op else -y, recv, async_op=async_op, **options)
+
+    monkeypatch.setattr(ll_ep.Buffer, "combine", flawed)
+    flags = ["--ranks=1", f"--device={device}", "--mode=known", "--soak=64"]
+    assert re.search(
+        "known values +bit-exact.*\nsoak +MISMATCH", cli(*VERIFY, *flags, status=1).out
+    )
+
+
 def digest_in(text):
     (digest,) = re.findall(r"digest ([0-9a-f]{32})", text)
     return digest

@@ -69,7 +69,7 @@ def test_a_sound_job_with_two_kinds_of_link_passes(tmp_path, device, launcher):
     assert "passed in" in result.stdout and "masked" not in result.stderr
     report = report_in(tmp_path)
     assert (report["format"], report["passed"], report["faults"]) == (1, True, [])
-    assert "a round trip is exact" in report["doctor"]
+    assert {"ranks 0-1 map 0-1, and put to 2-3", "a round trip is exact"} <= {*report["doctor"]}
     pairs = {kind: figures["pairs"] for kind, figures in report["links"]["kinds"].items()}
     assert pairs == {"mapped, one host": 2, "put, one host": 4}
     for table in ("latency_us", "gb_per_s"):

@@ -25,6 +25,19 @@ static double setting(const char* name, double otherwise) {
   return getenv(name) ? atof(getenv(name)) : otherwise;
 }
 
+static int port_of(const Nic* nic, const char* rank) {
+  for (int port = 0; getenv(rank) && port < nic->ports; ++port) {
+    if (nic->ranks[port] == atoi(getenv(rank))) return port;
+  }
+  return softnet::NO_PORT;
+}
+
+static softnet::BadLink bad_link(const Nic* nic, double bytes_per_ns) {
+  const double more_ns = 1 / setting("SOFTNIC_BAD_GBPS", bytes_per_ns) - 1 / bytes_per_ns;
+  return {port_of(nic, "SOFTNIC_BAD_FROM"), port_of(nic, "SOFTNIC_BAD_TO"),
+          float(more_ns > 0 ? more_ns : 0), uint32_t(1e3 * setting("SOFTNIC_BAD_US", 0))};
+}
+
 static bool is_dead(int pid) {
   char text[300];
   snprintf(text, sizeof text, "/proc/%d/stat", pid);
@@ -108,9 +121,9 @@ int main(int argc, char** argv) {
   const int ranks = argc == 2 ? atoi(argv[1]) : 0, parent = getppid();
   const double bytes_per_ns = setting("SOFTNIC_GBPS", 45);
   const auto nanoseconds = [](const char* name) { return uint64_t(1e3 * setting(name, 0)); };
-  const Model model{float(1 / bytes_per_ns), nanoseconds("SOFTNIC_LATENCY_US"),
-                    nanoseconds("SOFTNIC_JITTER_US"), nanoseconds("SOFTNIC_REORDER_US"),
-                    uint64_t(1e9 * setting("SOFTNIC_RETRY_S", 30))};
+  Model model{float(1 / bytes_per_ns), nanoseconds("SOFTNIC_LATENCY_US"),
+              nanoseconds("SOFTNIC_JITTER_US"), nanoseconds("SOFTNIC_REORDER_US"),
+              uint64_t(1e9 * setting("SOFTNIC_RETRY_S", 30))};
   if (!getenv("SOFTNIC") || ranks < 1 || ranks > PORTS || !(bytes_per_ns > 0)) {
     return fprintf(stderr, "nic: a setting is out of range; see with-softnet\n"), 2;
   }
@@ -132,6 +145,7 @@ int main(int argc, char** argv) {
     for (Region& region : nic->region) {
       if (region.state == ASKED) open_region(nic, region);
     }
+    model.bad = bad_link(nic, bytes_per_ns);
     start_serving(on_gpu, model, ranks);
   }
   stop_serving(nic);

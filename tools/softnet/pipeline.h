@@ -22,9 +22,18 @@ constexpr u64 ORPHANED_NS = 10'000'000'000, MESSAGE_NS = 10;
 constexpr u64 GPU_FLIGHT_NS = 3900, HOST_FLIGHT_NS = 1500;
 static_assert(GPU_QUEUES % 32 == 0 && HOST_QUEUES % 32 == 0, "no warp polls both kinds of memory");
 
+// One direction between two ports, which are NO_PORT if all links are sound.
+constexpr int NO_PORT = PORTS;
+struct BadLink {
+  int from, to;
+  float more_ns_per_byte;
+  u32 late_ns;
+};
+
 struct Model {
   float ns_per_byte;
   u64 latency_ns, jitter_ns, reorder_ns, retry_ns;
+  BadLink bad;
 };
 
 struct Work {
@@ -127,6 +136,15 @@ __device__ u32 overtake(Work& work, bool is_relaxed, u32 owner, const Model& mod
   return is_second ? model.reorder_ns : 0;
 }
 
+// Takes the first packet off a long write, and returns it as a work of its own.
+__device__ Work split_off_head(Transfer& transfer) {
+  Work head = {};
+  if (packets_of(transfer) <= 2) return head;
+  head.transfer = {transfer.to, transfer.from, PACKET, COPY};
+  transfer.to += PACKET, transfer.from += PACKET, transfer.bytes -= PACKET;
+  return head;
+}
+
 __device__ Segment load(const Segment* segment) {
   const uint4 words = __ldcv((const uint4*)segment);
   return {words.x, words.y, words.z, words.w};
@@ -180,9 +198,15 @@ __device__ u32 take(u32 waiting, uint16_t consumed, u64 seen_ns, const Model& mo
   }
   work.transfer = entry.transfer;
   if (entry.wants_completion || work.syndrome) work.completion = queue.completion;
-  const u32 pause_ns = model.reorder_ns ? overtake(work, entry.is_relaxed, owner, model) : 0;
+  u32 pause_ns = model.reorder_ns ? overtake(work, entry.is_relaxed, owner, model) : 0;
+  const bool is_bad = queue.ring.port == model.bad.from && queue.ring.peer == model.bad.to;
+  if (is_bad) pause_ns += u32(work.transfer.bytes * model.bad.more_ns_per_byte);
+  const Work head = is_bad && model.bad.late_ns ? split_off_head(work.transfer) : Work{};
   const u64 flight_ns = threadIdx.x < GPU_QUEUES ? GPU_FLIGHT_NS : HOST_FLIGHT_NS;
   push(work, count, seen_ns, flight_ns + model.latency_ns, pause_ns, model);
+  if (const bool is_late = head.transfer.op == COPY; __any_sync(ALL, is_late)) {
+    push(head, count, seen_ns, flight_ns, is_late ? model.bad.late_ns : 0, model);
+  }
   return min(end, 32u) - min(begin, 32u);
 }
 

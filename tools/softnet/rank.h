@@ -19,7 +19,14 @@ extern int port;
 // Registers memory, and returns its key once the NICs can reach it.
 uint32_t share(void* address, size_t bytes, bool is_relaxed);
 
+// NVSHMEM knows its rank by the time that it connects queues.
+inline void note_rank() {
+  void* nvshmem = dlopen("libnvshmem_host.so.3", RTLD_LAZY | RTLD_NOLOAD);
+  if (nvshmem) nic->ranks[port] = ((int (*)())dlsym(nvshmem, "nvshmem_my_pe"))();
+}
+
 inline void set_ready(Queue& queue) {
+  note_rank();
   __sync_synchronize();
   queue.is_ready = true;
   __sync_fetch_and_add(&nic->ready_queues, 1);

@@ -5,6 +5,7 @@ import importlib
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -220,6 +221,15 @@ def run(args: Namespace) -> int:
     return job.run(_bench, args, ranks, in_process=args.method != "processes")
 
 
+def summarize(
+    args: Namespace, setting: dict[str, Any], results: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """The JSON report."""
+    flags = {name: getattr(args, name) for name in _REPORTED}
+    recipe = dataclasses.asdict(args.recipe)
+    return {"format": report.FORMAT, **setting, **flags, **recipe, "results": results}
+
+
 def _bench(job: Job) -> int:
     args, workload = job.args, job.args.workload
     suite = importlib.import_module(f".{args.suite}", __name__)  # the experts are slow to import
@@ -233,12 +243,7 @@ def _bench(job: Job) -> int:
         results.append({"tokens": count, "max_tokens": shape.max_tokens, **result})
     if not job.leads:
         return 0
-    summary = {
-        "format": report.FORMAT,
-        **setting,
-        **{name: getattr(args, name) for name in _REPORTED},
-    }
-    summary |= {**dataclasses.asdict(args.recipe), "results": results}
+    summary = summarize(args, setting, results)
     if args.json == "-":
         print(json.dumps(summary, indent=2))
     else:

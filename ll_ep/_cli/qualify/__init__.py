@@ -80,7 +80,7 @@ def _doctor(job: Job, report: Report) -> None:
     printed = io.StringIO()
     try:
         with contextlib.redirect_stdout(printed):
-            cluster.report(job)
+            cluster.report(job, (*links.FLAGS, "route"))
     finally:
         report.doctor = printed.getvalue().splitlines()
 

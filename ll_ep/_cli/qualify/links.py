@@ -32,7 +32,7 @@ _LEAST_SECONDS = 30  # for the rounds of all pairs, and again for those of the s
 _BULK_BYTES = {"cuda": 2**24, "cpu": 2**20}
 _ALL_BULKS_BYTES = 2**30  # the heap has room for four bulks of every rank
 _CHECKED_TOKENS = 64
-_FLAGS = ("transport", "timeout", "unmapped", "ranks_per_node")
+FLAGS = ("transport", "timeout", "unmapped", "ranks_per_node")  # those that make the links
 _ITERATIONS, _REPEATS = 4, 5
 
 
@@ -132,7 +132,7 @@ def _connect(job: Job) -> Buffer:
     shape, ranks = job.args.workload.shape, job.group.size
     nbytes = min(_BULK_BYTES[job.device.type], _ALL_BULKS_BYTES // ranks)
     rows = min(max(nbytes // shape.row_bytes, _CHECKED_TOKENS), LIMITS["max_tokens"])
-    options = {flag: getattr(job.args, flag) for flag in _FLAGS}
+    options = {flag: getattr(job.args, flag) for flag in FLAGS}
     options |= {"num_experts": ranks, "top_k": 1, "hidden": shape.hidden, "dtype": shape.dtype}
     options |= {"device": job.device, "on_timeout": "mask"}
     while True:

@@ -1,6 +1,5 @@
 """`ll-ep bench` with its defaults, for as many of its sizes as there is time for."""
 
-import dataclasses
 from argparse import ArgumentParser, Namespace
 
 from .. import bench, options
@@ -25,7 +24,6 @@ def _with_defaults(job: Job) -> Namespace:
 
 def measure(job: Job, report: Report) -> None:
     args = job.args = _with_defaults(job)
-    flags = {name: getattr(args, name) for name in bench._REPORTED}
     results: list[dict] = []
     for count in args.tokens:
         began = report.elapsed()
@@ -34,8 +32,7 @@ def measure(job: Job, report: Report) -> None:
         setting, result = exchange.measure(job, shape, batches)
         results.append({"tokens": count, "max_tokens": shape.max_tokens, **result})
         results.sort(key=lambda result: result["tokens"])
-        report.bench = {"format": bench.report.FORMAT, **setting, **flags}
-        report.bench |= {**dataclasses.asdict(args.recipe), "results": results}
+        report.bench = bench.summarize(args, setting, results)
         next_end = report.elapsed() + (report.elapsed() - began)
         if any(job.group.all_gather(next_end > args.seconds)):
             return
