@@ -55,9 +55,11 @@ def play(group, buffers, steps, recipe, rng):
                 options = {"bound": EVEN.max_tokens, "async_op": True}
                 pending[name] = buffer.dispatch_any(*tokens[name].to(device), **options)
             elif action == "d":
-                results[name] = pending[name].wait()
+                results[name] = pending[name].wait(), stream and stream.record_event()
             elif action == "C":
-                recv = pending[name].wait()  # which makes it valid on this stream too
+                recv, is_valid = results[name]
+                if stream:
+                    stream.wait_event(is_valid)
                 y, options = answer(buffer, recv), recipe.combine_arguments()
                 pending[name] = buffer.combine(y, recv, **options, async_op=True)
             else:

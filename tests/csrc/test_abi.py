@@ -60,7 +60,7 @@ def test_a_struct_that_differs_between_the_languages_does_not_compile(tmp_path, 
 
 def test_each_header_compiles_alone(tmp_path):
     config = Program(HeapLayout(PAIR, relayed(1))).config("cpu")
-    foreign = ("cuda", "hip", "gpu", "nvshmem", "rocshmem", "openshmem")
+    foreign = ("cuda", "hip", "gpu", "nvshmem", "ibgda", "mlx5", "rocshmem", "openshmem")
     headers = [path for path in CSRC.rglob("*.h") if not path.name.startswith(foreign)]
 
     def errors(header):
