@@ -107,7 +107,7 @@ def _entered(given: Any, copies: bool) -> Any:
 
 def _finishing(sent: Any, attach: Callable[[Any], Any]) -> Any:
     if isinstance(sent, Pending):
-        return Pending(torch.enable_grad()(lambda: attach(sent.wait())))
+        return Pending(torch.enable_grad()(lambda: attach(sent.wait())), sent.wait)
     return attach(sent)
 
 

@@ -69,7 +69,7 @@ class Call(Sent, Generic[T]):
 
     def pending(self) -> Pending[T]:
         """While this lives, no later call takes this one for dropped."""
-        pending = Pending(self.wait)
+        pending = Pending(self.wait, self._wait_again)
         self.claim = weakref.ref(pending)
         return pending
 
@@ -84,6 +84,19 @@ class Call(Sent, Generic[T]):
     def tensors(self) -> Sequence[torch.Tensor | None]:
         """All that its remaining launches use, and the result's."""
 
+    def _wait_again(self) -> None:
+        """Nothing can be ordered across the edge of a capture, and `close` has waited for all."""
+        runtime = self.kernels.runtime
+        if self.kernels.comm.access.open and runtime.capture(runtime.stream()) == self.capture:
+            self.kernels.comm.access.run(self.kind, self._order_before, runtime.stream())
+
+    def _order_before(self, stream: int) -> None:
+        """Makes the result of a call that has been received valid on that stream."""
+        if stream != self.stream:
+            runtime = self.kernels.runtime
+            self.kernels.comm.chains[self.kind].fork(runtime, self.stream, stream)
+            runtime.keep(self.tensors(), stream)
+
     def _wait(self, on_its_stream: bool) -> None:
         comm, runtime = self.kernels.comm, self.kernels.runtime
         if comm.is_exposed:
@@ -94,8 +107,7 @@ class Call(Sent, Generic[T]):
         if not self.is_received:
             self.finish(stream)
         if stream != self.stream:
-            comm.chains[self.kind].fork(runtime, self.stream, stream)
-            runtime.keep(self.tensors(), stream)
+            self._order_before(stream)
 
 
 class Round(Call[T]):

@@ -204,13 +204,17 @@ class Received:
 class Pending(Generic[T]):
     """A call that has been sent with `async_op=True`."""
 
-    def __init__(self, receive: Callable[[], T]) -> None:
+    def __init__(self, receive: Callable[[], T], again: Callable[[], object] | None = None) -> None:
         self._receive: Callable[[], T] | None = receive
+        self._again = again
 
     def wait(self) -> T:
-        """Enqueues the receive on the current stream. Further calls return the same result."""
+        """Enqueues the receive on the current stream. Further calls return the same result, and
+        make it valid on their stream too."""
         if (receive := self._receive) is not None:
             self._result, self._receive = receive(), None
+        elif self._again is not None:
+            self._again()
         return self._result
 
     def __copy__(self) -> Self:

@@ -104,9 +104,10 @@ def play(streams, buffer, rng):
         if is_ended_early:
             with anywhere():
                 buffer.dispatch(*tokens(ALONE, 2, rng))  # which is one launch
-        with anywhere():
-            result = pending.wait()
-            streams.require_done(streams.launches[kind][-1 - is_ended_early])
+        for _ in range(2):
+            with anywhere():
+                result = pending.wait()
+                streams.require_done(streams.launches[kind][-1 - is_ended_early])
         return result
 
     for _ in range(60):
