@@ -1,6 +1,5 @@
 """The `deep_ep` that an engine imports: the shim, with buffers that listen to the plug-in."""
 
-import dataclasses
 import functools
 import logging
 import sys
@@ -86,11 +85,6 @@ class _EngineHeap(SharedHeap):
 
 class Buffer(_EngineHeap, shim.Buffer):
     _reduce_applies = ""  # the plug-in tells each dispatch its weights
-
-    @functools.cached_property
-    def _variables(self) -> Variables:
-        given = Variables.read()
-        return dataclasses.replace(given, reduce=given.reduce or self.engine.usual_reduce())
 
     def _translate(self, exchange: Exchange) -> Translation:
         reduce = self._variables.reduce

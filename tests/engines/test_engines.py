@@ -156,16 +156,8 @@ def dispatch_all(trips, weights_of=lambda trip: trip.weights):
     return trips
 
 
-@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
-@pytest.mark.parametrize(
-    ("invariant", "asked", "reduce"),
-    [("", "", "node"), ("0", "", "node"), ("1", "", "exact"), ("1", "local", "local")],
-)
-def test_sums_are_by_node_unless_the_batch_must_not_matter(
-    pair, rng, monkeypatch, engine, invariant, asked, reduce
-):
-    monkeypatch.setattr(deep_ep._EngineHeap, "engine", engine, raising=False)
-    monkeypatch.setenv(engine.invariance, invariant)
+@pytest.mark.parametrize(("asked", "reduce"), [("", "exact"), ("node", "node")])
+def test_sums_are_exact_unless_others_are_asked_for(in_vllm, pair, rng, monkeypatch, asked, reduce):
     monkeypatch.setenv("LL_EP_REDUCE", asked)
     for trip in each(dispatch_all(trips_for(pair(), PAIR, rng, counts=[8, 8])), "combine"):
         assert_same_bits(trip.out, summed(trip, reduce))
@@ -187,6 +179,7 @@ def test_sums_are_by_node_unless_the_batch_must_not_matter(
 def test_outputs_are_summed_early_only_with_the_combines_own_weights(
     in_vllm, pair, rng, monkeypatch, counts, weights_of, send
 ):
+    monkeypatch.setenv("LL_EP_REDUCE", "node")
     buffers = pair()
     trips = dispatch_all(trips_for(buffers, PAIR, rng, counts=counts), weights_of)
     launched = launched_by(SimpleNamespace(_exchange=exchange_of(trips[0])), monkeypatch)
@@ -200,7 +193,16 @@ def exchange_of(trip):
     return trip.handle[0]._ll_ep_translation.exchange
 
 
-def test_a_choice_that_is_dropped_too_late_spoils_its_token(in_vllm, pair, rng):
+def test_by_default_weights_may_change_in_place_before_the_combine(in_vllm, pair, rng):
+    trips = dispatch_all(trips_for(pair(), PAIR, rng, counts=[8, 8]))
+    for trip in trips:
+        trip.batch = trip.batch._replace(topk_weights=trip.weights.mul_(3).cpu())
+    for trip in each(trips, "combine"):
+        trip.verify()
+
+
+def test_a_choice_that_is_dropped_too_late_spoils_its_token(in_vllm, pair, rng, monkeypatch):
+    monkeypatch.setenv("LL_EP_REDUCE", "node")
     trips = trips_for(pair(), PAIR, rng, counts=[8, 8])
     trips[0].ids[3] = torch.tensor([2, 3])
     dispatch_all(trips)[0].ids = trips[0].ids.clone()
@@ -273,7 +275,7 @@ def in_different_layers(group, seed):
     rng, rank = np.random.default_rng(seed), group.rank()
     trip = Trip(join(group, PAIR, "cpu"), PAIR, batches(PAIR, rng)[rank])
     with telling(TAG, 7):
-        assert_same_bits(trip.dispatch().combine().out, summed(trip, "node"))
+        trip.dispatch().combine().verify()
     with telling(TAG, 8 + rank):  # through the launches that the first call has prepared
         trip.dispatch()
     assert_advice(deep_ep.raise_reported, "in different layers")

@@ -46,4 +46,4 @@ def run() -> None:
     theirs.DeepEPBuffer.set_deepep_mode(theirs.DeepEPMode.NORMAL)
     trials.run_eagerly("normal mode", functools.partial(_prefill, normal), None)
     theirs.DeepEPBuffer.set_deepep_mode(theirs.DeepEPMode.LOW_LATENCY)
-    trials.run("low latency", functools.partial(_decode, low_latency), 1, "fp8", "exact")
+    trials.run("low latency", functools.partial(_decode, low_latency), 1, "fp8")

@@ -66,26 +66,18 @@ def local_sums(rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> 
 
 
 def _require_exact(
-    name: str,
-    out: torch.Tensor,
-    batch: Tokens,
-    quant: str | None,
-    by_rank: bool = False,
-    reduce: str = "exact",
+    name: str, out: torch.Tensor, batch: Tokens, quant: str | None, by_rank: bool = False
 ) -> None:
     x, ranks = batch.x, reference.ranks_of(batch.topk_idx, shape().num_experts, shape().world_size)
-    how = {
-        "reduce": reduce,
-        "num_experts": shape().num_experts,
-        "ranks": ranks if by_rank else None,
-    }
     for _ in range(LAYERS):
-        x = reference.round_trip(x, *batch[1:], distinct, quant=quant, **how)
+        x = reference.round_trip(
+            x, *batch[1:], distinct, quant=quant, ranks=ranks if by_rank else None
+        )
     if out.shape != x.shape or differences(out.cpu(), x).any():
         raise SystemExit(f"{name}: rank {dist.get_rank()} differs from the reference")
 
 
-def run(name: str, forward: Forward, batches: int, quant: str | None, reduce: str = "node") -> None:
+def run(name: str, forward: Forward, batches: int, quant: str | None) -> None:
     """Eagerly and from a graph, with fresh tokens each time and a different count on each rank."""
     rng = np.random.default_rng()
     counts = rng.integers(1, shape().max_tokens + 1, batches)
@@ -100,7 +92,7 @@ def run(name: str, forward: Forward, batches: int, quant: str | None, reduce: st
         for drawn in (fresh() for _ in range(3)):
             with torch.inference_mode():
                 for out, batch in zip(forward(drawn), drawn, strict=True):
-                    _require_exact(name, out, batch, quant, reduce=reduce)
+                    _require_exact(name, out, batch, quant)
         return report(f"{name}, {quant or 'bf16'}: exact")
 
     statics, graph = [batch.to("cuda") for batch in fresh()], torch.cuda.CUDAGraph()
@@ -117,7 +109,7 @@ def run(name: str, forward: Forward, batches: int, quant: str | None, reduce: st
                 graph.replay()
             outputs = captured if mode == "graph" else forward(statics)
             for out, batch in zip(outputs, drawn, strict=True):
-                _require_exact(f"{name}, {mode}", out, batch, quant, reduce=reduce)
+                _require_exact(f"{name}, {mode}", out, batch, quant)
     report(f"{name}, {quant or 'bf16'}: exact, eagerly and in a graph")
 
 
