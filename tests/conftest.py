@@ -19,6 +19,7 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu") or item.get_closest_marker("network"):

@@ -36,7 +36,8 @@ class Exchange:
         self.device = device = comm.device
         self.experts = shape.experts_of(comm.rank)
         # The sizes of results follow from the key, as torch.compile's cache on disk assumes.
-        self.key = f"{next(_NUMBERS)} {__version__} {shape} {len(self.experts)}"
+        sizes = (len(self.experts), layout.plan.nbytes)  # a plan's depends on the route
+        self.key = f"{next(_NUMBERS)} {__version__} {shape} {sizes}"
         self.kernels = Kernels(comm, layout, max_sms, max_send_sms)
         self.runtime = self.kernels.runtime
         self.in_place = InPlace(self.kernels)

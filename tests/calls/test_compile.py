@@ -156,6 +156,14 @@ def test_inductor_keeps_overlapped_and_unused_calls_in_order(local, device, rng)
     assert [buffer._comm.order.sent for buffer in buffers] == [[6, 4]] * 4
 
 
+def test_results_of_other_sizes_have_another_key(local):
+    """The compiler's cache on disk knows a buffer by its key, which starts with a count."""
+    routes = [local(SMALL, "cpu", ranks_per_node=2, route=way)[0] for way in ("direct", "relay")]
+    direct, relay = (buffer._exchange for buffer in routes)
+    assert direct.layout.plan.nbytes != relay.layout.plan.nbytes
+    assert direct.key.partition(" ")[2] != relay.key.partition(" ")[2]
+
+
 def test_results_cross_into_and_out_of_compiled_code(local, device, rng):
     (buffer,), batch = local(ALONE, device, in_place=IN_PLACE), tokens(ALONE, 8, rng)
     dispatch = whole(lambda *given, out=None: buffer.dispatch(*given, quant="fp8", out=out))

@@ -24,6 +24,7 @@ needs_cuda_extra = pytest.mark.skipif(
 
 
 @pytest.mark.slow
+@pytest.mark.first
 @needs_cuda_extra
 @pytest.mark.parametrize("arch", ["sm_80", "sm_103", "sm_120"])
 def test_cuda_kernels_compile_and_link(tmp_path, arch):
