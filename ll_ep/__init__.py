@@ -2,7 +2,9 @@
 
 from . import _lazy, reference
 from ._buffer import Buffer
-from ._calls.results import Pending, Received, Stats, Traffic
+from ._calls.results import Pending, Received
+from ._comm.expert_map import ExpertMap
+from ._comm.totals import Stats, Traffic
 from ._errors import ConfigMismatch, Error, PeerTimeout, RoutingError
 from ._version import __version__
 
@@ -10,6 +12,7 @@ __all__ = [
     "Buffer",
     "ConfigMismatch",
     "Error",
+    "ExpertMap",
     "PeerTimeout",
     "Pending",
     "Received",

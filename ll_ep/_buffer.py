@@ -34,9 +34,8 @@ from ._calls import (
     traced,
 )
 from ._calls.autograd import needs_gradient
-from ._calls.results import Stats, Traffic
 from ._comm import HURRIED_SECONDS, Comm, CommOwner, Settings, connect
-from ._comm.expert_map import table_of
+from ._comm.expert_map import ExpertMap
 from ._comm.topology import predicted_topology
 from ._errors import Error
 from ._tensors import aligned, for_kernel
@@ -182,7 +181,7 @@ class Buffer(CommOwner):
     def _adopt(self, comm: Comm, settings: Settings, group: _groups.Group) -> None:
         """Returns once every rank has compiled, so that nobody's wait covers a compiler."""
         self._own(comm)
-        self._group, self._map_size = group, settings.expert_map_size
+        self._group = group
         heap, limits = settings.layout(comm.topology), (settings.max_sms, settings.max_send_sms)
         try:
             self._exchange = group.attempt(
@@ -258,6 +257,7 @@ class Buffer(CommOwner):
         alignment: int = 1,
         out: Rows | None = None,
         tag: int = 0,
+        expert_map: ExpertMap | Tensor | None = None,
         async_op: Literal[False] = False,
     ) -> Received: ...
 
@@ -274,6 +274,7 @@ class Buffer(CommOwner):
         alignment: int = 1,
         out: Rows | None = None,
         tag: int = 0,
+        expert_map: ExpertMap | Tensor | None = None,
         async_op: Literal[True],
     ) -> Pending[Received]: ...
 
@@ -289,6 +290,7 @@ class Buffer(CommOwner):
         alignment: int = 1,
         out: Rows | None = None,
         tag: int = 0,
+        expert_map: ExpertMap | Tensor | None = None,
         async_op: bool = False,
     ) -> Received | Pending[Received]:
         """Sends each token to the ranks of its experts, and receives this rank's.
@@ -307,13 +309,16 @@ class Buffer(CommOwner):
             out: Where to put the result's `x`, or its `(x, scales)`.
             tag: A number that all ranks agree on, such as the layer's. Ranks that have fallen out
                 of step then get an error, and not each other's experts.
+            expert_map: For this call, in place of the buffer's. One from `new_expert_map` costs
+                nothing and serves in graphs. A plain tensor is read and checked by the host.
             async_op: Only send. `wait()` on the result receives.
         """
         options, ids, weights = (quant, layout, alignment), topk_idx, topk_weights
+        table = None if expert_map is None else self._table_of(expert_map)
         if is_compiling() or (is_grad_enabled() and needs_gradient(x, weights)):
-            tensors = (x, ids, weights, global_scale)
-            return self._recorded(DispatchOptions(*options), tensors, tag, out, None, async_op)
-        call = Dispatch(self._exchange, options, x, ids, weights, global_scale, tag, out)
+            inputs = (x, ids, weights, global_scale, tag, table)
+            return self._recorded(DispatchOptions(*options), inputs, out, None, async_op)
+        call = Dispatch(self._exchange, options, x, ids, weights, global_scale, tag, table, out)
         return call.start(self._deferred).pending() if async_op else call.start().result
 
     @overload
@@ -329,6 +334,7 @@ class Buffer(CommOwner):
         alignment: int = 1,
         bound: int | None = None,
         tag: int = 0,
+        expert_map: ExpertMap | Tensor | None = None,
         async_op: Literal[False] = False,
     ) -> Received: ...
 
@@ -345,6 +351,7 @@ class Buffer(CommOwner):
         alignment: int = 1,
         bound: int | None = None,
         tag: int = 0,
+        expert_map: ExpertMap | Tensor | None = None,
         async_op: Literal[True],
     ) -> Pending[Received]: ...
 
@@ -360,6 +367,7 @@ class Buffer(CommOwner):
         alignment: int = 1,
         bound: int | None = None,
         tag: int = 0,
+        expert_map: ExpertMap | Tensor | None = None,
         async_op: bool = False,
     ) -> Received | Pending[Received]:
         """Dispatches any number of tokens, which pass through the heap in rounds of `max_tokens`.
@@ -374,37 +382,37 @@ class Buffer(CommOwner):
             async_op: Only begin. `wait()` does the rest, if need be from copies of the inputs.
         """
         options = DispatchOptions(quant, layout, alignment, is_batch=True)
-        tensors = (x, topk_idx, topk_weights, global_scale)
+        table = None if expert_map is None else self._table_of(expert_map)
+        inputs = (x, topk_idx, topk_weights, global_scale, tag, table)
         if is_compiling() or (is_grad_enabled() and needs_gradient(x, topk_weights)):
-            return self._recorded(options, tensors, tag, None, bound, async_op)
-        call = Batch(self._exchange, options, *tensors, tag, bound=bound)
+            return self._recorded(options, inputs, None, bound, async_op)
+        call = Batch(self._exchange, options, *inputs, bound=bound)
         return self._start(call, async_op)
 
     def _recorded(
         self,
         options: DispatchOptions,
-        tensors: tuple[Rows, Tensor, Tensor | None, Tensor | None],
-        tag: int,
+        inputs: tuple[Rows, Tensor, Tensor | None, Tensor | None, int, Tensor | None],
         out: Rows | None,
         bound: int | None,
         async_op: bool,
     ) -> Received | Pending[Received]:
         """A dispatch that autograd or the compiler has to know of."""
-        exchange, (x, _, weights, _) = self._exchange, tensors
+        exchange, (x, _, weights, *_) = self._exchange, inputs
 
         def send() -> Any:
             call: Dispatch
             if options.is_batch:
-                call = Batch(exchange, options, *tensors, tag, bound=bound)
+                call = Batch(exchange, options, *inputs, bound=bound)
             else:
-                call = Dispatch(exchange, options, *tensors, tag, out)
+                call = Dispatch(exchange, options, *inputs, out)
             return self._start(call, async_op)
 
         if is_grad_enabled() and needs_gradient(x, weights):
             return autograd.dispatch(exchange, send, x, weights, out)
         if options.is_batch and bound is None:  # its size depends on the peers
             return torch.compiler.disable(send)()
-        return traced.dispatch(exchange, self._order, options, *tensors, tag, out, bound, async_op)
+        return traced.dispatch(exchange, self._order, options, *inputs, out, bound, async_op)
 
     @overload
     def dispatch_again(
@@ -580,11 +588,14 @@ class Buffer(CommOwner):
             return autograd.refuse_weights(send, values)
         return send()
 
+    def new_expert_map(self, expert_map: Tensor) -> ExpertMap:
+        """A copy of a map on the device, for the `expert_map` of any number of dispatches."""
+        table = self._table_on_host("new_expert_map()", expert_map)
+        return ExpertMap(self._exchange.key, table, self.device, self._comm.graphs)
+
     def set_expert_map(self, expert_map: Tensor) -> None:
-        """Replaces the expert map with one of the same shape, in stream order, also in graphs."""
-        if (table := self._open().expert_table) is None:
-            raise Error("set_expert_map() needs a buffer that was made with an expert_map")
-        table.copy_(table_of(expert_map, self.num_experts, self._map_size))
+        """Replaces the map of calls that are given none, in stream order, also in graphs."""
+        self._own_map("set_expert_map()").set(expert_map)
 
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
@@ -610,17 +621,6 @@ class Buffer(CommOwner):
     def reset(self) -> None:
         """Collective: forgets outstanding calls, errors, masks and statistics."""
         self._open().reset(self._group)
-
-    def stats(self) -> Stats:
-        """Waits for enqueued work and returns the totals that the kernels keep."""
-        comm = self._synchronized()
-        tokens = dict(zip(self.local_experts, comm.region("expert_tokens").tolist(), strict=False))
-        return Stats(tokens, [waited / 1e9 for waited in comm.region("waited_ns").tolist()])
-
-    def traffic(self) -> Traffic:
-        """Waits for enqueued work and returns what this rank has handed to the network."""
-        puts, put_bytes, words = self._synchronized().region("traffic").tolist()
-        return Traffic(puts + words, put_bytes + 8 * words)
 
     def close(self) -> None:
         """Waits for enqueued work, frees the heap, and raises what nobody has collected.
@@ -652,6 +652,35 @@ class Buffer(CommOwner):
     def _synchronized(self) -> Comm:
         self._open().comm.synchronize()
         return self._open().comm  # it may have been closed meanwhile
+
+    def _own_map(self, user: str) -> ExpertMap:
+        if (own := self._open().expert_map) is None:
+            raise Error(
+                f"{user} needs a buffer that was made with an expert_map",
+                fix="give the constructor one with room for the most replicas of any expert",
+            )
+        return own
+
+    def _table_of(self, expert_map: Any) -> Tensor:
+        if not isinstance(expert_map, ExpertMap):
+            return self._table_of_tensor(expert_map)
+        if expert_map._owner != self._exchange.key:
+            raise ValueError("expert_map is from another buffer; use this one's new_expert_map()")
+        return expert_map._table
+
+    @traced.outside_graph
+    def _table_of_tensor(self, expert_map: Any) -> Tensor:
+        table = self._table_on_host("a call's expert_map", expert_map)
+        return table.to(self.device, non_blocking=True)
+
+    def _table_on_host(self, user: str, expert_map: Any) -> Tensor:
+        own = self._own_map(user)
+        if self._comm.capturing():
+            raise Error(
+                "the host reads an expert_map that is a plain tensor, which a graph cannot hold",
+                fix="call buffer.new_expert_map() before the capture, and pass its result",
+            )
+        return own._table_for(expert_map)
 
     def _require_masking(self, method: str) -> None:
         if not self._open().layout.masking:

@@ -193,7 +193,7 @@ DEVICE void record_expert(const Rank& me, const DispatchReceive& args, const Man
   const u32 rows = manifests.rows_before(me, WORLD, expert);
   if (lane() == 0) {
     *at<u32>(args.plan, plan::COUNTS, expert) = rows;
-    add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, expert), rows);
+    add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, args.first_load + expert), rows);
     if (is_packed(args)) *at<u32>(args.plan, plan::OFFSETS, expert) = firsts[expert + 1];
   }
   if (args.records_ranges) record_ranges(me, args.plan, manifests, expert);

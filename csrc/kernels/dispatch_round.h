@@ -159,7 +159,7 @@ DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
   if (sums_up || (!args.summary && !places.is_dense())) {
     find_expert_starts(me, manifests, args.expert_alignment, firsts);
   }
-  if (sums_up) record_counts(me, args.plan, manifests, firsts);
+  if (sums_up) record_counts(me, args.plan, args.first_load, manifests, firsts);
   if (is_recording_block()) record_round(me, args, places);
   copy_round(me, args, places);
   describe_rows(me, args, places);

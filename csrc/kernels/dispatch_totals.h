@@ -61,7 +61,7 @@ DEVICE void dispatch_totals_receive(const Rank& me, const TotalsReceive& args) {
   take_totals(me, manifests, args.signature);
   find_expert_starts(me, manifests, args.expert_alignment, firsts);
   record_first_rows(me, args.plan, manifests, firsts);
-  record_counts(me, args.plan, manifests, firsts);
+  record_counts(me, args.plan, args.first_load, manifests, firsts);
   if (wave() == 0) record_needed_rounds(me, args.plan, manifests);
   if (is_recording_wave()) record_call(me, args.plan, manifests, report_refusals(me, manifests));
   return_credit(me, DISPATCH);

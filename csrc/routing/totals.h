@@ -79,7 +79,8 @@ DEVICE void take_totals(const Rank& me, Manifests& manifests, u32 signature) {
 }
 
 // These two write a batch's summary, given where each packed expert begins. Done by one block.
-DEVICE void record_counts(const Rank& me, u8* plan, const Manifests& manifests, const u32* firsts) {
+DEVICE void record_counts(const Rank& me, u8* plan, u32 first_load, const Manifests& manifests,
+                          const u32* firsts) {
   ROLLED
   for (int expert = wave(); expert < experts_on(me.index); expert += waves()) {
     const u32 rows = manifests.rows_before(me, WORLD, expert);
@@ -87,7 +88,7 @@ DEVICE void record_counts(const Rank& me, u8* plan, const Manifests& manifests, 
     *at<u32>(plan, plan::COUNTS, expert) = rows;
     *at<u32>(plan, plan::ENDS, expert) = firsts[expert] + rows;
     *at<u32>(plan, plan::OFFSETS, expert) = firsts[expert + 1];
-    add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, expert), rows);
+    add_to_flag(at<u64>(me.heap, heap::EXPERT_TOKENS, first_load + expert), rows);
   }
 }
 

@@ -70,10 +70,19 @@ DEVICE void send_heartbeat(const Rank& me, u64 timeout_ns) {
              [&](int peer) { return is_put_peer(me, peer) || is_lost(me, peer); });
 }
 
+DEVICE void count_waiting(const Rank& me, int peer, u64 nanoseconds) {
+  if (block() != 0 || peer == me.index) return;
+  add_to_flag(at<u64>(me.heap, heap::WAITED_NS, peer), nanoseconds);
+}
+
 // This is no template, so that one copy serves all waits of a kernel and the kernel stays short.
 RARE void do_chores(const Rank& me, PeerWait (&waits)[WATCHED], WaitClock& clock, u64 elapsed_ns) {
   // The host lowers the timeout to cut waits short.
   const u64 timeout_ns = interrupted() ? 0 : load_flag(at<u64>(me.status, status::TIMEOUT_NS));
+  for (int i = 0; i < WATCHED; ++i) {  // so that the host can see a stall while it lasts
+    if (waits[i].awaited == NOBODY) continue;
+    count_waiting(me, watched_peer(i), elapsed_ns - clock.last_chore_ns);
+  }
   if (clock.advance(elapsed_ns, timeout_ns)) send_heartbeat(me, timeout_ns);
   for (PeerWait& wait : waits) {
     if (wait.awaited == NOBODY) continue;
@@ -111,13 +120,12 @@ DEVICE void keep_polling(const Rank& me, bool (&is_due)[WATCHED], int due, IsRea
       if (!is_due[i]) continue;
       if (!is_ready(peer) && !(may_drop && drops(peer, waits[i].expired))) continue;
       is_due[i] = false, --due;
-      if (block() != 0 || peer == me.index) continue;
-      add_to_flag(at<u64>(me.heap, heap::WAITED_NS, peer), elapsed_ns);
+      count_waiting(me, peer, elapsed_ns - clock.last_chore_ns);
     }
     if (due == 0) return;
     relax(elapsed_ns);
     transport::progress(me);
-    elapsed_ns = greater(now_ns(), start_ns) - start_ns;
+    elapsed_ns = greater(now_ns(), start_ns + elapsed_ns) - start_ns;
     may_drop = elapsed_ns >= chores_ns;
     if (!may_drop) continue;
     if (leaves(elapsed_ns)) return;

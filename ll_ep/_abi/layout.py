@@ -30,6 +30,11 @@ from .structs import PlannedRow, Route, RowLayout, Term
 from .topology import ALL_MAPPED, Topology
 
 _size: Any = ctypes.sizeof
+_LOAD_TABLES = 17  # of the most experts. One is for any tag, and the others have 256 tags of 256
+
+
+def most_local_experts(world: int) -> int:
+    return ceil_div(LIMITS["num_experts"], world)
 
 
 def _lines(nbytes: int) -> int:
@@ -72,7 +77,7 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("held_slots", 8)  # see csrc/sync/held_slots.h
     table.add("waited_ns", 8, world)
     table.add("traffic", 8, 3)  # puts, their bytes, and messages of one word
-    table.add("expert_tokens", 8, ceil_div(LIMITS["num_experts"], world))
+    table.add("expert_tokens", 8, _LOAD_TABLES * most_local_experts(world))
     table.add("outbox", _size(structs.Message), len(KINDS), topology.has_put_peers * world)
     table.add("relay_signals", 8, topology.relays * world, SLOTS)  # which the node's ranks read
     table.add("flushed_signals", 8, topology.relays * world, SLOTS)

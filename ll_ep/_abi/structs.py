@@ -314,6 +314,7 @@ class DispatchReceive:
     rows: U32  # of one expert, or in all if the result has no dimension for experts
     expert_alignment: U32
     signature: U32
+    first_load: U32  # of the counters in the heap to which it adds its experts' rows
     waits_for_readers: Flag
     records_ranges: Flag
 
@@ -333,6 +334,7 @@ class TotalsReceive:
     plan: Bytes
     expert_alignment: U32
     signature: U32
+    first_load: U32
     overlaps: Flag = False  # the send before it; see csrc/sync/overlap.h
 
 
@@ -348,6 +350,7 @@ class RoundReceive:
     rows: U32
     expert_alignment: U32
     signature: U32
+    first_load: U32
     row: RowLayout
     scale_words: U32  # that the result keeps of a row's
     scale_row_step: U32

@@ -56,13 +56,15 @@ class Batch(Dispatch):
         topk_weights: Any = None,
         global_scale: Any = None,
         tag: Any = 0,
+        expert_table: Tensor | None = None,
         *,
         bound: Any,
         is_exact: bool = False,
         rows: int | None = None,
         bound_name: str = "bound",
     ) -> None:
-        super().__init__(exchange, options, x, topk_idx, topk_weights, global_scale, tag)
+        inputs = (x, topk_idx, topk_weights, global_scale, tag, expert_table)
+        super().__init__(exchange, options, *inputs)
         self._bound = MAX_BATCH_TOKENS if bound is None else check_bound(bound, bound_name)
         self._is_exact = is_exact or bound is None
         self._result_rows = rows
@@ -189,6 +191,7 @@ class Batch(Dispatch):
         receive = table.receive_arguments
         if self._round is None:
             receive.plan = self.plan.data_ptr()
+            receive.first_load = self.exchange.load_places[self.tag]
             return
         super()._address_receive(table)
         handle, (x, scales) = self.handle, self.rows if self._keeps_own_rows else (None, None)

@@ -60,6 +60,7 @@ class Dispatch(Round[Received]):
         topk_weights: Any = None,
         global_scale: Any = None,
         tag: Any = 0,
+        expert_table: Tensor | None = None,  # an `ExpertMap`'s, in place of the exchange's
         out: Any = None,
         is_checked: bool = False,
     ) -> None:
@@ -100,7 +101,7 @@ class Dispatch(Round[Received]):
         self.rows: Any = (aligned(x) if x.data_ptr() % ALIGNMENT else x, scales)
         self.choices: Any = (ids, weights)
         self.global_scale = global_scale
-        self.expert_table = exchange.expert_table
+        self.expert_table = exchange.expert_table if expert_table is None else expert_table
         self.out = None if out is None else _callers_outputs(out, prepared.spec)
 
     def tensors(self) -> Sequence[Tensor | None]:
@@ -157,6 +158,7 @@ class Dispatch(Round[Received]):
                 self.outputs = [*map(operator.call, self.handle.spec.allocators)]
         x, scales, ids, weights, _ = self.outputs
         receive.plan = self.plan.data_ptr()
+        receive.first_load = self.exchange.load_places[self.tag]
         receive.x = x.data_ptr()
         if scales is not None:
             receive.scales = scales.data_ptr()

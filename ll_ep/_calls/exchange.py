@@ -8,7 +8,7 @@ import torch
 from .._abi.constants import COMBINE, DISPATCH, MAX_BLOCKS
 from .._abi.layout import HeapLayout
 from .._comm import Comm
-from .._comm.expert_map import identity_like
+from .._comm.expert_map import ExpertMap, identity_like
 from .._devices import allocator_on, lasting_copy
 from .._errors import Error
 from .._groups import Group
@@ -44,11 +44,15 @@ class Exchange:
         self.prepared: dict[Any, Any] = {}  # dispatches and combines, by their options
         self._for_weights: Exchange | None = None
 
-        self.expert_table = self.identity_table = None  # the second is for ids that are mapped
+        self.load_places = comm.totals.places_for(self.experts)
+
+        self.expert_map = self.expert_table = None
+        self.identity_table = None  # for ids that have been mapped
         if expert_table is not None:
-            self.expert_table = lasting_copy(expert_table, device)
+            self.expert_map = ExpertMap(self.key, expert_table, device, comm.graphs)
+            self.expert_table = self.expert_map._table
             self.identity_table = lasting_copy(identity_like(expert_table), device)
-            comm.kept += [self.expert_table, self.identity_table]
+            comm.kept.append(self.identity_table)
             comm.status.valid_ids = "that expert_map has"
 
         # What tensors are checked against. DeepEP's combine reads the ids again, as int64.

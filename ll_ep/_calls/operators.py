@@ -91,6 +91,7 @@ def _start_dispatch(
     topk_idx: Tensor,
     topk_weights: Tensor | None,
     global_scale: Tensor | None,
+    expert_table: Tensor | None,
     quant: str | None,
     layout: str,
     alignment: int,
@@ -99,7 +100,8 @@ def _start_dispatch(
     async_op: bool,
 ) -> Tensor:
     options, rows = _options(quant, layout, alignment, bound), x if scales is None else (x, scales)
-    arguments = (_EXCHANGES[key], options, rows, topk_idx, topk_weights, global_scale, tag)
+    inputs = (rows, topk_idx, topk_weights, global_scale, tag, expert_table)
+    arguments = (_EXCHANGES[key], options, *inputs)
     call = Dispatch(*arguments) if bound is None else Batch(*arguments, bound=bound)
     return _ticket_for(order, call.start(DEFERRED if async_op else AT_ONCE))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
@@ -223,23 +222,3 @@ class Pending(Generic[T]):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
-
-
-@dataclass(frozen=True)
-class Stats:
-    """Totals since the buffer was made or reset."""
-
-    expert_tokens: dict[int, int]
-    """Rows received by each of this rank's experts, by global id."""
-    wait_seconds: list[float]
-    """Time that this rank's kernels spent waiting for each rank."""
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """What a rank has sent to peers that are not mapped, since the buffer was made or reset."""
-
-    messages: int
-    """A put with its signal counts as two."""
-    bytes: int
-    """Without the network's own headers."""

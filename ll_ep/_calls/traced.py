@@ -37,6 +37,7 @@ def dispatch(
     topk_weights: Tensor | None,
     global_scale: Tensor | None,
     tag: int,
+    expert_table: Tensor | None,
     out: Any,
     bound: int | None,
     async_op: bool,
@@ -45,7 +46,7 @@ def dispatch(
     key, spec = exchange.key, operators.result_spec(exchange, options, pair, bound)
     data, scales = x if pair else (x, None)
     form = (options.quant, options.layout, options.alignment, bound)
-    tensors = (data, scales, topk_idx, topk_weights, global_scale)
+    tensors = (data, scales, topk_idx, topk_weights, global_scale, expert_table)
     ticket = operators.start_dispatch(order, key, *tensors, *form, tag, async_op)
 
     def receive() -> Received:

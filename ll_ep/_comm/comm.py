@@ -27,6 +27,7 @@ from .settings import CommSettings
 from .status import Reports, Status
 from .streams import StreamChain
 from .topology import RouteChoice
+from .totals import Totals
 
 HURRIED_SECONDS = 2.0  # for each wait, once nobody is going to read the results
 _SCATTER = 0x9E3779B1  # keeps a digest of skips far from any other plus a batch's steps
@@ -79,6 +80,7 @@ class Comm:
         self.chains = [StreamChain() for _ in KINDS]
         if settings.orders_all_launches:
             self.chains[COMBINE] = self.chains[DISPATCH]
+        self.totals = Totals(regions, self.world_size, self.device)
         self.peers = _peer_table(heap, mapped, self.device)
         self.views: dict[object, torch.Tensor] = {}  # of the heap, which they keep alive
         self.kept: list[object] = [heap]  # all that kernels point to

@@ -1,17 +1,40 @@
 """Maps from the ids that a router chooses to replicas among a buffer's experts."""
 
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
+from .._devices import lasting_copy
 from .._tensors import unwrapped, with_memory
+from .graphs import Graphs
 
 MAX_REPLICAS = 256
 
 
-def table_of(expert_map: Any, num_experts: int, size: torch.Size | None = None) -> torch.Tensor:
-    """The kernels' form of a map, on the CPU: for each id, a count and then the replicas."""
+class ExpertMap:
+    """A map as one buffer's kernels read it. `Buffer.new_expert_map` makes one."""
+
+    @torch.inference_mode(False)  # it may be set in any mode
+    def __init__(
+        self, owner: str, table: torch.Tensor, device: torch.device, graphs: Graphs
+    ) -> None:
+        self._owner = owner
+        self._table = lasting_copy(table, device)
+        weakref.finalize(self, graphs.keep, self._table)
+
+    def set(self, expert_map: torch.Tensor) -> None:
+        """Replaces its contents in stream order, so later replays of a graph use the new ones."""
+        self._table.copy_(self._table_for(expert_map))
+
+    def _table_for(self, expert_map: torch.Tensor) -> torch.Tensor:
+        num_experts, columns = self._table.shape
+        return table_of(expert_map, num_experts, width=columns - 2)
+
+
+def table_of(expert_map: Any, num_experts: int, width: int | None = None) -> torch.Tensor:
+    """The kernels' form of a map, on the CPU: for each id, a count and then `width` replicas."""
     if not isinstance(expert_map, torch.Tensor) or expert_map.dtype not in (
         torch.int32,
         torch.int64,
@@ -24,8 +47,6 @@ def table_of(expert_map: Any, num_experts: int, size: torch.Size | None = None) 
             f"expert_map has shape {shape}; pass [ids, replicas] with 1 to {num_experts} ids and "
             f"1 to {MAX_REPLICAS} replicas"
         )
-    if size is not None and expert_map.shape != size:
-        raise ValueError(f"expert_map has shape {shape}; pad it with -1 to the first {list(size)}")
     replicas = with_memory("expert_map", unwrapped("expert_map", expert_map)).cpu().clamp(min=-1)
     used = replicas >= 0
     faulty = (replicas >= num_experts).any(1) | ~used[:, 0] | (used[:, 1:] & ~used[:, :-1]).any(1)
@@ -35,7 +56,15 @@ def table_of(expert_map: Any, num_experts: int, size: torch.Size | None = None) 
             f"expert_map[{row}] is {replicas[row].tolist()}; list at least one expert below "
             f"num_experts={num_experts}, and put any -1 last"
         )
-    table = torch.cat([used.sum(1, keepdim=True), replicas], 1).int()
+    counts, width = used.sum(1, keepdim=True), width or shape[1]
+    if counts.max() > width:
+        row = int(counts.argmax())
+        raise ValueError(
+            f"expert_map[{row}] lists {int(counts[row])} replicas, but the buffer has room for "
+            f"{width}; make it with an expert_map that is padded with -1 to as many columns"
+        )
+    replicas = torch.nn.functional.pad(replicas, (0, width - shape[1]), value=-1)
+    table = torch.cat([counts, replicas], 1).int()
     return _with_meanings(torch.nn.functional.pad(table, (0, 0, 0, num_experts - len(table))))
 
 

@@ -13,14 +13,22 @@ class Graphs:
 
     def __init__(self) -> None:
         self._alive: dict[int, Callable[[], bool]] = {}
+        self._kept: list[object] = []
 
     def note(self, runtime: Runtime, stream: int, capture: int) -> None:
         if capture not in self._alive:
             self._forget_dead()
             self._alive[capture] = runtime.watch_graph(stream)
 
+    def keep(self, dropped: object) -> None:
+        """Holds what its owner has let go of, and a graph may still point to."""
+        if self._alive:
+            self._kept.append(dropped)
+
     def _forget_dead(self) -> None:
         self._alive = {capture: test for capture, test in list(self._alive.items()) if test()}
+        if not self._alive:
+            self._kept.clear()
 
     def when_gone(self, release: Callable[[], None]) -> None:
         """Calls `release` now, or else from a later `release_unused`."""

@@ -3,9 +3,12 @@
 import weakref
 from typing import Any, NoReturn, Self
 
+import torch
+
 from .. import _groups
 from .comm import Comm
 from .connect import connect_in_process
+from .totals import Stats, Traffic
 
 
 class CommOwner:
@@ -26,6 +29,25 @@ class CommOwner:
 
     def _own(self, comm: Comm) -> None:
         self._comm, self._finalizer = comm, weakref.finalize(self, comm.abandon)
+
+    def stats(self, wait: bool = True) -> Stats:
+        """The totals that the kernels keep, after the work that is enqueued.
+
+        With `wait=False` they are those so far. Any thread gets them at once, also during a stall.
+        """
+        return self._comm.totals.stats(self._heap_for_totals(wait), is_idle=wait)
+
+    def traffic(self, wait: bool = True) -> Traffic:
+        """What this rank has handed to the network. `wait` is as for `stats`."""
+        return self._comm.totals.traffic(self._heap_for_totals(wait), is_idle=wait)
+
+    def _heap_for_totals(self, wait: bool) -> torch.Tensor:
+        if not isinstance(wait, bool):
+            raise TypeError(f"wait={wait!r} is not supported; pass True or False")
+        self._comm.access.require()
+        if wait:
+            self._comm.synchronize()
+        return self._comm.memory
 
     def _close(self, patience: float, failing: BaseException | None) -> None:
         """An error of the buffer's must not hide the exception that is `failing` the caller."""

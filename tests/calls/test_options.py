@@ -331,7 +331,7 @@ def test_bad_expert_maps(local):
     for expert_map, error, message in [
         (MAPS[0].tolist(), TypeError, "of type list"),
         (MAPS[0][:, 0], ValueError, r"shape \[6\]"),
-        (MAPS[0][:, :2], ValueError, r"pad it with -1 to the first \[6, 3\]"),
+        (torch.tensor([[0, 1, 2, 3]]), ValueError, r"\[0\] lists 4 replicas, .* room for 3"),
         (MAPS[0] * 2, ValueError, r"expert_map\[0\] is \[0, 8, 18\]"),
         (MAPS[0].flip(1), ValueError, r"expert_map\[1\] is \[-1, -1, 1\]"),
     ]:
