@@ -34,7 +34,7 @@ from ._calls import (
     traced,
 )
 from ._calls.autograd import needs_gradient
-from ._comm import HURRIED_SECONDS, Comm, CommOwner, Settings, connect
+from ._comm import HURRIED_SECONDS, Comm, CommOwner, Settings, connect, reconnect
 from ._comm.expert_map import ExpertMap
 from ._comm.topology import predicted_topology
 from ._errors import Error
@@ -97,6 +97,7 @@ class Buffer(CommOwner):
     """
 
     _deferred = DEFERRED  # the schedule of `async_op`
+    _group = _groups.wrap(None)  # ranks in one process need none
 
     def __init__(
         self,
@@ -138,7 +139,8 @@ class Buffer(CommOwner):
             )
 
         checked = ranks.attempt(settings)
-        self._adopt(connect(ranks, checked), checked, ranks)
+        connect(ranks, checked, lambda comm, setup: self._adopt(comm, checked, setup))
+        self._group = ranks
 
     @classmethod
     def local(cls, world_size: int, **arguments: Unpack[BufferArguments]) -> list[Self]:
@@ -181,15 +183,9 @@ class Buffer(CommOwner):
     def _adopt(self, comm: Comm, settings: Settings, group: _groups.Group) -> None:
         """Returns once every rank has compiled, so that nobody's wait covers a compiler."""
         self._own(comm)
-        self._group = group
+        self._settings = settings
         heap, limits = settings.layout(comm.topology), (settings.max_sms, settings.max_send_sms)
-        try:
-            self._exchange = group.attempt(
-                lambda: Exchange(comm, heap, *limits, settings.expert_table)
-            )
-        except BaseException:
-            self.close()
-            raise
+        self._exchange = group.attempt(lambda: Exchange(comm, heap, *limits, settings.expert_table))
         self._order = operators.admit(self._exchange)
 
     @property
@@ -618,9 +614,32 @@ class Buffer(CommOwner):
         self._comm.status.log_masks()
         return ranks
 
-    def reset(self) -> None:
-        """Collective: forgets outstanding calls, errors, masks and statistics."""
-        self._open().reset(self._group)
+    def reset(self, group: "ProcessGroup | Any | None" = None) -> None:
+        """Collective: forgets outstanding calls, errors, masks and statistics.
+
+        Args:
+            group: A new group of the same size, in which this process keeps its rank. A process
+                that takes a dead rank's place calls `Buffer(group, ...)` meanwhile. Heaps and
+                captured graphs stay. None keeps the group.
+        """
+        if group is None:
+            return self._open().reset(self._group)
+        ranks = _groups.wrap(group, self.device)
+        ranks.attempt(lambda: self._require_place_in(ranks))  # as newcomers check their arguments
+        self._exchange.reset(ranks, functools.partial(reconnect, settings=self._settings))
+        self._group = ranks
+
+    def _require_place_in(self, group: _groups.Group) -> None:
+        if self._open().comm.roster is None:
+            raise Error(
+                "reset(group) replaces processes, and Buffer.local has one", fix="call reset()"
+            )
+        if (group.rank, group.size) != (self.rank, self.world_size):
+            raise ValueError(
+                f"group makes this process rank {group.rank} of {group.size}, and its buffer is "
+                f"rank {self.rank} of {self.world_size}; pass a group of the same size in which "
+                "each survivor keeps its rank"
+            )
 
     def close(self) -> None:
         """Waits for enqueued work, frees the heap, and raises what nobody has collected.

@@ -1,6 +1,7 @@
 """All that the calls of one shape share."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -90,12 +91,12 @@ class Exchange:
             self.comm.access.run(kind, lambda kind: make_room(self.comm, kind, 0), kind)
         self.comm.access.run(COMBINE, self.kernels.finish_puts, False)
 
-    def reset(self, group: Group) -> None:
+    def reset(self, group: Group, restart: Callable[[Comm, Group], None] = Comm.reset) -> None:
         """Collective: returns to the initial state."""
 
         def alone(group: Group) -> None:
             self.kernels.finish_puts(even_to_lost_peers=True)
-            self.comm.reset(group)
+            restart(self.comm, group)
 
         run = self.comm.access.run
         run(DISPATCH, lambda group: run(COMBINE, alone, group), group)

@@ -4,9 +4,18 @@ Calls of several shapes can share one `Comm`.
 """
 
 from .comm import HURRIED_SECONDS, Comm
-from .connect import connect
+from .connect import connect, reconnect
 from .owner import CommOwner
 from .settings import CommSettings, Settings
 from .status import Reports
 
-__all__ = ["HURRIED_SECONDS", "Comm", "CommOwner", "CommSettings", "Reports", "Settings", "connect"]
+__all__ = [
+    "HURRIED_SECONDS",
+    "Comm",
+    "CommOwner",
+    "CommSettings",
+    "Reports",
+    "Settings",
+    "connect",
+    "reconnect",
+]

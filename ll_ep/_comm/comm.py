@@ -21,6 +21,7 @@ from .._transports import Heap
 from . import forks
 from .access import CLOSED, Access, ProfiledAccess
 from .graphs import Graphs
+from .meeting import Roster
 from .order import CallOrder, Sent
 from .programs import Programs
 from .settings import CommSettings
@@ -35,13 +36,15 @@ _NEVER_FREED: list["Comm"] = []  # a kernel of theirs waits inside the transport
 _log = logging.getLogger("ll_ep")
 
 
-def _peer_table(heap: Heap, mapped: Sequence[bool], device: torch.device) -> torch.Tensor:
+def _peer_table(heap: Heap, mapped: Sequence[bool]) -> torch.Tensor:
     paths = [Path.MAPPED_PATH if direct else Path.PUT_PATH for direct in mapped]
     peers: Any = map(Peer, heap.addresses, paths, heap.pes)
-    return lasting_copy(torch.frombuffer(bytearray().join(peers), dtype=torch.uint8), device)
+    return torch.frombuffer(bytearray().join(peers), dtype=torch.uint8)
 
 
 class Comm:
+    roster: Roster | None = None  # unless all ranks are in this process
+
     def __init__(
         self,
         settings: CommSettings,
@@ -81,10 +84,10 @@ class Comm:
         if settings.orders_all_launches:
             self.chains[COMBINE] = self.chains[DISPATCH]
         self.totals = Totals(regions, self.world_size, self.device)
-        self.peers = _peer_table(heap, mapped, self.device)
+        self.peers = lasting_copy(_peer_table(heap, mapped), self.device)
         self.views: dict[object, torch.Tensor] = {}  # of the heap, which they keep alive
-        self.kept: list[object] = [heap]  # all that kernels point to
-        self._memory: torch.Tensor | None = heap.memory
+        self.kept: list[object] = []  # all else that kernels point to
+        self._heap: Heap | None = heap
         self._exposed: torch.Tensor | None = None
         self.is_exposed = False  # so a call must `notice_zeroing`
         self._exposed_version, self._process = 0, os.getpid()
@@ -109,11 +112,15 @@ class Comm:
         return "relay" if self.topology.relays else "direct"
 
     @property
-    def memory(self) -> torch.Tensor:
-        """This rank's heap."""
-        if (memory := self._memory) is None:
+    def heap(self) -> Heap:
+        if (heap := self._heap) is None:
             raise Error(CLOSED)
-        return memory
+        return heap
+
+    @property
+    def memory(self) -> torch.Tensor:
+        """This rank's own bytes."""
+        return self.heap.memory
 
     def region(self, name: str) -> torch.Tensor:
         """A region of 64-bit words in this rank's heap."""
@@ -209,17 +216,24 @@ class Comm:
     def _wipe(self, generation: int) -> None:
         self.memory[: self.regions.fixed_bytes].zero_()
         self.region("generation").fill_(generation)
+        self._generation = generation
         self.synchronize()
         self.status.clear()
 
-    def reset(self, group: Group) -> None:
-        """Collective: returns to the initial state. This rank's puts must have been drained."""
+    def reset(self, group: Group, heap: Heap | None = None) -> None:
+        """Collective: returns to the initial state. This rank's puts must have been drained.
+
+        `heap` is the same with other peers. Graphs hold only the address of their table.
+        """
         self.status.log_uncollected()
         self.status.interrupt("reset")  # until it has ended
         self.status.hurry(0)
         group.attempt(self.synchronize)
         self.status.log_late_reports()
-        generation = max(group.all_gather(self.order.resets)) + 1
+        if heap:
+            self.peers.copy_(_peer_table(heap, self.mapped))
+            self._heap = heap
+        generation = max(group.all_gather(max(self.order.resets, self._generation))) + 1
         self.order.restart()
         group.attempt(lambda: self._wipe(generation))
         _log.info("rank %d is reset", self.rank)
@@ -275,7 +289,9 @@ class Comm:
         return False
 
     def _free(self) -> None:
-        self._memory = self._exposed = self.finish_puts = None
+        self._heap = self._exposed = self.finish_puts = None
+        if self.roster:
+            self.roster.own.close()
         self.kept.clear()
         self.views.clear()
         self.order.restart()  # lets go of the results of outstanding calls

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 
@@ -13,32 +13,24 @@ from .._abi.constants import MAX_HEAP_BYTES
 from .._abi.regions import RegionTable
 from .._abi.topology import Topology
 from .._devices import platform_of
-from .._errors import ConfigMismatch, HeapTooLarge, name_ranks
+from .._errors import Error, HeapTooLarge, name_ranks
 from .._groups import Group
-from .._transports import Site, local
-from .comm import Comm
+from .._transports import Heap, OneHost, Site, Transport, local
+from .comm import HURRIED_SECONDS, Comm
 from .graphs import release_unused
+from .hub import Hub, left
+from .meeting import Meeting, Roster, meet
 from .programs import Programs
 from .settings import CommSettings
-from .topology import choose_route, mapped_pairs
+from .topology import RouteChoice, choose_route, mapped_pairs
 
 _log = logging.getLogger("ll_ep")
 
 
-def _require_agreement(fields_by_rank: list[dict[str, Any]]) -> None:
-    for field in fields_by_rank[0]:
-        ranks_by_value: dict[str, list[int]] = {}
-        for rank, fields in enumerate(fields_by_rank):
-            ranks_by_value.setdefault(repr(fields.get(field)), []).append(rank)
-        if len(ranks_by_value) > 1:
-            views = [f"{value} on {name_ranks(ranks)}" for value, ranks in ranks_by_value.items()]
-            problem = f"{field} is {' but '.join(views)}"
-            raise ConfigMismatch(problem, field, fix="it must be the same on every rank")
-
-
-def _gpu_sharers(site: Site, sites: list[Site]) -> int:
+def _gpu_sharers(rank: int, sites: list[Site]) -> int:
     """Among how many ranks to divide the processors that this one sees."""
-    ranks = sum(other.gpu == site.gpu for other in sites) if site.gpu else 1
+    gpu = sites[rank].gpu
+    ranks = sum(other.gpu == gpu for other in sites) if gpu else 1
     percent = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") or 100)
     return max(1, math.ceil(ranks * percent / 100))
 
@@ -62,24 +54,94 @@ def _announced(comm: Comm) -> Comm:
     return comm
 
 
-@torch.inference_mode(False)  # the heap serves callers in any mode
-def connect(group: Group, settings: CommSettings) -> Comm:
+class _Links(NamedTuple):
+    """How this rank reaches the others."""
+
+    transport: Transport
+    mapped: list[bool]
+    route: RouteChoice
+    sharers: int
+    needs_flush: bool
+
+
+def _links(meeting: Meeting, settings: CommSettings) -> _Links:
     """Collective."""
-    device, rank = settings.device, group.rank
-    _require_agreement(group.all_gather(settings.shared_fields()))
-    sites = group.share(lambda: Site.here(device))
+    group, sites, device = meeting.group, meeting.sites, settings.device
     if platform_of(device) == "cuda":
         group.attempt(_jit.require_cuda)
-    transport = _transports.choose(settings.transport, group, device, sites, settings.prefers_nics)
+    transport = _transports.choose(meeting.transport, group, device, sites, settings.prefers_nics)
     reaches = group.all_gather(transport.start())
     mapped = mapped_pairs(settings, reaches)
     needs_flush = not all(map(all, reaches)) and any(group.share(transport.needs_flush))
-    route = choose_route(settings, mapped, needs_flush)
-    regions = _regions(settings, route.topology)
-    parts = (regions, transport.allocate(regions.nbytes), mapped[rank], route)
-    programs, sharers = Programs(transport, 1), _gpu_sharers(sites[rank], sites)
-    comm = group.attempt(lambda: Comm(settings, programs, rank, *parts, sharers, needs_flush))
-    return _announced(comm)
+    route, sharers = choose_route(settings, mapped, needs_flush), _gpu_sharers(group.rank, sites)
+    return _Links(transport, mapped[group.rank], route, sharers, needs_flush)
+
+
+@torch.inference_mode(False)  # the heap serves callers in any mode
+def connect(group: Group, settings: CommSettings, adopt: Callable[[Comm, Group], None]) -> None:
+    """Collective, also with the survivors' `reconnect`.
+
+    `adopt` takes the comm over. Among survivors it makes one `attempt` on the group that it is
+    given, which serves the set-up only.
+    """
+    with meet(group, settings) as meeting:
+        ranks, links = meeting.group, _links(meeting, settings)
+        regions = _regions(settings, links.route.topology)
+        heap, programs = links.transport.allocate(regions.nbytes), Programs(links.transport, 1)
+        parts = (regions, heap, links.mapped, links.route, links.sharers, links.needs_flush)
+        comm = ranks.attempt(lambda: Comm(settings, programs, ranks.rank, *parts))
+        comm.roster = meeting.roster
+        try:
+            adopt(_announced(comm), ranks)
+            if meeting.hub:
+                _start_together(comm, meeting, heap)
+        except BaseException:
+            comm.close(HURRIED_SECONDS)
+            raise
+
+
+@torch.inference_mode(False)
+def reconnect(comm: Comm, group: Group, settings: CommSettings) -> None:
+    """Collective: a reset in which newcomers take the places of ranks that are gone.
+
+    Nothing changes until they have mapped all heaps and compiled.
+    """
+    with meet(group, settings, (cast(Roster, comm.roster), comm.programs.transport)) as meeting:
+        if not meeting.hub:
+            comm.programs.transport.group = group
+            return comm.reset(group)
+        ranks, links = meeting.group, _links(meeting, settings)
+        heap = cast(OneHost, links.transport).remap(comm.heap, meeting.newcomers)
+        ranks.attempt(lambda: _require_same_links(comm, links))  # while they make their comms
+        ranks.attempt(lambda: None)  # and adopt them
+        comm.roster, comm.programs.transport = meeting.roster, links.transport
+        _start_together(comm, meeting, heap)
+        _log.info("rank %d has admitted a new %s", comm.rank, name_ranks(meeting.newcomers))
+
+
+def _require_same_links(comm: Comm, links: _Links) -> None:
+    """The survivors' kernels and graphs depend on them."""
+    if links.mapped != list(comm.mapped) or links.sharers > comm.sharers:
+        raise Error(
+            f"a newcomer's GPU is linked to that of rank {comm.rank} in another way than its "
+            "predecessor's was, or shares it",
+            fix="start it on the same GPU",
+        )
+
+
+def _start_together(comm: Comm, meeting: Meeting, heap: Heap) -> None:
+    """The survivors end this reset even if a newcomer dies in it, so that they stay in step."""
+    hub = cast(Hub, meeting.hub)
+    hub.dispensable = meeting.newcomers
+    comm.reset(meeting.group, heap)
+    if not hub.gone:
+        return
+    if not comm.masking:
+        comm.status.interrupt("reset")
+    elif comm.rank not in meeting.newcomers:  # whose constructors all raise
+        for rank in meeting.newcomers:
+            comm.set_masked(rank, True)
+    raise left(hub.gone)
 
 
 def _on_the_device(rank: int, regions: RegionTable, device: torch.device) -> torch.Tensor:

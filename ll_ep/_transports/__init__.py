@@ -12,11 +12,12 @@ from .cuda_ipc import CudaIpc
 from .hip_ipc import HipIpc
 from .local import Local
 from .nvshmem import Nvshmem
+from .one_host import OneHost
 from .openshmem import Openshmem
 from .rocshmem import Rocshmem
 from .shm import Shm
 
-__all__ = ["TRANSPORTS", "Heap", "Site", "Transport", "choose"]
+__all__ = ["TRANSPORTS", "Heap", "OneHost", "Site", "Transport", "choose"]
 
 # For each platform, in the order in which "auto" tries them.
 _KINDS: dict[str, list[type[Transport]]] = {

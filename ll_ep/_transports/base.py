@@ -5,7 +5,7 @@ import socket
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
@@ -36,6 +36,17 @@ class Site:
         return self.neighbourhood[0]
 
 
+def distant_rank(sites: list[Site]) -> str | None:
+    """Names a rank that cannot be passed memory, if there is one."""
+    for rank, site in enumerate(sites):
+        if site.neighbourhood != sites[0].neighbourhood:
+            return (
+                f"rank 0 ({sites[0].hostname}) and rank {rank} ({site.hostname}) differ "
+                "in host, network namespace or user"
+            )
+    return None
+
+
 def gpu_id(index: int) -> str:
     return str(torch.cuda.get_device_properties(index).uuid)
 
@@ -51,13 +62,14 @@ class Heap:
     memory: torch.Tensor  # its own bytes
     addresses: list[int]  # of each rank's bytes, or 0
     pes: list[int]  # each rank's number in the SHMEM library
-    keep_alive: object = None  # the peers' bytes, unless `memory` holds them
+    keep_alive: Any = None  # the peers' bytes, unless `memory` holds them
 
 
 class Transport(ABC):
     name: ClassVar[str]
     puts = "copy"  # the file in csrc/transport, which `allocate` may still change
     finishes_puts_at_exit: ClassVar[bool] = False  # so that closing a buffer need not
+    can_remap: ClassVar[bool] = False  # so a rank can be replaced; see `OneHost`
 
     def __init__(
         self, group: Group, device: torch.device, sites: list[Site], prefers_nics: bool = False
@@ -98,13 +110,3 @@ class Transport(ABC):
 
     def detach(self, runtime: Runtime) -> None:  # noqa: B027
         pass
-
-    def distant_peer(self) -> str | None:
-        """Names a rank that cannot be passed memory, if there is one."""
-        for rank, site in enumerate(self.sites):
-            if site.neighbourhood != self.sites[0].neighbourhood:
-                return (
-                    f"rank 0 ({self.sites[0].hostname}) and rank {rank} ({site.hostname}) differ "
-                    "in host, network namespace or user"
-                )
-        return None

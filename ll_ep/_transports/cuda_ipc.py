@@ -8,58 +8,84 @@ import contextlib
 import os
 from typing import Any
 
-from .._abi.shape import ceil_div
+import torch
+
+from .._abi.shape import round_up
 from .._errors import HeapTooLarge
 from . import descriptors, gpus
-from .base import Heap
+from .one_host import Mapping
 
 
 class CudaIpc(gpus.Ipc):
-    def allocate(self, nbytes: int) -> Heap:
+    def _create(self, nbytes: int) -> Mapping:
+        from .._jit.cuda import current, primary_context
+
+        with current(primary_context(self.device)), contextlib.ExitStack() as held:
+            allocations = _Allocations(self.device, nbytes)
+            handle = allocations.create(held)
+            address = allocations.map(handle, held)
+            release = held.pop_all().close
+        return Mapping(address, gpus.as_tensor(address, nbytes, self.device, release), handle)
+
+    def _map_others(self, nbytes: int, mappings: dict[int, Mapping]) -> None:
         from .._jit.cuda import checked, current, driver, primary_context
 
-        shareable = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-        properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
-        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.requestedHandleTypes = shareable
-        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        for location in (properties.location, access.location):
-            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            location.id = self.device.index
-        finest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        page = checked(driver.cuMemGetAllocationGranularity(properties, finest))
-        size = ceil_div(nbytes, page) * page
-        addresses = [0] * self.group.size
-
-        def hold(handle: Any) -> Any:
-            temporaries.callback(driver.cuMemRelease, handle)  # a mapping keeps it alive
-            return handle
-
-        def create() -> int:
-            status, handle = driver.cuMemCreate(size, properties, 0)
-            if status:
-                raise HeapTooLarge.of(size, self.device, status.name)
-            descriptor = int(
-                checked(driver.cuMemExportToShareableHandle(hold(handle), shareable, 0))
-            )
-            temporaries.callback(os.close, descriptor)
+        def export() -> int:
+            own = mappings[self.group.rank].handle
+            descriptor = int(checked(driver.cuMemExportToShareableHandle(own, allocations.kind, 0)))
+            exported.callback(os.close, descriptor)
             return descriptor
 
         def map_(rank: int, descriptor: int) -> None:
-            handle = hold(checked(driver.cuMemImportFromShareableHandle(descriptor, shareable)))
-            address = checked(driver.cuMemAddressReserve(size, page, 0, 0))
-            mappings.callback(driver.cuMemAddressFree, address, size)
-            checked(driver.cuMemMap(address, size, 0, handle, 0))
-            mappings.callback(driver.cuMemUnmap, address, size)
-            checked(driver.cuMemSetAccess(address, size, [access], 1))
-            addresses[rank] = int(address)
+            if rank in mappings:
+                return
+            # A mapping keeps the memory alive, so the handle need not stay.
+            with contextlib.ExitStack() as opened, contextlib.ExitStack() as held:
+                address = allocations.map(allocations.open(descriptor, opened), held)
+                mappings[rank] = Mapping(address).undone_by(held.pop_all().close)
 
-        with (
-            current(primary_context(self.device)),
-            contextlib.ExitStack() as temporaries,
-            contextlib.ExitStack() as mappings,
-        ):
-            descriptors.exchange(self.group, self.group.attempt(create), map_)
-            unmap = mappings.pop_all().close
-        memory = gpus.as_tensor(addresses[self.group.rank], nbytes, self.device, unmap)
-        return Heap(memory, addresses, [0] * self.group.size)
+        with current(primary_context(self.device)), contextlib.ExitStack() as exported:
+            allocations = _Allocations(self.device, nbytes)
+            descriptors.exchange(self.group, self.group.attempt(export), map_)
+
+
+class _Allocations:
+    """The driver's calls for heaps of one size. Each leaves in `held` what undoes it."""
+
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        from .._jit.cuda import checked, driver
+
+        self._device, self._driver, self._checked = device, driver, checked
+        self.kind = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        self._properties = driver.CUmemAllocationProp()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties.requestedHandleTypes = self.kind
+        self._access = driver.CUmemAccessDesc()
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (self._properties.location, self._access.location):
+            location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = device.index
+        finest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self._page = checked(driver.cuMemGetAllocationGranularity(self._properties, finest))
+        self._size = round_up(nbytes, self._page)
+
+    def create(self, held: contextlib.ExitStack) -> Any:
+        status, handle = self._driver.cuMemCreate(self._size, self._properties, 0)
+        if status:
+            raise HeapTooLarge.of(self._size, self._device, status.name)
+        held.callback(self._driver.cuMemRelease, handle)
+        return handle
+
+    def open(self, descriptor: int, held: contextlib.ExitStack) -> Any:
+        handle = self._checked(self._driver.cuMemImportFromShareableHandle(descriptor, self.kind))
+        held.callback(self._driver.cuMemRelease, handle)
+        return handle
+
+    def map(self, handle: Any, held: contextlib.ExitStack) -> int:
+        driver, checked, size = self._driver, self._checked, self._size
+        address = checked(driver.cuMemAddressReserve(size, self._page, 0, 0))
+        held.callback(driver.cuMemAddressFree, address, size)
+        checked(driver.cuMemMap(address, size, 0, handle, 0))
+        held.callback(driver.cuMemUnmap, address, size)
+        checked(driver.cuMemSetAccess(address, size, [self._access], 1))
+        return int(address)

@@ -8,7 +8,8 @@ import torch
 from .._devices import platform_of
 from .._errors import Error
 from . import kfd
-from .base import Site, Transport, gpu_id
+from .base import Site, gpu_id
+from .one_host import OneHost
 
 
 def _visible_index(site: Site) -> int | None:
@@ -83,14 +84,14 @@ def orders_rdma_writes(device: torch.device) -> bool:
     return checked(driver.cuDeviceGetAttribute(attribute, device.index)) >= for_owner
 
 
-class Ipc(Transport):
+class Ipc(OneHost):
     """The GPUs of one host, which map each other's heaps. Each vendor allocates in its own way."""
 
     name = "ipc"
 
     def obstacle(self) -> str | None:
         place = (self.device, self.group.rank, self.sites)
-        return self.distant_peer() or unreachable_peer(*place, if_in_doubt=False)
+        return super().obstacle() or unreachable_peer(*place, if_in_doubt=False)
 
     def trial(self) -> str | None:
         """Ray and Slurm show each rank one GPU. Only trying tells if the others can be mapped."""

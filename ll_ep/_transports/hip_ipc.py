@@ -1,6 +1,7 @@
 """AMD's GPUs of one host, without rocSHMEM."""
 
 import contextlib
+import functools
 
 import torch
 
@@ -8,7 +9,7 @@ from .._abi.shape import round_up
 from .._errors import Error, HeapTooLarge
 from .._jit.hip_api import CONSTANTS, IpcHandle, call, get
 from . import gpus
-from .base import Heap
+from .one_host import Mapping
 
 _PAGE = 2**21  # smaller allocations share a page, and a handle covers all of it
 
@@ -23,24 +24,23 @@ class HipIpc(gpus.Ipc):
                 failure = error
         raise HeapTooLarge.of(nbytes, self.device, failure)
 
-    def allocate(self, nbytes: int) -> Heap:
-        group, addresses = self.group, [0] * self.group.size
+    def _create(self, nbytes: int) -> Mapping:
+        with torch.cuda.device(self.device), contextlib.ExitStack() as held:
+            address = self._malloc(nbytes)
+            held.callback(call, "hipFree", address)
+            handle = bytes(get("hipIpcGetMemHandle", address))
+            memory = gpus.as_tensor(address, nbytes, self.device, held.pop_all().close)
+        return Mapping(address, memory, handle)
 
-        def create() -> bytes:
-            addresses[group.rank] = self._malloc(nbytes)
-            held.callback(call, "hipFree", addresses[group.rank])
-            return bytes(get("hipIpcGetMemHandle", addresses[group.rank]))
-
-        def open_all(handles: list[bytes]) -> None:
+    def _map_others(self, nbytes: int, mappings: dict[int, Mapping]) -> None:
+        def open_all() -> None:
             flags = CONSTANTS["hipIpcMemLazyEnablePeerAccess"]
             for rank, handle in enumerate(map(IpcHandle.from_buffer_copy, handles)):
-                if rank != group.rank:
-                    addresses[rank] = get("hipIpcOpenMemHandle", handle, flags)
-                    held.callback(call, "hipIpcCloseMemHandle", addresses[rank])
+                if rank not in mappings:
+                    address = get("hipIpcOpenMemHandle", handle, flags)
+                    close = functools.partial(call, "hipIpcCloseMemHandle", address)
+                    mappings[rank] = Mapping(address).undone_by(close)
 
-        with torch.cuda.device(self.device), contextlib.ExitStack() as held:
-            handles = group.share(create)
-            group.attempt(lambda: open_all(handles))
-            release = held.pop_all().close
-        memory = gpus.as_tensor(addresses[group.rank], nbytes, self.device, release)
-        return Heap(memory, addresses, [0] * group.size)
+        handles = self.group.all_gather(mappings[self.group.rank].handle)
+        with torch.cuda.device(self.device):
+            self.group.attempt(open_all)

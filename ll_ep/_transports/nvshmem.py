@@ -19,7 +19,7 @@ from .._abi.shape import round_up
 from .._errors import Error, HeapTooLarge
 from .._jit import Runtime, cache
 from . import gpus, ibgda, libraries, networks, nvshmem_settings, ticks
-from .base import Heap, Transport
+from .base import Heap, Transport, distant_rank
 from .nvshmem_settings import IbgdaVote
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
 from .ticks import Ticks
@@ -123,7 +123,7 @@ class Nvshmem(Transport):
         gap = gpus.unreachable_peer(self.device, self.group.rank, self.sites)
         if nvshmem_settings.is_on("NVSHMEM_DISABLE_P2P"):
             gap = "NVSHMEM_DISABLE_P2P is set (unmapped=True forces puts without it)"
-        return gap and f"{self.distant_peer() or gap}, and {problem}"
+        return gap and f"{distant_rank(self.sites) or gap}, and {problem}"
 
     def _in_context(self) -> Any:
         from .._jit.cuda import current, primary_context
@@ -134,7 +134,7 @@ class Nvshmem(Transport):
         api, group = bindings(), self.group
 
         def own_defaults() -> dict[str, str]:
-            one_host = self.distant_peer() is None
+            one_host = distant_rank(self.sites) is None
             return nvshmem_settings.defaults(networks.find(), one_host, self.prefers_nics)
 
         # Each rank takes everyone's, since ranks that differ in a setting hang as they start.

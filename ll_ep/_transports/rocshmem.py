@@ -16,7 +16,7 @@ from .._devices import arch_of
 from .._errors import Error
 from .._jit import Runtime, amdgpu
 from . import gpus, networks
-from .base import Heap, Transport
+from .base import Heap, Transport, distant_rank
 from .symmetric import ALIGNMENT, SymmetricPool, already_runs
 
 _POOL = SymmetricPool("rocSHMEM")
@@ -96,7 +96,7 @@ class Rocshmem(Transport):
         try:
             bindings()
             bitcode = amdgpu.rocshmem_bitcode(arch_of(self.device))
-            if _is_running() or not (gap := self.distant_peer()):
+            if _is_running() or not (gap := distant_rank(self.sites)):
                 return None
             options = _build_options(bitcode.parent)
         except Error as error:
@@ -106,7 +106,7 @@ class Rocshmem(Transport):
 
     def _initialise(self) -> None:
         api, group = bindings(), self.group
-        if self.distant_peer() is None:
+        if distant_rank(self.sites) is None:
             os.environ.setdefault("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "lo")
         unique = group.share(lambda: api.rocshmem_get_uniqueid() if group.rank == 0 else None)[0]
         group.attempt(lambda: api.rocshmem_init_attr(group.rank, group.size, unique))

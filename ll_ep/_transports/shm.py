@@ -5,11 +5,9 @@ import ctypes
 import mmap
 import os
 
-import torch
-
 from . import descriptors
-from .base import Heap, Transport
 from .local import map_memory
+from .one_host import Mapping, OneHost
 
 _CLOSE_ON_EXEC = 1
 
@@ -22,26 +20,22 @@ def _anonymous_file() -> int:
     return descriptor
 
 
-class Shm(Transport):
+class Shm(OneHost):
     name = "shm"
 
-    def obstacle(self) -> str | None:
-        return self.distant_peer()
-
-    def allocate(self, nbytes: int) -> Heap:
-        memories: dict[int, torch.Tensor] = {}
-
-        def create() -> int:
+    def _create(self, nbytes: int) -> Mapping:
+        with contextlib.ExitStack() as held:
             descriptor = _anonymous_file()
-            cleanup.callback(os.close, descriptor)
+            held.callback(os.close, descriptor)
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, nbytes)
-            return descriptor
+            memory = map_memory(descriptor, nbytes, mmap.MAP_SHARED)
+            return Mapping(memory.data_ptr(), memory, descriptor).undone_by(held.pop_all().close)
 
+    def _map_others(self, nbytes: int, mappings: dict[int, Mapping]) -> None:
         def map_(rank: int, descriptor: int) -> None:
-            memories[rank] = map_memory(descriptor, nbytes, mmap.MAP_SHARED)
+            if rank not in mappings:
+                memory = map_memory(descriptor, nbytes, mmap.MAP_SHARED)
+                mappings[rank] = Mapping(memory.data_ptr(), memory)
 
-        with contextlib.ExitStack() as cleanup:
-            descriptors.exchange(self.group, self.group.attempt(create), map_)
-        addresses = [memories[rank].data_ptr() for rank in range(self.group.size)]
-        return Heap(memories[self.group.rank], addresses, [0] * self.group.size, memories)
+        descriptors.exchange(self.group, mappings[self.group.rank].handle, map_)

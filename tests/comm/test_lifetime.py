@@ -26,7 +26,7 @@ from helpers import (
 from processes import DIED, TRANSPORTS, check_ranks, environment, run_ranks
 
 import ll_ep
-from ll_ep._transports import descriptors
+from ll_ep._transports import descriptors, sockets
 
 STEPS = ["before dispatch", "during dispatch", "before combine", "during combine"]
 
@@ -212,13 +212,14 @@ def beside_another_user(group):
                 stranger.connect(name)
                 socket.send_fds(stranger, [bytes([9, 0, 0, 0])], [0])
             try:
-                descriptors._send(name, 9, 0)
+                sockets.connect(name)
             except ll_ep.Error:
                 os._exit(any(os.access(heap, os.R_OK) for heap in heaps))
             os._exit(2)
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
         senders = []
-        descriptors._send(name, 1, 0)
+        with sockets.connect(name) as own:
+            socket.send_fds(own, [bytes([1, 0, 0, 0])], [0])
         descriptors._receive(listener, lambda rank, _: senders.append(rank))
         assert senders == [1]
 

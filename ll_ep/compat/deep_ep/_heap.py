@@ -55,13 +55,12 @@ class SharedHeap(CommOwner):
         """Collective. A caller that gives no `transport` is taken to know only the variables."""
         try:
             settings = ranks.attempt(checked)
-            comm = connect(ranks, settings)
+            connect(ranks, settings, lambda comm, _: self._adopt(comm, settings, ranks))
         except Explained as error:
             if transport is None and (message := in_their_terms(error)):
                 error.args = (message,)
             raise
-        self._adopt(comm, settings, ranks)
-        if comm.rank == 0:
+        if ranks.rank == 0:
             self._announce()
 
     def _announce(self) -> None:
