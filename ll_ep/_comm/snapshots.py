@@ -49,7 +49,8 @@ class Snapshots:
             return self._latest
 
     def _begin_copy(self, memory: torch.Tensor) -> None:
-        with torch.cuda.stream(self._stream):
+        # A new thread's current GPU is the first, on which changing streams would make a context.
+        with torch.cuda.device(memory.device), torch.cuda.stream(self._stream):
             if torch.cuda.is_current_stream_capturing():  # PyTorch has lent it to another too
                 return
             self._has_landed.zero_()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .._calls import Exchange
-from .._comm import Reports
+from .._comm import CommOwner, Reports
 from .._errors import Explained
 from ..compat import deep_ep as shim
 from ..compat.deep_ep._alias import import_as_deep_ep
@@ -65,6 +65,10 @@ def raise_reported() -> None:
     """A graph's replay makes no call that could raise, so the plug-ins ask before each step."""
     for buffer in _EngineHeap.alive:
         buffer._comm.status.raise_reported(Reports.SHARED)
+
+
+def open_buffers() -> list[CommOwner]:
+    return list(_EngineHeap.alive)
 
 
 class _EngineHeap(SharedHeap):

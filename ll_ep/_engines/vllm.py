@@ -1,6 +1,8 @@
 """Patches vLLM, whose DeepEP classes then drive ll_ep."""
 
+import contextlib
 import functools
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +18,7 @@ Original = Callable[[], Any]
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _LOW_LATENCY = f"{_MOE}.prepare_finalize.deepep_ll:DeepEPLLPrepareAndFinalize"
+_STEP = "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model"
 _BACKENDS = {  # and the class that makes each one's calls
     "deepep_low_latency": _LOW_LATENCY,
     "deepep_high_throughput": f"{_MOE}.prepare_finalize.deepep_ht:DeepEPHTPrepareAndFinalize",
@@ -33,6 +36,7 @@ def patch() -> Patches:
     patches.apply(_do_without_nccl, feature="deepep_v2")
     patches.apply(_allow_batch_invariance, feature="VLLM_BATCH_INVARIANT")
     patches.apply(_pass_variables_to_ray, feature="Ray")
+    patches.apply(_export_metrics, feature="Prometheus metrics")
     patches.require_one_of(_BACKENDS)
     return patches
 
@@ -143,8 +147,31 @@ def _pass_variables_to_ray() -> None:
     find("vllm.ray.ray_env:DEFAULT_ENV_VAR_PREFIXES.add")("LL_EP")
 
 
+def _export_metrics() -> None:
+    getter = "vllm.v1.metrics.prometheus:get_prometheus_registry"
+    metrics = find("ll_ep._engines.metrics:")  # which needs vLLM's prometheus_client
+    metrics.folder()  # before any worker starts
+    collector = metrics.OfAllWorkers()
+
+    @around(getter)
+    def with_ours(original: Original) -> Any:
+        registry = original()
+        with contextlib.suppress(ValueError):  # it has been registered before
+            registry.register(collector)
+        return registry
+
+    # The route may have imported it by name. Importing the route here would slow down workers.
+    if route := sys.modules.get("vllm.entrypoints.serve.instrumentator.metrics"):
+        route.get_prometheus_registry = find(getter)  # type: ignore[attr-defined]
+
+    @around(_STEP)
+    def step(original: Original) -> Any:
+        metrics.keep_writing(deep_ep.open_buffers)  # by now vLLM has captured its graphs
+        return original()
+
+
 def _raise_before_each_step() -> None:
-    @around("vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model")
+    @around(_STEP)
     def step(original: Original) -> Any:
         deep_ep.raise_reported()
         return original()

@@ -63,6 +63,7 @@ def main() -> None:
             wheel = wheels.fetch(name, version, args.wheels)
             print(f"{name} {version}, {args.ranks} ranks", flush=True)
             with tempfile.TemporaryDirectory() as folder:
+                os.environ["LL_EP_METRICS_DIR"] = folder
                 job = (args.ranks, f"{folder}/store", name, wheel)
                 torch.multiprocessing.start_processes(play, job, args.ranks, start_method="fork")
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -20,7 +21,12 @@ from wheels import armed
 from ll_ep._testing.tokens import Tokens
 
 PACKAGE, VERSIONS = "vllm", ["0.35.0", "0.36.0"]
-IMPORTS = {"msgspec": "msgspec", "regex": "regex", "zmq": "pyzmq"}
+IMPORTS = {
+    "msgspec": "msgspec",
+    "regex": "regex",
+    "zmq": "pyzmq",
+    "prometheus_client": "prometheus_client",
+}
 UNUSED = ["cloudpickle"]
 _MOE = "model_executor.layers.fused_moe"
 REAL = [
@@ -33,6 +39,7 @@ REAL = [
     "distributed.*",
     "utils.import_utils",
     "utils.math_utils",
+    "v1.metrics.prometheus",
     "v1.worker.ubatching",
     "v1.worker.worker_base",
     *(f"{_MOE}.{name}" for name in ("config", "modular_kernel", "topk_weight_and_reduce", "utils")),
@@ -253,6 +260,22 @@ def _out_of_step(group: Any) -> None:
     plugins.require_error("ranks in different layers", "in different layers", step)
 
 
+def _metrics() -> None:
+    """After one step, the registry that the server shows has every rank's waits."""
+    from vllm.v1.metrics.prometheus import get_prometheus_registry
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    WorkerWrapperBase.execute_model(Mock(), None)
+    deadline = time.monotonic() + 30
+    for rank in range(dist.get_world_size()):
+        sample = ("ll_ep_wait_seconds_total", {"rank": str(rank), "peer": "0"})
+        while get_prometheus_registry().get_sample_value(*sample) is None:
+            if time.monotonic() > deadline:
+                raise SystemExit(f"the metrics lack rank {rank}")
+            time.sleep(0.05)
+    trials.report("every rank is among the Prometheus metrics")
+
+
 def run() -> None:
     from vllm.distributed import parallel_state
     from vllm.engine.arg_utils import EngineArgs
@@ -276,6 +299,7 @@ def run() -> None:
     manager, buffer = _manager_and_buffer(group.cpu_group)
     _try(buffer, "fp8_ue8m0")
     _try(buffer, None, " with shared experts", shared=Mock())
+    _metrics()
     manager.destroy()
     if trials.has_gpu():
         _fault_tolerance(group)
