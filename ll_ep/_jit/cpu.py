@@ -16,8 +16,9 @@ from . import cache, dump
 from .base import Kernel, Program, Runtime, compile_with
 
 # Symbols are hidden because the loader would merge the static data of two shapes' libraries.
+# -O2 would take a third longer to compile, and only the tree's sums would run faster for it.
 _FLAGS = (
-    "-std=c++17 -O2 -ftree-vectorize -march=native -fPIC -shared -pthread -fno-strict-aliasing "
+    "-std=c++17 -O1 -ftree-vectorize -march=native -fPIC -shared -pthread -fno-strict-aliasing "
     "-fvisibility=hidden -ffp-contract=off -fno-trapping-math"
 )
 

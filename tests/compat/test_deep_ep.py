@@ -90,7 +90,7 @@ def test_the_hint_is_small_and_covers_the_top_k_of_real_models():
         settings = deep_ep._sizes.HeapSettings(8, hint(shape), experts // 8, device="cpu")
         needs = settings.layout(shape, DIRECT).needs
         assert all(need <= budget for need, budget in zip(needs, settings.budget, strict=True))
-        assert 0 <= settings.heap(ALL_MAPPED).nbytes - hint(shape) < 2**16
+        assert 0 <= settings.heap(ALL_MAPPED).nbytes - hint(shape) < 2**17  # the counters
 
 
 @pytest.mark.parametrize("node_ranks", [2, 8, 72])

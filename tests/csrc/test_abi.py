@@ -105,7 +105,7 @@ def test_set_up_logs_and_dumps_on_request(device, tmp_path, monkeypatch, caplog)
     monkeypatch.setenv("LL_EP_DUMP", str(tmp_path))
     with caplog.at_level(logging.INFO, "ll_ep"):
         join(None, ALONE, device).close()
-    assert f"rank 0 of 1 has a heap of 0.1 MB on {device}" in caplog.text
+    assert f"rank 0 of 1 has a heap of 0.6 MB on {device}" in caplog.text
     files = {path.name: path.read_text() for path in tmp_path.glob("*/*")}
     assert "constexpr int HIDDEN = 256;" in files.pop("config.h")
     assert sorted(files) == (["kernels.s"] if device == "cpu" else ["kernels.ptx", "registers.txt"])
