@@ -10,13 +10,16 @@ import torch.distributed as dist
 from graphs import Captured
 from helpers import (
     PAIR,
+    RELAY,
     SMALL,
+    Recipe,
     assert_round_trip,
     assert_same_bits,
     batches,
     expected,
     join,
     round_trip,
+    send_all,
     without,
 )
 from processes import check_ranks
@@ -58,7 +61,7 @@ def killed_again_and_again(life, device, seed):
         if life.deaths > DEATHS:
             break
 
-        dist.barrier()
+        trip(buffer, rng)  # so that all are about to begin
         buffer._comm.status.limit_waits(TIMEOUTS[device])
         victim, delay = rng.integers(3), rng.uniform(0, 0.02)
         if life.rank == victim:
@@ -71,12 +74,36 @@ def killed_again_and_again(life, device, seed):
                 assert_exact_without([victim], out, batch)
         assert buffer.masked_ranks() == [victim]
     assert len(set(resources)) == 1, resources
-    dist.barrier()
 
 
 @pytest.mark.slow
 def test_ranks_are_killed_and_replaced_under_load(device, seed):
     assert supervise(4, killed_again_and_again, device, seed, timeout=500) == DEATHS
+
+
+def two_die_at_once(life, device, seed, options):
+    """The survivors have timed out, and leave a call outstanding."""
+    rng, is_newcomer = np.random.default_rng(seed), life.deaths > 0
+    life.deaths = int(is_newcomer)  # one new group follows both
+    buffer = join(life.next_group(), SMALL, device, **options)
+    if not is_newcomer:
+        assert_round_trip([buffer], batches(SMALL, np.random.default_rng(seed)))
+        if life.rank in (0, 2):
+            die()
+        buffer._comm.status.limit_waits(0.2)
+        (pending,) = send_all([buffer], batches(SMALL, np.random.default_rng()))
+        send_all([buffer], batches(SMALL, np.random.default_rng()))
+        with pytest.raises(ll_ep.PeerTimeout):
+            pending.wait()
+            buffer.check()
+        buffer.reset(life.next_group())
+    for recipe in (None, "fp8", Recipe(reduce="node")):
+        assert_round_trip([buffer], batches(SMALL, rng), recipe)
+
+
+@pytest.mark.parametrize("options", [{}, RELAY], ids=str)
+def test_several_ranks_are_replaced_on_any_path(device, seed, options):
+    assert supervise(4, two_die_at_once, device, seed, options) == 2
 
 
 def die_at_step(step):
@@ -95,12 +122,11 @@ def newcomers_that_die(life, device, seed, on_timeout):
         die_at_step(life.deaths - 1)
     buffer = join(life.next_group(), SMALL, device, on_timeout=on_timeout)
     if life.deaths == 1:
-        dist.barrier()
+        trip(buffer, np.random.default_rng(seed))
         if life.rank == 1:
             die()
         outlive_newcomers(life, buffer, np.random.default_rng(seed), on_timeout == "mask")
     assert_round_trip([buffer], batches(SMALL, np.random.default_rng(seed)))
-    dist.barrier()
 
 
 def outlive_newcomers(life, buffer, rng, masks):

@@ -54,7 +54,7 @@ def over_ipc(group, seed):
     ]
     assert in_order(amd.calls()[start:]) == [
         *("hipStreamGetCaptureInfo", "hipEventCreateWithFlags", "hipStreamWaitEvent"),
-        *("hipIpcCloseMemHandle", "hipFree", "hipEventDestroy", "hipModuleUnload"),
+        *("hipFree", "hipIpcCloseMemHandle", "hipEventDestroy", "hipModuleUnload"),
     ]
 
 
