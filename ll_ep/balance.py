@@ -20,7 +20,7 @@ from ._abi.constants import MAX_BATCH_TOKENS
 from ._abi.shape import LIMITS, experts_of, whole_number
 from ._comm.expert_map import MAX_REPLICAS
 
-__all__ = ["Plan", "plan"]
+__all__ = ["Plan", "first_plan", "plan"]
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -85,7 +85,7 @@ def plan(
     def timed(experts: Integers) -> _Placement:
         return _Placement(experts, _simulate(experts, rows, world_size, break_even))
 
-    unmapped = timed(_in_order(rows, world_size, slots))
+    unmapped = timed(_in_order(num_experts, world_size, slots).repeat(len(rows), 0))
     best = timed(_anywhere(rows, world_size, slots, break_even))
     is_regular = world_size % ranks_per_node == 0 and slots % world_size == 0
     if is_regular and (parts := math.gcd(groups, world_size // ranks_per_node)) > 1:
@@ -93,12 +93,23 @@ def plan(
         best = _faster(_faster(unmapped, by_group, _GAIN_TO_MOVE), best, _GAIN_TO_PART_GROUPS)
     best = _faster(unmapped, best, _GAIN_TO_MOVE)
 
-    # The width does not follow the loads, since set_expert_map() takes only maps of one shape.
-    width = min(slots - num_experts + 1, world_size, MAX_REPLICAS)
-    expert_map = _map_of(best.experts, num_experts, width)
+    expert_map = _map_of(best.experts, num_experts, world_size)
     speedup = np.divide(unmapped.time, best.time, out=np.ones(len(rows)), where=best.time > 0)
     results = map(torch.from_numpy, (expert_map, best.experts, speedup))
     return Plan(*(result if given.ndim == 2 else result[0] for result in results))
+
+
+def first_plan(num_experts: int, *, world_size: int, slots: int) -> Plan:
+    """The plan to start from: each expert on the rank that has it without a map.
+
+    Its map has the shape of those that `plan` returns.
+    """
+    num_experts = whole_number("num_experts", num_experts, 1, MAX_EXPERTS)
+    world_size = whole_number("world_size", world_size, 1, MAX_RANKS)
+    slots = whole_number("slots", slots, num_experts, MAX_EXPERTS)
+    experts = _in_order(num_experts, world_size, slots)
+    results = (_map_of(experts, num_experts, world_size), experts, np.ones(1))
+    return Plan(*(torch.from_numpy(result)[0] for result in results))
 
 
 def _checked(loads: Any) -> Floats:
@@ -158,11 +169,11 @@ def _faster(usual: _Placement, other: _Placement, gain: float) -> _Placement:
     return _Placement(experts, np.where(wins, other.time, usual.time))
 
 
-def _in_order(rows: Floats, world_size: int, slots: int) -> Integers:
-    """Each expert on the rank that has it without a map."""
-    experts = np.full((len(rows), slots), -1)
+def _in_order(num_experts: int, world_size: int, slots: int) -> Integers:
+    """One layer, with each expert on the rank that has it without a map."""
+    experts = np.full((1, slots), -1)
     for rank in range(world_size):
-        own = experts_of(rank, world_size, rows.shape[1])
+        own = experts_of(rank, world_size, num_experts)
         experts[:, experts_of(rank, world_size, slots)[: len(own)]] = own
     return experts
 
@@ -228,7 +239,9 @@ def _pack(times: Floats, counts: Integers, world_size: int, slots: int) -> _Plac
     return _Placement(experts, busy.max(1))
 
 
-def _map_of(experts: Integers, num_experts: int, width: int) -> Integers:
+def _map_of(experts: Integers, num_experts: int, world_size: int) -> Integers:
+    # The width does not follow the loads, since a buffer has room only for maps of one width.
+    width = min(experts.shape[1] - num_experts + 1, world_size, MAX_REPLICAS)
     expert_map = np.full((len(experts), num_experts, width), -1)
     counts = np.zeros((len(experts), num_experts), np.int64)
     for slot, column in enumerate(experts.T):

@@ -99,6 +99,16 @@ def test_a_buffer_gives_the_same_sums_under_a_plan(local, device, rng):
         assert_same_bits(out, reference.round_trip(*batch, lambda id_, rows: rows * (id_ + 1)))
 
 
+def test_the_first_plan_keeps_each_expert_on_its_rank_and_has_the_shape_of_later_ones():
+    first = balance.first_plan(5, world_size=3, slots=8)
+    assert first.experts.tolist() == [0, 1, -1, 2, 3, -1, 4, -1]
+    assert first.expert_map.tolist() == [[slot, -1, -1] for slot in (0, 1, 3, 4, 6)]
+    later = balance.plan([9, 1, 1, 1, 1], world_size=3, slots=8, tokens=512, top_k=2)
+    assert later.expert_map.shape == first.expert_map.shape
+    with pytest.raises(ValueError, match="slots=4 is out of range"):
+        balance.first_plan(5, world_size=3, slots=4)
+
+
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
