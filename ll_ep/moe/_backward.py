@@ -18,6 +18,7 @@ from .._calls.choices import choices_of, first_choices, merged_weights
 from .._errors import Error
 from .._tensors import unwrapped
 from ._round_trips import RoundTrips
+from ._shards import follow_maps
 from ._training.replicas import require_no_replicas
 from ._training.tensor import local
 
@@ -74,20 +75,25 @@ class Routed(torch.autograd.Function):
     ) -> Tensor:
         """`tensors` are x, the ids, the weights and the experts' parameters."""
         out, ctx.chunks = run()
-        table = layer.buffer._exchange.expert_table
+        table = layer._expert_table
         # The next layer may set another map.
         ctx.expert_table = None if table is None else table.clone()
         ctx.layer, ctx.parameters = layer, tensors[3:]
+        ctx.moves = layer._moves
         ctx.save_for_backward(*tensors)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.moves != ctx.layer._moves:
+            raise Error("the experts have moved since the forward pass; run that again")
         grad_out = unwrapped("the gradient", grad_out).contiguous()
         layer, inputs = ctx.layer, (*ctx.saved_tensors[:3], grad_out)
         if layer.quant is not None:
             raise Error(f"quant={layer.quant!r} has no gradient; train with quant=None")
+        if ctx.parameters:
+            follow_maps(layer.experts)
         size, totals = layer.buffer.max_tokens, [torch.zeros_like(p) for p in ctx.parameters]
         by_chunk = []
         with RoundTrips(layer.buffer, layer.tag) as trips:

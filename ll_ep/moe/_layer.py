@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from .._abi.constants import MAX_BATCH_TOKENS, MAX_TAG, Purpose
 from .._abi.shape import ceil_div, whole_number
 from .._buffer import Buffer
 from .._calls import Batch, Dispatch, DispatchOptions, Received
+from .._comm.expert_map import ExpertMap
 from .._tensors import for_kernel, strides_of, unwrapped
 from . import _compiled, _notes
 from ._backward import Routed
@@ -24,6 +26,14 @@ from ._weights.forms import FLOATS
 _QUANTS = (None, "fp8", "fp8_pow2")
 _FORWARD = Purpose.LAYER_FORWARD
 _LEAST_CHUNKS = 4  # in a batch
+LAYERS: "weakref.WeakSet[MoE]" = weakref.WeakSet()  # so that a move finds those that it would break
+
+
+class Counted(NamedTuple):
+    """What a layer's slots had received when its experts last moved."""
+
+    resets: int  # of the buffer, each of which clears its counters
+    rows: dict[int, int]
 
 
 @functools.cache
@@ -50,6 +60,7 @@ class MoE(nn.Module):
         quant: Of the dispatch: None, "fp8" or "fp8_pow2".
         overlap: Go in two micro-batches, so that one travels while the other computes.
         tag: The same on all ranks, and another for each layer. None counts the buffer's layers.
+        expert_map: In place of the buffer's. Of a plain tensor the layer keeps a copy.
     """
 
     def __init__(
@@ -61,6 +72,7 @@ class MoE(nn.Module):
         quant: str | None = None,
         overlap: bool = False,
         tag: int | None = None,
+        expert_map: ExpertMap | Tensor | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(buffer, Buffer):
@@ -69,20 +81,40 @@ class MoE(nn.Module):
             raise TypeError(f"experts is a {type(experts).__name__}; pass an ll_ep.moe.Experts")
         if quant not in _QUANTS:
             raise ValueError(f"quant={quant!r} is not for a layer; pass one of {list(_QUANTS)}")
+        if isinstance(expert_map, ExpertMap):
+            buffer._table_of(expert_map)  # which refuses another buffer's
+        elif expert_map is not None:
+            expert_map = buffer.new_expert_map(expert_map)
+        self._expert_map = expert_map
         self.buffer, self.experts, self.shared = buffer, experts, shared
         self.quant, self.overlap = quant, overlap
         self.tag = next_tag(buffer) if tag is None else whole_number("tag", tag, 0, MAX_TAG)
         rooms = buffer._exchange.layout.in_place
         self._layout = "expert" if "expert" in rooms and "packed" not in rooms else "packed"
         self._in_place, self._key = self._layout in rooms, _compiled.key_for(self, buffer)
+        self._moves = 0
+        self._counted = Counted(resets=0, rows={})
         declare_layer(self, buffer)
         if isinstance(experts, Experts):
-            declare_shard(experts, buffer, ("up", "down"))
+            declare_shard(experts, buffer, ("up", "down"), expert_map)
+        LAYERS.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._key = _compiled.key_for(self, self.buffer)  # a copy is another layer
         self.tag = next_tag(self.buffer, self.tag)
+        self._counted = Counted(resets=0, rows={})  # as nothing has had the new tag
+        LAYERS.add(self)
+
+    @property
+    def expert_map(self) -> ExpertMap | None:
+        """The layer's own, if it has one. Graphs point to it, so it is never replaced."""
+        return self._expert_map
+
+    @property
+    def _expert_table(self) -> Tensor | None:
+        own = self._expert_map
+        return self.buffer._exchange.expert_table if own is None else own._table
 
     def forward(
         self, x: Tensor, topk_idx: Tensor, topk_weights: Tensor, *, chunks: int | None = None
@@ -188,6 +220,7 @@ class MoE(nn.Module):
             x, ids, weights, out = (tensor[start : start + most] for tensor in tensors)
             batch = Batch(trips.exchange, options, x, ids, weights, tag=self.tag, bound=None)
             batch.first_token = start
+            batch.expert_table = self._expert_table
             recv = trips.result_of(batch)
             trips.combine(recv, trips.attempt(self._expert_outputs, recv), out=out).outcome()
             trips.raise_fatal()
@@ -214,6 +247,7 @@ class MoE(nn.Module):
             options = _options(self.quant, self._layout, number)
             call = Dispatch(trips.exchange, options, x, ids, weights, tag=self.tag, is_checked=True)
             call.first_token, call.note = first_token, note.word()
+            call.expert_table = self._expert_table
             call.start(schedule)
             dispatches.append((call, out))
             first_token += x.shape[0]

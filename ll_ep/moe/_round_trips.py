@@ -51,10 +51,14 @@ class RoundTrips:
     ) -> None:
         if error is not None:
             return
+        self.raise_held()
+        self._status.raise_reported(Reports.ALL if self._had_reports else Reports.SHARED)
+
+    def raise_held(self) -> None:
+        """The first error of this rank's own, once no peer waits for it any more."""
         if self._error is not None:
             error, self._error = self._error, None  # or its traceback would keep this alive
             raise error
-        self._status.raise_reported(Reports.ALL if self._had_reports else Reports.SHARED)
 
     def raise_fatal(self) -> None:
         """After such an error only a reset helps, so there is no use in going on."""

@@ -46,6 +46,9 @@ class Reduction(NamedTuple):
 
     def over_ranks(self, local: Tensor, split: Split) -> Tensor:
         """Collective."""
+        purpose = f"{self.name} of {local.dtype} {list(local.shape[1:])}"
+        if split.placement is not None:
+            local = self._each_expert_once(local, split, purpose)
         rows = len(local)
         if not rows:  # nothing has no maximum, so a row of zeros gives a result that is left out
             local = torch.cat([local, local.new_zeros(1, *local.shape[1:])])
@@ -55,7 +58,6 @@ class Reduction(NamedTuple):
         is_written = self.kwargs.get("out") is not None
         if not isinstance(partial, Tensor) or is_of_matrix or order == "nuc" or is_written:
             raise not_over_ranks(f"this form of {self.name}", split)
-        purpose = f"{self.name} of {local.dtype} {list(local.shape[1:])}"
         partials, counts = _Stacked.apply(partial, rows, split, purpose)
         if self.name == "mean":
             total = (partials.double().movedim(0, -1) * counts).sum(-1)
@@ -64,6 +66,15 @@ class Reduction(NamedTuple):
         if self.name in _MERGES or order == 0:  # the norm of order 0 is a count
             return _MERGES.get(self.name, torch.sum)(partials, 0)
         return torch.linalg.vector_norm(partials, 2 if order in (None, "fro") else order, 0)
+
+    def _each_expert_once(self, local: Tensor, split: Split, purpose: str) -> Tensor:
+        """Collective: without the rows of unused slots and of further replicas."""
+        if len(split.placement or ()) == split.experts:
+            return local
+        slots, fits = split.first_slots(purpose), len(local) == len(split.own)
+        if not all(split.all_gather(purpose, fits)):
+            raise not_over_ranks(f"with spare slots, {self.name} of flattened experts", split)
+        return local[[slot - split.own.start for slot in slots if slot in split.own]]
 
 
 def not_over_ranks(what: str, split: Split) -> Error:

@@ -7,7 +7,7 @@ refused by accelerate under DDP.
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -16,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..._errors import Error
+from .._slots import UNUSED
 from . import reductions
 from .reductions import Reduction
-from .split import LABEL, Split
+from .split import LABEL, Split, experts_in_label
 
 _as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _never_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing yet
@@ -106,8 +107,8 @@ class ExpertShard(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A plain tensor, so that reading a file needs no ll_ep. An attribute says what it has."""
-        plain, own = _unmarked(self), split_of(self).own
-        setattr(plain, LABEL, (own.start, own.stop))
+        plain = _unmarked(self)
+        setattr(plain, LABEL, split_of(self).label)
         return plain.__reduce_ex__(protocol)
 
     # These three are how torch.distributed.checkpoint asks a tensor for its place in the whole.
@@ -115,13 +116,15 @@ class ExpertShard(Tensor):
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint import ChunkStorageMetadata
 
-        own = split_of(self).own
-        offsets = torch.Size((own.start, *[0] * (self.ndim - 1)))
-        return [ChunkStorageMetadata(offsets, self.shape)] if own else []
+        return [
+            ChunkStorageMetadata(torch.Size((first, *[0] * (self.ndim - 1))), part.shape)
+            for first, part in _chunks_of(self)
+        ]
 
     def __create_write_items__(self, key: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
+        chunks = {chunk.offsets: chunk for chunk in self.__create_chunk_list__()}  # one replica
         properties = metadata.TensorProperties.create_from_tensor(self)
         return [
             planner.WriteItem(
@@ -129,11 +132,22 @@ class ExpertShard(Tensor):
                 planner.WriteItemType.SHARD,
                 tensor_data=planner.TensorWriteData(chunk, properties, whole_shape(self)),
             )
-            for chunk in self.__create_chunk_list__()
+            for chunk in chunks.values()
         ]
 
-    def __get_tensor_shard__(self, index: object) -> Tensor:
-        return self.to_local()
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        chunks = _chunks_of(self)
+        found = [number for number, (first, _) in enumerate(chunks) if first == index.offset[0]]
+        # Replicas have the same offset. A load names each by its number, and a save takes any.
+        return chunks[index.index if index.index in found else found[0]][1]
+
+
+def _chunks_of(shard: ExpertShard) -> list[tuple[int, Tensor]]:
+    """Runs of consecutive experts: the first one's number, and their rows."""
+    split, rows = split_of(shard), shard.to_local()
+    if split.placement is None:
+        return [(split.own.start, rows)] if split.own else []
+    return [(each, rows[row : row + 1]) for row, each in enumerate(split.held) if each != UNUSED]
 
 
 def mark(tensor: Tensor, split: Split) -> Tensor:
@@ -174,16 +188,29 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if torch.is_grad_enabled() else tensor._plain
 
 
-def own_part(tensor: Tensor, split: Split, where: str) -> Tensor:
-    """Of an entry of a saved state, which may be whole. Another rank's is refused."""
+def own_part(tensor: Tensor, split: Split, where: str, label: Any = None) -> Tensor:
+    """Of an entry of a saved state, which may be whole. Another rank's is refused.
+
+    `label` is the state's, for an entry that does not say itself which experts it has.
+    """
     if type(tensor) is ExpertShard:
-        split.require_own(split_of(tensor).own, where)
-        return tensor.to_local().detach()
-    if held := getattr(tensor, LABEL, None):  # a shard that has been through a file
-        split.require_own(range(*held), where)
-    elif split.ranks > 1 and tensor.shape[:1] == (split.experts,):
-        return tensor[split.own.start : split.own.stop].clone()  # a view would keep all alive
-    return tensor
+        held, tensor = split_of(tensor).held, tensor.to_local().detach()
+    elif own_label := getattr(tensor, LABEL, None):  # a shard that has been through a file
+        held = experts_in_label(own_label)
+    elif label is not None and tensor.shape[:1] == (len(experts_in_label(label)),):
+        held = experts_in_label(label)
+    elif not split.is_whole and tensor.shape[:1] == (split.experts,):
+        return rows_for(tensor, split.held)
+    else:
+        return tensor
+    rows = split.rows_in(held, where)
+    return tensor if rows is None else rows_for(tensor, rows)
+
+
+def rows_for(tensor: Tensor, experts: Sequence[int]) -> Tensor:
+    """A copy, since a view would keep all rows alive. An unused slot gets the first."""
+    rows = torch.tensor([max(each, 0) for each in experts], dtype=torch.int64, device=tensor.device)
+    return tensor[rows]
 
 
 def whole_shape(shard: ExpertShard) -> torch.Size:
@@ -200,9 +227,21 @@ def gather(shard: ExpertShard) -> Tensor:
     """Collective: the whole tensor, on the CPU."""
     split, part = split_of(shard), shard.to_local().detach().cpu()
     raw = part.clone(memory_format=torch.contiguous_format).view(torch.uint8)  # FP8 has no pickle
-    parts = split.all_gather(f"gathering {part.dtype} {list(part.shape[1:])}", raw)
+    purpose = f"gathering {part.dtype} {list(part.shape[1:])}"
+    whole = torch.cat(split.all_gather(purpose, raw))
+    slots = None if split.placement is None else split.first_slots(purpose)
     whole_shape(shard)
-    return torch.cat(parts).view(part.dtype)
+    return (whole if slots is None else rows_for(whole, slots)).view(part.dtype)
+
+
+def require_same_placement(what: str, tensors: Iterable[Any]) -> None:
+    """For tensors whose rows are about to be taken for the same experts."""
+    splits = [split_of(each) for each in tensors if type(each) is ExpertShard]
+    if any(each.placement != splits[0].placement for each in splits):
+        raise Error(
+            f"{what} would mix experts that different expert maps have placed; after a move, make "
+            "optimizers and copies of the weights anew, or move the experts back first"
+        )
 
 
 def require_replicas(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -236,9 +275,13 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return _unscale(function, *args)
         if name in ("_foreach_norm", "_foreach_max"):
             return _reduce_each(name.removeprefix("_foreach_"), function, args, kwargs)
-        if name.startswith("_foreach_") or function is torch.autograd.grad:
-            sources = args[1 if function is torch.autograd.grad else 0]
-            return _mark_each(function(*args, **kwargs), sources)
+        if function is torch.autograd.grad:
+            return _mark_each(function(*args, **kwargs), args[1])
+        if name.startswith("_foreach_"):
+            lists = [each for each in args if type(each) in (list, tuple)]
+            for operands in zip(*lists, strict=False):
+                require_same_placement(name, operands)
+            return _mark_each(function(*args, **kwargs), args[0])
         return _call_for_one_result(name, function, args, kwargs)
 
 
@@ -261,6 +304,8 @@ def _call_for_one_result(
         reduction = Reduction(name, function, args[1:], rest)
         if reduction.spans_experts(shards[0]):
             return reduction.over_ranks(shards[0].to_local(), split)
+    if len(shards) > 1 and _pairs_rows(name):
+        require_same_placement(name, shards)
     result = function(*args, **kwargs)
     if name in ("set_", "resize_", "resize_as_") and type(result) is ExpertShard:
         _renew_plain(result)
@@ -286,6 +331,13 @@ def _keeps_the_split(name: str) -> bool:
     operator = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
     overloads = [getattr(operator, each) for each in operator.overloads()] if operator else []
     return any(torch.Tag.pointwise in each.tags for each in overloads)
+
+
+def _pairs_rows(name: str) -> bool:
+    """Whether it combines its arguments row by row, in place or not."""
+    stem = name.strip("_")
+    is_augmented = name.startswith("__i") and _keeps_the_split(stem[1:])  # such as `+=`
+    return name not in _PACKING and (stem == "copy" or is_augmented or _keeps_the_split(stem))
 
 
 def _mark_each(results: Any, sources: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 from torch.utils import _foreach_utils
 
 from ...._errors import Error
-from ..tensor import ExpertShard, mark, own_part, split_of
+from ..tensor import ExpertShard, mark, own_part, require_same_placement, split_of
 from .patching import around
 
 
@@ -22,7 +22,7 @@ def install() -> None:
     for types in (_foreach_supported_types, _foreach_utils._foreach_supported_types):
         types.append(ExpertShard)
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_fit_states)
+    register_optimizer_step_post_hook(_mark_states)
     around("torch.optim.optimizer", "Optimizer.load_state_dict", _load_state_dict)
 
 
@@ -50,16 +50,26 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             f"{name} scales a step by the size of a whole parameter, but this rank holds {split}; "
             "give the experts' parameters to an elementwise optimizer, such as AdamW"
         )
-    _fit_states(optimizer)
+    for shard in shards:
+        states = optimizer.state.get(shard, {}).values()
+        require_same_placement(f"a step of {name}", [shard, *states])
+    for shard, state, key in _plain_states(optimizer):  # which date from before the sharding
+        state[key] = mark(_own_part(state[key], shard, key).detach(), split_of(shard))
 
 
-def _fit_states(optimizer: Optimizer, *_: Any) -> None:
-    """A state may date from before the sharding, or have been made from a mere shape."""
+def _mark_states(optimizer: Optimizer, *_: Any) -> None:
+    """A state that has just been loaded, or made from a mere shape, is this rank's."""
+    for shard, state, key in _plain_states(optimizer):
+        state[key] = mark(state[key].detach(), split_of(shard))
+
+
+def _plain_states(optimizer: Optimizer) -> Iterator[tuple[ExpertShard, dict[str, Any], str]]:
+    """The entries that belong to a shard, and do not know it."""
     for shard in shards_of(optimizer):
         state = optimizer.state.get(shard, {})
-        for name, value in state.items():
+        for key, value in state.items():
             if type(value) is Tensor and (value.numel() > 1 or value.shape == shard.shape):
-                state[name] = mark(_own_part(value, shard, name).detach(), split_of(shard))
+                yield shard, state, key
 
 
 def _load_state_dict(
@@ -77,7 +87,7 @@ def _load_state_dict(
                 }
         state_dict = {**state_dict, "state": states}
     original(optimizer, state_dict)
-    _fit_states(optimizer)
+    _mark_states(optimizer)
 
 
 def _own_part(value: Any, shard: ExpertShard, where: str) -> Any:
