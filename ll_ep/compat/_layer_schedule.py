@@ -10,6 +10,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from .._abi.constants import Purpose
 from .._buffer import Buffer
+from .._comm.expert_map import ExpertMap
 from .._errors import Error
 from .._groups import wrap
 from ..moe import MoE
@@ -68,6 +70,7 @@ class _Model:
 class _Layer(NamedTuple):
     buffer: Buffer
     quant: str | None
+    expert_map: ExpertMap | None
     home: Buffer
     copies: Iterator[int]
 
@@ -109,7 +112,8 @@ class LayerSchedule:
         if home not in self._models:
             self._admit_model(home)
         if number is None:
-            self._layers.append(_Layer(layer.buffer, layer.quant, home, itertools.count()))
+            copies = itertools.count()
+            self._layers.append(_Layer(layer.buffer, layer.quant, layer.expert_map, home, copies))
             number = len(self._layers)
         made = next(self._layers[number - 1].copies)
         copy = made and 1 + (made - 1) % _BYTE
@@ -122,6 +126,8 @@ class LayerSchedule:
         if self._channel is None and home.world_size > 1:
             names = ("num_experts", "hidden", "top_k", "dtype", "device", "transport")
             like = {name: getattr(home, name) for name in names}  # so nothing more is compiled
+            if replicas := home._exchange.layout.replicas:
+                like["expert_map"] = torch.zeros((1, replicas), dtype=torch.int64, device="cpu")
             self._channel = Buffer(self._group, **like, max_tokens=1, timeout=_timeout_of(home))
 
     def close_if_unused(self) -> None:
@@ -217,9 +223,11 @@ class LayerSchedule:
 
     @torch.no_grad()
     def _serve(self, turn: LayerRequest) -> None:
-        buffer, quant, home, _ = self._layers[turn.layer - 1]
-        layer = self._served.get((turn.layer, turn.copy))
-        layer = layer or MoE(buffer, _Absent(), quant=quant, tag=_tag_of(turn.layer, turn.copy))
+        buffer, quant, expert_map, home, _ = self._layers[turn.layer - 1]
+        if (layer := self._served.get((turn.layer, turn.copy))) is None:
+            tag = _tag_of(turn.layer, turn.copy)
+            # With a copy of the map, since a move refuses one that is shared.
+            layer = MoE(buffer, _Absent(), quant=quant, tag=tag, expert_map=deepcopy(expert_map))
         try:
             layer(*_no_tokens(buffer), chunks=turn.fixed_chunks)
         except Exception as error:

@@ -2,16 +2,18 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._abi.shape import DTYPES
-from ..moe import Weights, down_gemm, up_gemm
+from ..moe import MoE, Weights, down_gemm, up_gemm
 from ..moe._experts import run_experts
 from ..moe._gemms.product import GPT_OSS, GemmOptions
-from ..moe._training.tensor import local
+from ..moe._slots import experts_of_slots, look_up_experts
+from ..moe._training.tensor import local, rows_for
 from ..moe._weights.forms import FP8, Fp4Weights
 from ..moe._weights.stored import Parts, StoredWeights
 
@@ -58,11 +60,19 @@ def sizes_of(model: nn.Module, module: Any) -> dict[str, Any]:
     }
 
 
-def keep_only(module: Any, own: range) -> None:
+def held_by(layer: MoE) -> Sequence[int]:
+    """The expert in each of this rank's slots."""
+    own = layer.buffer.local_experts
+    if layer.expert_map is None:
+        return own
+    return experts_of_slots(layer.expert_map._table)[own.start : own.stop]
+
+
+def keep_only(module: Any, held: Sequence[int]) -> None:
     """The parameters stay the same objects, so an optimizer that has them goes on working."""
     for parameter in module.parameters(recurse=False):
         parameter.grad = None
-        parameter.data = parameter.data[own.start : own.stop].clone()  # a view would keep all alive
+        parameter.data = rows_for(parameter.data, held)
 
 
 def gains_from_fp8(module: Any) -> bool:
@@ -96,11 +106,13 @@ def _attribute(module: nn.Module, name: str) -> Any:
 class LocalExperts(nn.Module):
     """Runs a module that holds only some of its experts on a dispatch's packed rows."""
 
-    def __init__(self, module: Any, own: range, dtype: torch.dtype, quant: str | None) -> None:
+    def __init__(self, module: Any, layer: MoE) -> None:
         super().__init__()
+        own = layer.buffer.local_experts
         module.num_experts = len(own)
-        self.module, self._first, self._dtype = module, own.start, dtype
-        quantizes = quant is not None and gains_from_fp8(module)
+        self.module, self._first, self._dtype = module, own.start, layer.buffer.dtype
+        self._expert_map = layer.expert_map
+        quantizes = layer.quant is not None and gains_from_fp8(module)
         activation = _fused_activation(module)
         self._between = GemmOptions(activation, True, quantizes=quantizes) if activation else None
 
@@ -126,5 +138,7 @@ class LocalExperts(nn.Module):
             y = down_gemm(inner, down.weights(), recv, out=out)
         if getattr(module, "has_post_expert_norm", False):  # a norm's own weights stay whole
             ids = self._first + recv.expert_ids.clamp(min=0).long()
+            if self._expert_map is not None:
+                ids = look_up_experts(self._expert_map._table, ids)
             y = module._apply_post_expert_norm(y, ids).to(y.dtype)
         return y

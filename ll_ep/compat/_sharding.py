@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.integrations.moe import ExpertsInterface
 
+from .. import balance
+from .._abi.shape import LIMITS, whole_number
 from .._buffer import Buffer
 from .._errors import Error
 from .._groups import wrap
-from ..moe import MoE, _shards
+from ..moe import MoE, _shards, expert_loads, move_experts
+from ..moe._balancing import Plans
 from ..moe._training.split import LABEL, shards_in
 from ..moe._training.states import gathered
 from ._layer_schedule import LayerSchedule
@@ -42,9 +46,12 @@ class Shards:
         buffer: That of its first layer, which layers of the same sizes share.
     """
 
-    def __init__(self, model: nn.Module, buffers: list[Buffer], schedule: LayerSchedule) -> None:
-        self.model, self.buffer = model, buffers[0]
-        self._buffers, self._schedule = buffers, schedule
+    def __init__(self, model: nn.Module, layers: list[MoE], schedule: LayerSchedule) -> None:
+        self.model = model
+        self.buffer = layers[0].buffer
+        self._layers = layers
+        self._buffers = list(dict.fromkeys(layer.buffer for layer in layers))
+        self._schedule = schedule
 
     def finish(self) -> None:
         """Serves the other ranks' tokens until they too have called this. Then all may go on."""
@@ -54,6 +61,33 @@ class Shards:
         """Collective: finishes, and gives every rank the state of the whole model, on the CPU."""
         self.finish()
         return {key: tensor.cpu() for key, tensor in gathered(self.model.state_dict()).items()}
+
+    def expert_loads(self, layers: Sequence[int] | None = None) -> Tensor:
+        """Collective: finishes, and returns `[layers, experts]` as `ll_ep.moe.expert_loads` does.
+
+        `layers` counts only those that have experts, from 0. None means all.
+        """
+        self.finish()
+        return expert_loads(self._chosen(layers))
+
+    def move_experts(self, plan: Plans, layers: Sequence[int] | None = None) -> None:
+        """Collective: finishes, and moves the experts as `ll_ep.moe.move_experts` does.
+
+        The model must have been sharded with `spare_slots`. `layers` is as for `expert_loads`.
+        """
+        self.finish()
+        move_experts(self._chosen(layers), plan)
+
+    def _chosen(self, numbers: Any) -> list[MoE]:
+        def chosen() -> list[MoE]:
+            if numbers is None:
+                return self._layers
+            if not isinstance(numbers, Sequence) or not numbers:
+                raise ValueError(f"layers={numbers!r} names no layers; pass a list such as [0, 1]")
+            last = len(self._layers) - 1
+            return [self._layers[whole_number("layers", each, 0, last)] for each in numbers]
+
+        return self.buffer._group.attempt(chosen)
 
     def __enter__(self) -> Self:
         return self
@@ -89,11 +123,34 @@ def require_shardable(model: nn.Module) -> None:
 
 
 def connect_experts(
-    group: Any, sizes: list[dict[str, Any]], quant: str | None, **options: Any
+    group: Any,
+    sizes: list[dict[str, Any]],
+    quant: str | None,
+    spare_slots: int | None,
+    **options: Any,
 ) -> list[MoE]:
     """Collective: a layer for each of `sizes`, as yet without experts."""
-    buffer_for = functools.cache(functools.partial(Buffer, group, **options))
-    return [MoE(buffer_for(**each), nn.Identity(), quant=quant) for each in sizes]
+    ranks = wrap(group, options["device"])
+
+    def checked_spare_slots() -> int | None:
+        most = LIMITS["num_experts"] - max(each["num_experts"] for each in sizes)
+        return None if spare_slots is None else whole_number("spare_slots", spare_slots, 0, most)
+
+    spare = ranks.attempt(checked_spare_slots)
+
+    @functools.cache
+    def connect(num_experts: int, **rest: Any) -> tuple[Buffer, Tensor | None]:
+        slots, expert_map = num_experts + (spare or 0), None
+        if spare is not None:
+            first = balance.first_plan(num_experts, world_size=ranks.size, slots=slots)
+            expert_map = first.expert_map
+        buffer = Buffer(group, num_experts=slots, expert_map=expert_map, **rest, **options)
+        return buffer, expert_map
+
+    return [
+        MoE(buffer, nn.Identity(), quant=quant, expert_map=expert_map)
+        for buffer, expert_map in (connect(**each) for each in sizes)
+    ]
 
 
 def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Shards:
@@ -101,10 +158,9 @@ def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Sha
     schedule, modules = LayerSchedule.of(group, layers[0].buffer.device), experts_in(model)
     configs = {id(module.config): copy.copy(module.config) for module in modules}
     for module, layer in zip(modules, layers, strict=True):
-        buffer = layer.buffer
-        layer.experts = LocalExperts(module, buffer.local_experts, buffer.dtype, layer.quant)
+        layer.experts = LocalExperts(module, layer)
         vars(module)["_ll_ep_experts"] = ShardedExperts(schedule, layer, layers[0].buffer)
-        _shards.declare_shard(module, buffer, PER_EXPERT)
+        _shards.declare_shard(module, layer.buffer, PER_EXPERT, layer.expert_map)
         # With a config of their own, no later switch can run whole-model code on the shards.
         module.config = configs[id(module.config)]
         module.config._experts_implementation_internal = _NAME
@@ -116,7 +172,7 @@ def install(model: nn.Module, group: Any, layers: list[MoE], moves: bool) -> Sha
         model.to(layers[0].buffer.device)
     # So that no wait covers another rank's loading.
     wrap(group, layers[0].buffer.device).barrier()
-    return Shards(model, list(dict.fromkeys(layer.buffer for layer in layers)), schedule)
+    return Shards(model, layers, schedule)
 
 
 def _save_if_whole(model: Any, *args: Any, **kwargs: Any) -> Any:

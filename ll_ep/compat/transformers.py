@@ -9,7 +9,7 @@ from torch import nn
 from .._devices import multiplies_fp8
 from .._groups import wrap
 from ._checkpoints.loading import Loading
-from ._models import device_of_experts, experts_in, gains_from_fp8, keep_only, sizes_of
+from ._models import device_of_experts, experts_in, gains_from_fp8, held_by, keep_only, sizes_of
 from ._sharding import Shards, connect_experts, install, require_shardable
 
 __all__ = ["Shards", "load", "shard"]
@@ -21,6 +21,7 @@ def shard(
     *,
     max_tokens: int = 128,
     quant: str | None = None,
+    spare_slots: int | None = None,
     device: torch.device | str | int | None = None,
     transport: str = "auto",
     timeout: float = 60.0,
@@ -32,6 +33,8 @@ def shard(
         group: As for `ll_ep.Buffer`, like `transport` and `timeout`.
         max_tokens: Longer batches go in chunks of this many.
         quant: "fp8" quantizes tokens on their way to the experts.
+        spare_slots: Room for so many replicas in each layer, over all ranks. With any number,
+            also 0, `Shards.move_experts` can place the experts anew.
         device: Where to move the model once it is smaller. None leaves it where it is.
     """
 
@@ -42,9 +45,9 @@ def shard(
     place = device_of_experts(model) if device is None else device
     sizes = wrap(group, place).attempt(inspect)
     options = {"max_tokens": max_tokens, "device": place, "transport": transport}
-    layers = connect_experts(group, sizes, quant, timeout=timeout, **options)
+    layers = connect_experts(group, sizes, quant, spare_slots, timeout=timeout, **options)
     for module, layer in zip(experts_in(model), layers, strict=True):
-        keep_only(module, layer.buffer.local_experts)
+        keep_only(module, held_by(layer))
     return install(model, group, layers, moves=device is not None)
 
 
@@ -56,6 +59,7 @@ def load(
     dequantize: bool = False,
     max_tokens: int = 128,
     quant: str | None = "auto",
+    spare_slots: int | None = None,
     device: torch.device | str | int | None = None,
     transport: str = "auto",
     timeout: float = 60.0,
@@ -80,8 +84,10 @@ def load(
     loading = ranks.attempt(lambda: Loading(checkpoint, chosen, dequantize, options))
     of_buffers = {"max_tokens": max_tokens, "device": device, "transport": transport}
     given = None if quant == "auto" else quant
-    layers = connect_experts(group, loading.sizes, given, timeout=timeout, **of_buffers)
-    model = ranks.attempt(lambda: loading.model([layer.buffer for layer in layers]))
+    layers = connect_experts(
+        group, loading.sizes, given, spare_slots, timeout=timeout, **of_buffers
+    )
+    model = ranks.attempt(lambda: loading.model(layers))
     for module, layer in zip(experts_in(model), layers, strict=True):
         if quant == "auto" and gains_from_fp8(module) and multiplies_fp8(layer.buffer.device):
             layer.quant = "fp8"

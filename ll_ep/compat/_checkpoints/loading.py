@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from ..._buffer import Buffer
 from ..._errors import Error
-from ...moe import Weights
+from ...moe import MoE, Weights
+from ...moe._slots import UNUSED
 from ...moe._weights.stored import StoredWeights
-from .._models import experts_in, sizes_of
+from .._models import experts_in, held_by, sizes_of
 from .files import Files, folder_of
 from .inventory import ExpertParameter, Inventory
 from .outline import outline_of
@@ -71,15 +71,15 @@ class Loading:
         self._reader = Reader(files, self._inventory, settings, self._dtype, dequantize)
         self._reader.check()
 
-    def model(self, buffers: list[Buffer]) -> nn.Module:
+    def model(self, layers: list[MoE]) -> nn.Module:
         """With each layer's own experts on its buffer's device, and all else on the CPU."""
         model = self._all_but_experts()
-        buffer_of = dict(zip(experts_in(model), buffers, strict=True))
+        layer_of = dict(zip(experts_in(model), layers, strict=True))
         for parameter in self._inventory.parameters.values():
             path, _, name = parameter.name.rpartition(".")
             module = model.get_submodule(path)
             delattr(module, name)
-            setattr(module, name, self._own_experts(parameter, buffer_of[module]))
+            setattr(module, name, self._own_experts(parameter, layer_of[module]))
         folder = self._files.folder
         if (
             "generation_config" not in self._options
@@ -113,27 +113,28 @@ class Loading:
             )
         return model
 
-    def _own_experts(
-        self, parameter: ExpertParameter, buffer: Buffer
-    ) -> nn.Parameter | StoredWeights:
+    def _own_experts(self, parameter: ExpertParameter, layer: MoE) -> nn.Parameter | StoredWeights:
         expert = functools.partial(self._reader.expert, parameter)
-        stacked = _stacked(expert, buffer.local_experts, buffer.device)
+        stacked = _stacked(expert, held_by(layer), layer.buffer.device)
         if stacked.scales is not None:
             return StoredWeights(stacked)
         values = stacked.values if parameter.is_matrix else stacked.values[:, 0]
         return nn.Parameter(values.mT.contiguous() if parameter.is_transposed else values)
 
 
-def _stacked(expert: Callable[[int], Weights], own: range, device: torch.device) -> Weights:
+def _stacked(
+    expert: Callable[[int], Weights], held: Sequence[int], device: torch.device
+) -> Weights:
     """Only one expert at a time is held twice. A rank without any reads one for its form."""
-    first = expert(own.start if own else 0)
+    used = {row: number for row, number in enumerate(held) if number != UNUSED}
+    first = expert(used.get(0, 0))
     stacks = {
-        name: value.new_empty((len(own), *value.shape[1:]), device=device)
+        name: value.new_zeros((len(held), *value.shape[1:]), device=device)
         for name, value in vars(first).items()
         if isinstance(value, Tensor)
     }
-    for place, number in enumerate(own):
-        weights = expert(number) if place else first
+    for row, number in used.items():
+        weights = expert(number) if row else first
         for name, stack in stacks.items():
-            stack[place] = getattr(weights, name)[0]
+            stack[row] = getattr(weights, name)[0]
     return dataclasses.replace(first, **stacks)
