@@ -56,15 +56,9 @@ def fetch(
     arrived: dict[int, Tensor] = {}
     # An expert's rows. They lie one expert after another in a result, and each must be aligned.
     count = round_up(ceil_div(sum(map(_bytes_of_one, tensors)), shape.row_bytes), _ALIGNMENT)
-    nothing = exchange.new_rows(0), torch.full((0, shape.top_k), -1, device=exchange.device)
     # In a step each rank sends one expert, which bounds the memory for copies that are leaving.
     for step in itertools.zip_longest(*by_rank):
-        transfer = step[exchange.comm.rank]
-        x, ids = (transfer and trips.attempt(_pack, exchange, tensors, transfer, count)) or nothing
-        batch = Batch(exchange, _WEIGHTS, x, ids, tag=trips.tag, bound=None)
-        batch.expert_table = exchange.identity_table  # the ids are slots already
-        rows = trips.result_of(batch).x
-        trips.raise_fatal()
+        rows = _send(trips, tensors, step[exchange.comm.rank], count)
         targets = sorted(each.target - own.start for each in step if each and each.target in own)
         if targets and len(rows) == count * len(targets):
             data = rows.reshape(len(targets), -1).view(torch.uint8)
@@ -93,6 +87,21 @@ def _parts_of(data: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         data[start:][: like.shape[1:].numel() * like.itemsize].view(like.dtype).view(like.shape[1:])
         for start, like in zip(starts, tensors, strict=False)
     ]
+
+
+def _send(
+    trips: RoundTrips, tensors: Sequence[Tensor], transfer: Transfer | None, count: int
+) -> Tensor:
+    """Collective: the rows that this rank gets. One that cannot pack its expert sends nothing."""
+    exchange = trips.exchange
+    packed = trips.attempt(_pack, exchange, tensors, transfer, count) if transfer else None
+    no_ids = torch.full((0, exchange.shape.top_k), -1, device=exchange.device)
+    x, ids = packed or (exchange.new_rows(0), no_ids)
+    batch = Batch(exchange, _WEIGHTS, x, ids, tag=trips.tag, bound=None)
+    batch.expert_table = exchange.identity_table  # the ids are slots already
+    rows = trips.result_of(batch).x
+    trips.raise_fatal()
+    return rows
 
 
 def _pack(
