@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._abi.constants import MAX_TAG
-from .._errors import ConfigMismatch, Error
+from .._errors import ConfigMismatch, Error, name_ranks
 from ..balance import Plan
 from . import _transfers
 from ._layer import LAYERS, Counted, MoE
@@ -75,8 +75,6 @@ def move_experts(layers: MoE | Sequence[MoE], plan: Plans) -> None:
     def intents() -> list[_Intent]:
         maps.extend(_maps_in(plan, listed))
         for buffer in dict.fromkeys(layer.buffer for layer in listed):
-            if buffer._comm.capturing():
-                raise Error("a graph cannot hold move_experts(); call it between replays")
             buffer.check()  # or an earlier call's error would stop this rank alone, halfway
         _require_unshared(listed)
         return list(map(_intent, listed, maps))
@@ -114,7 +112,7 @@ def _move(layer: Any, old: Sequence[int], expert_map: Tensor, counts: dict[int, 
 
 
 def _listed(layers: Any) -> list[MoE]:
-    """Without a layer there is no group, so these errors cannot be told to the other ranks."""
+    """With these errors there is no group through which the other ranks could be told."""
     is_list = isinstance(layers, Sequence | torch.nn.ModuleList)
     listed = list(layers) if is_list else [layers]
     if not listed:
@@ -123,9 +121,16 @@ def _listed(layers: Any) -> list[MoE]:
         if not isinstance(layer, MoE):
             raise TypeError(f"layers has a {type(layer).__name__}; pass an ll_ep.moe.MoE or a list")
     group = listed[0].buffer._group
-    for layer in listed:
-        if (layer.buffer.rank, layer.buffer.world_size) != (group.rank, group.size):
+    for buffer in dict.fromkeys(layer.buffer for layer in listed):
+        if (buffer.rank, buffer.world_size) != (group.rank, group.size):
             raise ValueError("layers has buffers of different groups; pass one group's at a time")
+        if buffer._open().comm.capturing():
+            raise Error("a graph cannot count or move experts; do that between replays")
+        if buffer._exchange.layout.masking and (masked := buffer.masked_ranks()):
+            raise Error(
+                f"counting and moving need all ranks, but the mask has {name_ranks(masked)}",
+                fix="reset() the buffer with all ranks first",
+            )
     return listed
 
 

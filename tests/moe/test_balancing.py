@@ -19,7 +19,7 @@ from helpers import ALONE, PAIR, assert_same_bits, join
 from layers import batch_of, whole_model
 from placements import held, random_map
 from processes import check_ranks
-from torch.nn.utils import get_total_norm
+from torch.nn.utils import clip_grad_norm_
 
 import ll_ep
 from ll_ep import balance, moe
@@ -143,6 +143,9 @@ def bad_plans(buffer, seed, folder):
             moe.move_experts(layers, [SHUFFLED, bad if is_odd else SHUFFLED])
     with pytest.raises(ll_ep.ConfigMismatch, match="differ in layers"):
         moe.move_experts(layers[is_odd], SHUFFLED)
+    layers[1].expert_map.set(FIRST.flip(0) if is_odd else FIRST)
+    with pytest.raises(ll_ep.Error, match="none holds expert 2"):
+        moe.move_experts(layers, [SHUFFLED] * 2)
     after = [each.to_local() for layer in layers for each in layer.parameters()]
     assert all(map(torch.equal, before, after))
     twins[0].check()
@@ -227,7 +230,8 @@ def distributed_checkpoints(buffer, seed, folder):
 def training(buffer, seed, folder):
     twin = Twin(buffer, seed, SHUFFLED)
     layer, modules = twin.layer, (twin.layer, twin.whole)
-    optimizers = [torch.optim.AdamW(each.parameters(), 0.02, eps=1e-2) for each in modules]
+    # Adam would blow the rounding of a small gradient up into a step.
+    optimizers = [torch.optim.SGD(each.parameters(), 0.5, momentum=0.9) for each in modules]
 
     def step():
         batch = twin.batch(11)
@@ -235,7 +239,7 @@ def training(buffer, seed, folder):
         twin.right(*batch).square().sum().backward()
         for parameter in twin.whole.parameters():
             dist.all_reduce(parameter.grad)
-        assert_close(*(get_total_norm(p.grad for p in each.parameters()) for each in modules))
+        assert_close(*(clip_grad_norm_(each.parameters(), 1.0) for each in modules))
         with pytest.raises(ll_ep.Error, match="have gradients"):
             moe.move_experts(layer, FIRST)
         for optimizer in optimizers:
@@ -246,7 +250,7 @@ def training(buffer, seed, folder):
     step()
     average = copy.deepcopy(layer)
     moe.move_experts(layer, SHUFFLED.flip(0))
-    with pytest.raises(ll_ep.Error, match="a step of AdamW would mix experts"):
+    with pytest.raises(ll_ep.Error, match="a step of SGD would mix experts"):
         optimizers[0].step()
     mine, theirs = (each.experts.up.values.data for each in (layer, average))
     for mix in (mine.__iadd__, mine.copy_, mine.sub, lambda x: torch._foreach_add_([mine], [x])):
@@ -267,8 +271,18 @@ def training(buffer, seed, folder):
     assert_close(*(torch.autograd.grad(run(x, *choices).sum(), x) for run in (layer, twin.right)))
 
 
+def a_new_group(buffer, seed, folder):
+    """A buffer gets one when a rank is replaced, after which the old one cannot gather."""
+    twin, old, gathered = Twin(buffer, seed), buffer._group, []
+    new = dataclasses.replace(old, all_gather=lambda x: gathered.append(x) or old.all_gather(x))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buffer, "_group", new)
+        assert_close(twin.layer.experts.up.values.full_tensor(), twin.whole.up.values)
+    assert gathered
+
+
 CHECKS = [maps_of_layers, moves, loads, bad_plans, a_move_that_fails_halfway, states]
-CHECKS += [distributed_checkpoints, training]
+CHECKS += [distributed_checkpoints, training, a_new_group]
 
 
 def all_checks(group, device, seed, folder):
