@@ -29,6 +29,7 @@ from ._calls import (
     autograd,
     combine_weights,
     dispatch_again,
+    maps,
     operators,
     sizes,
     traced,
@@ -310,7 +311,7 @@ class Buffer(CommOwner):
             async_op: Only send. `wait()` on the result receives.
         """
         options, ids, weights = (quant, layout, alignment), topk_idx, topk_weights
-        table = None if expert_map is None else self._table_of(expert_map)
+        table = None if expert_map is None else maps.table_for_call(self._exchange, expert_map)
         if is_compiling() or (is_grad_enabled() and needs_gradient(x, weights)):
             inputs = (x, ids, weights, global_scale, tag, table)
             return self._recorded(DispatchOptions(*options), inputs, out, None, async_op)
@@ -378,7 +379,7 @@ class Buffer(CommOwner):
             async_op: Only begin. `wait()` does the rest, if need be from copies of the inputs.
         """
         options = DispatchOptions(quant, layout, alignment, is_batch=True)
-        table = None if expert_map is None else self._table_of(expert_map)
+        table = None if expert_map is None else maps.table_for_call(self._exchange, expert_map)
         inputs = (x, topk_idx, topk_weights, global_scale, tag, table)
         if is_compiling() or (is_grad_enabled() and needs_gradient(x, topk_weights)):
             return self._recorded(options, inputs, None, bound, async_op)
@@ -586,12 +587,11 @@ class Buffer(CommOwner):
 
     def new_expert_map(self, expert_map: Tensor) -> ExpertMap:
         """A copy of a map on the device, for the `expert_map` of any number of dispatches."""
-        table = self._table_on_host("new_expert_map()", expert_map)
-        return ExpertMap(self._exchange.key, table, self.device, self._comm.graphs)
+        return maps.new_map(self._exchange, expert_map)
 
     def set_expert_map(self, expert_map: Tensor) -> None:
         """Replaces the map of calls that are given none, in stream order, also in graphs."""
-        self._own_map("set_expert_map()").set(expert_map)
+        maps.own_map(self._exchange, "set_expert_map()").set(expert_map)
 
     def check(self) -> None:
         """Waits for enqueued work and raises what the kernels reported."""
@@ -671,35 +671,6 @@ class Buffer(CommOwner):
     def _synchronized(self) -> Comm:
         self._open().comm.synchronize()
         return self._open().comm  # it may have been closed meanwhile
-
-    def _own_map(self, user: str) -> ExpertMap:
-        if (own := self._open().expert_map) is None:
-            raise Error(
-                f"{user} needs a buffer that was made with an expert_map",
-                fix="give the constructor one with room for the most replicas of any expert",
-            )
-        return own
-
-    def _table_of(self, expert_map: Any) -> Tensor:
-        if not isinstance(expert_map, ExpertMap):
-            return self._table_of_tensor(expert_map)
-        if expert_map._owner != self._exchange.key:
-            raise ValueError("expert_map is from another buffer; use this one's new_expert_map()")
-        return expert_map._table
-
-    @traced.outside_graph
-    def _table_of_tensor(self, expert_map: Any) -> Tensor:
-        table = self._table_on_host("a call's expert_map", expert_map)
-        return table.to(self.device, non_blocking=True)
-
-    def _table_on_host(self, user: str, expert_map: Any) -> Tensor:
-        own = self._own_map(user)
-        if self._comm.capturing():
-            raise Error(
-                "the host reads an expert_map that is a plain tensor, which a graph cannot hold",
-                fix="call buffer.new_expert_map() before the capture, and pass its result",
-            )
-        return own._table_for(expert_map)
 
     def _require_masking(self, method: str) -> None:
         if not self._open().layout.masking:

@@ -77,6 +77,7 @@ def meet(
 
     with contextlib.ExitStack() as closing, contextlib.ExitStack() as on_failure:
         members = group.share(introduce)
+        _require_all_introduced(members)
         _require_agreement([member.fields for member in members])
         sites, names = [member.site for member in members], [member.name for member in members]
         newcomers = [rank for rank, member in enumerate(members) if not member.past]
@@ -97,6 +98,14 @@ def meet(
             _require_gone(group, {rank: past.names[rank] for rank in newcomers})
         yield Meeting(group, Roster(own[0], names), sites, transport, newcomers, hub)
         on_failure.pop_all()
+
+
+def _require_all_introduced(members: list[Any]) -> None:
+    if others := [rank for rank, member in enumerate(members) if not isinstance(member, Member)]:
+        raise Error(
+            f"{name_ranks(others)} made another collective call on the group, such as shard()",
+            fix="call Buffer(group, ...) or reset(group) on all ranks at the same point",
+        )
 
 
 def _require_agreement(fields_by_rank: list[dict[str, Any]]) -> None:

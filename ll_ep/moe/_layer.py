@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._abi.constants import MAX_BATCH_TOKENS, MAX_TAG, Purpose
 from .._abi.shape import ceil_div, whole_number
 from .._buffer import Buffer
-from .._calls import Batch, Dispatch, DispatchOptions, Received
+from .._calls import Batch, Dispatch, DispatchOptions, Received, maps
 from .._comm.expert_map import ExpertMap
 from .._tensors import for_kernel, strides_of, unwrapped
 from . import _compiled, _notes
@@ -82,7 +82,7 @@ class MoE(nn.Module):
         if quant not in _QUANTS:
             raise ValueError(f"quant={quant!r} is not for a layer; pass one of {list(_QUANTS)}")
         if isinstance(expert_map, ExpertMap):
-            buffer._table_of(expert_map)  # which refuses another buffer's
+            maps.table_for_call(buffer._exchange, expert_map)  # which refuses another buffer's
         elif expert_map is not None:
             expert_map = buffer.new_expert_map(expert_map)
         self._expert_map = expert_map

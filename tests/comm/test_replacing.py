@@ -27,6 +27,7 @@ from replacements import die, held_resources, supervise
 
 import ll_ep
 from ll_ep._comm.hub import Hub
+from ll_ep._groups import wrap
 from ll_ep._transports.shm import Shm
 
 TIMEOUTS = {"cpu": 1, "cuda": 4}  # processes that share a GPU take turns
@@ -163,6 +164,11 @@ def refused_groups(group, seed):
     def reset():
         buffer.reset(group)
 
+    def another_call():
+        for _ in range(2):
+            wrap(group).attempt(list)
+        raise ValueError("rank 1 made another collective call")
+
     alone = [dist.new_group([each]) for each in range(2)][rank]
     swapped = dist.new_group([1, 0], sort_ranks=False)
     assert_refused("rank 0 of 1, and its buffer is rank . of 2", lambda: buffer.reset(alone))
@@ -172,6 +178,7 @@ def refused_groups(group, seed):
     masking = {"on_timeout": "mask"}
     assert_refused("on_timeout is 'raise' on", reset, lambda: join(group, PAIR, "cpu", **masking))
     assert_refused("was rank 1 still has its buffer", reset, lambda: join(group, PAIR, "cpu"))
+    assert_refused("rank 1 made another collective call", reset, another_call)
     Shm.can_remap = False
     assert_refused("'shm' cannot replace a rank", reset, lambda: join(group, PAIR, "cpu"))
 

@@ -308,7 +308,8 @@ class Rank:
     def close(self):
         """Returns the ranks that this one has masked."""
         comm = self.buffer._comm
-        comm.serve_peers()
+        if not comm.status.has_failed:  # as in close(), which comes too late to read the masks
+            comm.serve_peers()
         comm.synchronize()
         masked = comm.region("lost").nonzero().flatten().tolist() if comm.masking else []
         try:
