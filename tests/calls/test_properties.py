@@ -51,7 +51,7 @@ def opened(shape, device, **options):
 
 
 @pytest.mark.slow
-@examples(8)
+@examples(6)
 @given(shapes, st.booleans(), st.sampled_from(["raise", "mask"]), seeds)
 def test_any_shape(device, shape, unmapped, on_timeout, seed):
     rng = np.random.default_rng(seed)

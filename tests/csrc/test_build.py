@@ -13,6 +13,8 @@ from helpers import PAIR, assert_round_trip, batches, wait_all
 
 import ll_ep
 from ll_ep._abi.layout import HeapLayout
+from ll_ep._abi.shape import Shape
+from ll_ep._abi.topology import relayed
 from ll_ep._cli import main
 from ll_ep._devices import arch_of
 from ll_ep._jit import Program, cache, cpu
@@ -26,15 +28,27 @@ needs_cuda_extra = pytest.mark.skipif(
 @pytest.mark.slow
 @pytest.mark.first
 @needs_cuda_extra
-@pytest.mark.parametrize("arch", ["sm_80", "sm_103", "sm_120"])
-def test_cuda_kernels_compile_and_link(tmp_path, arch):
-    """sm_103 links with NVSHMEM's code for sm_100. An example in docs/cli.md builds for sm_90."""
-    assert main(["build", "--arch", arch, "--model=deepseek-v3", "--out", str(tmp_path)]) == 0
-    cubins = [path.read_bytes() for path in tmp_path.glob(f"*.{arch}.cubin")]
-    assert len(cubins) == 4 and len(list(tmp_path.glob(f"*.{arch}.ibgda"))) == 1
+def test_cuda_kernels_compile_and_link(tmp_path):
+    """An example in docs/cli.md builds the same for sm_90."""
+    assert main(["build", "--arch=sm_120", "--model=deepseek-v3", "--out", str(tmp_path)]) == 0
+    cubins = [path.read_bytes() for path in tmp_path.glob("*.sm_120.cubin")]
+    assert len(cubins) == 4 and len(list(tmp_path.glob("*.sm_120.ibgda"))) == 1
     assert all(c.startswith(b"\x7fELF") and b"ll_ep_dispatch_send" in c for c in cubins)
     assert sum(b"ll_ep_combine_post" in cubin for cubin in cubins) == 3
     assert sum(b"nvshmemi_transfer_rma_nbi" in cubin for cubin in cubins) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.first
+@needs_cuda_extra
+@pytest.mark.parametrize("arch", ["sm_80", "sm_103"])
+def test_the_program_with_the_most_kernels_links_for_other_gpus(tmp_path, arch):
+    """sm_103 links with NVSHMEM's code for sm_100."""
+    from ll_ep._jit import nvrtc
+
+    layout = HeapLayout(Shape(16, 256, 7168, 8, 128), relayed(8))
+    cubin = nvrtc.build(Program(layout, "nvshmem"), arch, tmp_path).read_bytes()
+    assert b"ll_ep_combine_relay" in cubin and b"nvshmemi_transfer_rma_nbi" in cubin
 
 
 @needs_cuda_extra

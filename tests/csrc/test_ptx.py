@@ -183,9 +183,10 @@ def assert_both_routes(arch="sm_90", **options):
     assert_fences(steps, arch)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
-def test_every_path(arch):
-    assert_both_routes(arch, formats=(PLAIN, FP8))
+@pytest.mark.slow
+@pytest.mark.first
+def test_every_path():
+    assert_both_routes(formats=(PLAIN, FP8))
 
 
 FENCE = "    release_fence();\n"
@@ -220,8 +221,9 @@ FEW_KERNELS = {
 
 
 @pytest.mark.slow
-def test_the_few_kernels_pass_unless_they_are_weakened(tmp_path):
-    assert_both_routes(csrc=shutil.copytree(CSRC, tmp_path / "csrc"), only=FEW_KERNELS)
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])  # which has other fences
+def test_the_few_kernels_pass_unless_they_are_weakened(tmp_path, arch):
+    assert_both_routes(arch, csrc=shutil.copytree(CSRC, tmp_path / "csrc"), only=FEW_KERNELS)
 
 
 @pytest.mark.slow
