@@ -16,6 +16,7 @@ from .._abi.bits import WORDS
 from .._abi.constants import DISPATCH, MAX_BATCH_TOKENS, Refusal, Step
 from .._abi.formats import PLAIN
 from .._comm import Reports
+from .._comm.totals import NO_LOAD
 from .._errors import Error, TooManyTokens
 from .call import AT_ONCE, Call, Schedule
 from .choices import choices_of
@@ -40,6 +41,7 @@ class Batch(Dispatch):
     """
 
     is_batch = True
+    is_load = True  # or else, in a batch of exact size, its rows count in no expert's totals
     _refusal = Refusal.NOT_REFUSED  # that the peers have yet to be told
     # For one step.
     _round: int | None = 0  # None for the totals, whose plan is the summary of all rounds
@@ -191,7 +193,7 @@ class Batch(Dispatch):
         receive = table.receive_arguments
         if self._round is None:
             receive.plan = self.plan.data_ptr()
-            receive.first_load = self.exchange.load_places[self.tag]
+            receive.first_load = self.exchange.load_places[self.tag if self.is_load else NO_LOAD]
             return
         super()._address_receive(table)
         handle, (x, scales) = self.handle, self.rows if self._keeps_own_rows else (None, None)

@@ -9,6 +9,8 @@ from .._abi.layout import most_local_experts
 from .._abi.regions import RegionTable
 from .snapshots import Snapshots
 
+NO_LOAD = -1  # in place of a tag, for rows that are no tokens
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -65,7 +67,7 @@ class Totals:
         # Shapes that share a heap also share the first counters, which must count only once.
         owners = {place: owner for owner, place in list(self._places.items()) if owner[0]}
         for place, (experts, tag) in owners.items():
-            if any(counts := rows[place : place + len(experts)]):
+            if tag != NO_LOAD and any(counts := rows[place : place + len(experts)]):
                 for expert, count in zip(experts, counts, strict=True):
                     by_tag[tag][expert] = by_tag[tag].get(expert, 0) + count
                     in_all[expert] += count

@@ -19,7 +19,7 @@ from ._training.split import shards_in
 from ._training.tensor import local
 
 Plans = Plan | Tensor | Sequence[Plan | Tensor]
-_MOVE_TAG = MAX_TAG  # so that the weights' rows count as no layer's load
+_MOVE_TAG = MAX_TAG  # so that a rank which runs a layer meanwhile is out of step
 
 
 class _Loads(NamedTuple):

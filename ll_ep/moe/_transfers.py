@@ -99,6 +99,7 @@ def _send(
     x, ids = packed or (exchange.new_rows(0), no_ids)
     batch = Batch(exchange, _WEIGHTS, x, ids, tag=trips.tag, bound=None)
     batch.expert_table = exchange.identity_table  # the ids are slots already
+    batch.is_load = False
     rows = trips.result_of(batch).x
     trips.raise_fatal()
     return rows

@@ -118,7 +118,9 @@ def loads(buffer, seed, folder):
     sizes = {"world_size": 2, "slots": 2 * E, "tokens": 512, "top_k": 2}
     plan = balance.plan(right * torch.tensor([50, 1, 1, 1]), **sizes)
     assert (plan.experts == 0).sum() == 4
+    before = buffer.stats()
     moe.move_experts(layers, plan)
+    assert buffer.stats().expert_tokens == before.expert_tokens  # weights are no tokens
     for twin in twins:
         twin.check()
 
