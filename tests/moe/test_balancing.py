@@ -363,6 +363,25 @@ def test_compiled_layers_follow_their_moves(buffer, seed, rng, monkeypatch):
         assert_same_bits(compiled(x), right)
 
 
+def with_a_masked_rank(group, device):
+    with join(group, PAIR, device, on_timeout="mask") as buffer:
+        layer = moe.MoE(buffer, torch.nn.Identity())
+        buffer.mask(1 - buffer.rank)
+        for call in (lambda: moe.expert_loads(layer), lambda: moe.move_experts(layer, SHUFFLED)):
+            with pytest.raises(ll_ep.Error, match=f"the mask has rank {1 - buffer.rank}"):
+                call()
+
+
+def test_counting_and_moving_are_refused_while_a_rank_is_masked(device):
+    check_ranks(2, with_a_masked_rank, device)
+
+
+def test_a_layers_map_that_is_wider_than_the_buffers_is_refused(buffer):
+    too_wide = torch.arange(START.shape[1] + 1)[None]
+    with pytest.raises(ValueError, match=f"replicas, but the buffer has room for {START.shape[1]}"):
+        moe.MoE(buffer, torch.nn.Identity(), expert_map=too_wide)
+
+
 def test_layers_that_cannot_move_are_refused(buffer, seed, local, device):
     def experts():
         return Twin(buffer, seed, START).layer.experts
