@@ -218,9 +218,17 @@ class MoE(nn.Module):
         options = DispatchOptions(self.quant, "packed", is_batch=True, purpose=_FORWARD)
         for start in itertools.count(first, most):
             x, ids, weights, out = (tensor[start : start + most] for tensor in tensors)
-            batch = Batch(trips.exchange, options, x, ids, weights, tag=self.tag, bound=None)
+            batch = Batch(
+                trips.exchange,
+                options,
+                x,
+                ids,
+                weights,
+                tag=self.tag,
+                expert_table=self._expert_table,
+                bound=None,
+            )
             batch.first_token = start
-            batch.expert_table = self._expert_table
             recv = trips.result_of(batch)
             trips.combine(recv, trips.attempt(self._expert_outputs, recv), out=out).outcome()
             trips.raise_fatal()
@@ -245,9 +253,17 @@ class MoE(nn.Module):
             micro_batches = dict(enumerate(halves, start=1))
         for number, (x, ids, weights, out) in micro_batches.items():
             options = _options(self.quant, self._layout, number)
-            call = Dispatch(trips.exchange, options, x, ids, weights, tag=self.tag, is_checked=True)
+            call = Dispatch(
+                trips.exchange,
+                options,
+                x,
+                ids,
+                weights,
+                tag=self.tag,
+                expert_table=self._expert_table,
+                is_checked=True,
+            )
             call.first_token, call.note = first_token, note.word()
-            call.expert_table = self._expert_table
             call.start(schedule)
             dispatches.append((call, out))
             first_token += x.shape[0]

@@ -97,8 +97,8 @@ def _send(
     packed = trips.attempt(_pack, exchange, tensors, transfer, count) if transfer else None
     no_ids = torch.full((0, exchange.shape.top_k), -1, device=exchange.device)
     x, ids = packed or (exchange.new_rows(0), no_ids)
-    batch = Batch(exchange, _WEIGHTS, x, ids, tag=trips.tag, bound=None)
-    batch.expert_table = exchange.identity_table  # the ids are slots already
+    table = exchange.identity_table  # the ids are slots already
+    batch = Batch(exchange, _WEIGHTS, x, ids, tag=trips.tag, expert_table=table, bound=None)
     batch.is_load = False
     rows = trips.result_of(batch).x
     trips.raise_fatal()

@@ -1,8 +1,6 @@
 """What the ranks learn, and how soon, when one is slow or dies."""
 
 import logging
-import os
-import signal
 
 import numpy as np
 import pytest
@@ -24,7 +22,7 @@ from helpers import (
     wait_all,
     without,
 )
-from processes import DIED, check_ranks, run_ranks
+from processes import DIED, TIMEOUTS, check_ranks, die, run_ranks
 from schedules import Experts
 
 import ll_ep
@@ -32,7 +30,6 @@ from ll_ep import moe
 from ll_ep._abi.constants import Purpose
 from ll_ep._calls import DEFERRED, Dispatch, DispatchOptions
 
-TIMEOUTS = {"cpu": 1, "cuda": 4}  # processes that share a GPU take turns, with other tests' too
 mappings = pytest.mark.parametrize("unmapped", [False, True])
 
 
@@ -133,7 +130,7 @@ def killed_in_a_batch(group, device, seed, options, victim):
     buffer.check()
     buffer.reset()  # so that the statistics count only what follows
     if buffer.rank == victim:
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
     with pytest.raises(ll_ep.PeerTimeout) as info:
         buffer.combine(y, recv)
         buffer.check()

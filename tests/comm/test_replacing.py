@@ -22,15 +22,14 @@ from helpers import (
     send_all,
     without,
 )
-from processes import check_ranks
-from replacements import die, held_resources, supervise
+from processes import TIMEOUTS, check_ranks, die
+from replacements import held_resources, supervise
 
 import ll_ep
 from ll_ep._comm.hub import Hub
 from ll_ep._groups import wrap
 from ll_ep._transports.shm import Shm
 
-TIMEOUTS = {"cpu": 1, "cuda": 4}  # processes that share a GPU take turns
 DEATHS = 20
 
 

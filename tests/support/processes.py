@@ -8,6 +8,7 @@ import multiprocessing.forkserver
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,9 @@ needs_mpi = pytest.mark.skipif(
     not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")), reason="no MPI"
 )
 DIED = "died"
+# Seconds after which a rank counts as lost. Processes that share a GPU take turns, with other
+# tests' too.
+TIMEOUTS = {"cpu": 1, "cuda": 4}
 TRANSPORTS = [
     ("cpu", "shm"),
     pytest.param("cuda", "ipc", marks=pytest.mark.gpu),
@@ -54,6 +58,10 @@ def run(command, timeout=150, **variables):
     command = list(map(str, command))
     env = environment(**variables)
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _play(worker, rank, size, folder, env, args, patience, poisoned):

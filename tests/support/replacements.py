@@ -35,10 +35,6 @@ class Life:
         return dist.group.WORLD
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def held_resources():
     """The heaps and Unix sockets that this process has open, and the heaps that it maps.
 
