@@ -41,15 +41,20 @@ def with_addresses(argument):
 class Recorder:
     """Stands for a Triton kernel, and for what that compiles to. It only notes each launch."""
 
-    def __init__(self, log, is_compiled=False):
-        self.log, self.is_compiled = log, is_compiled
+    function = packed_metadata = None
+
+    def __init__(self, log):
+        self.log = log
 
     def __getitem__(self, grid):
         def launch(*arguments, **options):
-            self.log.append((self.is_compiled, grid[:2], with_addresses(arguments)))
-            return Recorder(self.log, is_compiled=True)
+            self.log.append((False, grid, with_addresses(arguments)))
+            return self
 
         return launch
+
+    def run(self, across, down, deep, stream, function, metadata, told, before, after, *arguments):
+        self.log.append((True, (across, down), with_addresses(arguments)))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ Checking the arguments and finding the compiled kernel takes the host ten times 
 and a decode step asks for the same in every layer.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ class Description(NamedTuple):
     key: Hashable  # all that the checks and the compiler look at
     addresses: list[int]  # of x, its scales, the rows' weights, the result, and each matrix's four
     rows: list[Any]  # the addresses of what says whose rows are which
-    stream: int | None  # which Triton would take longer to find
+    stream: int
 
 
 class _Launch:
@@ -38,21 +39,23 @@ class _Launch:
         x, w, result = launch.operands
         parts = (*x, w.items, w.scales, w.bias, w.factors, *result)
         self._strides = [part and part[1:] for part in parts]
-        self._run = launch.kernel[launch.grid]
+        self._run = functools.partial(launch.kernel.run, *launch.grid)
+        # No hooks for Triton's profiler: calling them takes microseconds, even if none is set.
+        self._kernel = (launch.kernel.function, launch.kernel.packed_metadata, None, None, None)
         self._step = w.step
         self._sizes_of_rows = launch.rows[3:]
         self._last = (launch.capacity, launch.constants)
         self.new_result = _allocator(result.items)
         self.new_scales = _allocator(result.scales)
 
-    def __call__(self, addresses: Sequence[int], rows: list[Any], stream: int | None) -> None:
+    def __call__(self, addresses: Sequence[int], rows: list[Any], stream: int) -> None:
         x, x_scales, values, scales, bias, factors, out, out_scales, row_weights = [
             strides and (address, *strides)
             for address, strides in zip(addresses, self._strides, strict=True)
         ]
         weights = (values, self._step, scales, bias, factors)
         operands = ((x, x_scales), weights, (out, out_scales, row_weights))
-        self._run(operands, (*rows, *self._sizes_of_rows), *self._last, stream=stream)
+        self._run(stream, *self._kernel, operands, (*rows, *self._sizes_of_rows), *self._last)
 
 
 def keep(call: Description, launches: Sequence[Any]) -> None:
@@ -85,7 +88,7 @@ def describe(
     data, scales = x if type(x) is tuple and len(x) == 2 else (x, None)
     if type(data) not in _PLAIN_TYPES or torch.compiler.is_compiling():
         return None
-    stream = None
+    stream = 0
     if data.is_cuda:
         if (index := data.get_device()) != torch._C._cuda_getDevice():
             return None
