@@ -8,9 +8,9 @@
 #include "routing/manifest.h"
 #include "routing/placement.h"
 #include "routing/plan.h"
+#include "routing/planned_rows.h"
 #include "routing/received.h"
 #include "routing/relayed.h"
-#include "routing/turns.h"
 #include "rows/formats.h"
 #include "rows/scaled_copy.h"
 #include "sync/arrivals.h"
@@ -19,36 +19,6 @@
 #include "sync/readers.h"
 
 namespace ll_ep {
-
-// Enters a token in the plan's list of received tokens, and returns its place there.
-DEVICE u32 record_token(const Rank& me, u8* plan, const Manifests& manifests, int source, int token,
-                        TokenBitmap bitmap) {
-  const u32* starts = manifests.starts[BY_TOKEN];
-  const u32 index = index_of(bitmap, token);
-  const u32 turn = turn_of(me, starts[source] + index, starts[WORLD]);
-  *at(plan, me.plan.tokens, turn) = {u32(source * me.max_tokens + token),
-                                     address_of(source, index)};
-  return turn;
-}
-
-// The weight of a row. A token that names an expert several times counts that row as often, so its
-// weight is the mean of theirs.
-DEVICE float mean_weight(WaveArray<Route, TOP_K>& routes, int expert) {
-  static_assert(TOP_K <= 32, "a word has a bit for each choice");
-  WaveArray<float, TOP_K> weights = {};
-  u32 choices = 0;
-  routes.each([&](int k, Route route) {
-    weights.mine[k / WAVE] = route.weight;
-    if (route.target == expert) choices |= 1u << k;
-  });
-  choices = wave_or(choices);
-  float sum = 0;
-  ROLLED
-  for (u32 rest = choices; rest; rest &= rest - 1) sum = add(sum, weights[lowest_bit(rest)]);
-  if ((choices & (choices - 1)) == 0) return sum;
-  // Dividing floats is a call, around which registers would be spilled.
-  return multiply(sum, multiply((1u << 31) / count_bits(choices), 0x1p-31f));
-}
 
 DEVICE bool is_packed(const DispatchReceive& args) { return args.layout == PACKED_LAYOUT; }
 
@@ -59,44 +29,27 @@ struct ReceivedRow {
   const DispatchReceive& args;
   const Manifests& manifests;
   const u32 listed;  // among all entries
-  const int source = manifests.source_of(listed);
-  const u32 index = listed - manifests.starts[BY_ENTRY][source];  // among those of its source
-  const u32 word = *at(manifests.of(me, source), me.entries, index);
-  const int expert = entry::EXPERT.in(word), token = entry::TOKEN.in(word);
-  const u8* const sent = manifests.inbox_row(me, source, token, args.row.token_stride);
+  const Entry entry = manifests.entry_at(me, manifests.source_of(listed), listed);
+  const u8* const sent = manifests.inbox_row(me, entry.source, entry.token, args.row.token_stride);
 
   // Where the row goes. `firsts` holds each expert's first row if the result is packed.
-  DEVICE int plane() const { return is_packed(args) ? 0 : expert; }
+  DEVICE int plane() const { return is_packed(args) ? 0 : entry.expert; }
   DEVICE u32 row_in_plane(const u32* firsts) const {
-    const u32 first_entry = manifests.first_entry(me, source, expert);
-    const u32 place = manifests.rows_before(me, source, expert) + index - first_entry;
-    return is_packed(args) ? firsts[expert] + place : place;
+    const u32 in_source = manifests.place_of(me, entry);
+    const u32 place = manifests.rows_before(me, entry.source, entry.expert) + in_source;
+    return is_packed(args) ? firsts[entry.expert] + place : place;
   }
 
   // Notes all that combine and the caller need to know of the row. Done by one wave.
   DEVICE void record(const u32* firsts) const {
-    u8* plan = args.plan;
-    WaveArray<Route, TOP_K> routes;
-    routes.each(
-        [&](int k, Route& route) { route = received_route(me, sent + args.row.routes_at, k); });
-    const TokenBitmap bitmap = manifests.bitmap(me, source, token);
-    const u32 result_row = plane() * args.rows + row_in_plane(firsts);
-    // A combine that sums on this rank first finds each token's rows among its terms.
-    const u32 first_term = TOP_K * record_token(me, plan, manifests, source, token, bitmap);
-    routes.each([&](int k, Route route) {
-      if (route.target >= 0 && route.target != expert) return;  // that expert's row enters itself
-      *at(plan, me.plan.terms, first_term + k) = {route.target < 0 ? -1 : int(result_row),
-                                                  route.weight, expert};
-      const bool is_own = source == me.index && route.target == expert;
-      if (is_own) *at(plan, me.plan.own_rows, token * TOP_K + k) = result_row;
-    });
-    const float weight = mean_weight(routes, expert);
+    WaveArray<Route, TOP_K> routes = received_routes(me, sent + args.row.routes_at);
+    const TokenBitmap bitmap = manifests.bitmap(me, entry.source, entry.token);
+    const u32 row = plane() * args.rows + row_in_plane(firsts);
+    const float weight = record_entry(me, args.plan, manifests, entry, bitmap, routes, row);
     if (lane() != 0) return;
-    *at(plan, me.plan.row_weights, result_row) = weight;
-    *at(plan, me.plan.src_rank, result_row) = source;
-    *at(plan, me.plan.src_token, result_row) = token;
-    const u32 turn = turn_of(me, listed, manifests.starts[BY_ENTRY][WORLD]);
-    *at(plan, me.plan.rows, turn) = {result_row, address_of(source, index)};
+    *at(args.plan, me.plan.row_weights, row) = weight;
+    *at(args.plan, me.plan.src_rank, row) = entry.source;
+    *at(args.plan, me.plan.src_token, row) = entry.token;
   }
 };
 

@@ -6,6 +6,7 @@
 #include "kernels/dispatch_receive.h"
 #include "kernels/round_copy.h"
 #include "routing/places.h"
+#include "routing/planned_rows.h"
 #include "routing/totals.h"
 #include "routing/turns.h"
 #include "rows/bytes.h"
@@ -29,48 +30,45 @@ DEVICE void mark_unused(const Places& places, u32 begin, u32 end, u32 number, u3
   }
 }
 
+// Enters and labels a row that stands for a token. Done by one wave.
+DEVICE void record_dense_row(const Rank& me, const Places& places, u32 listed,
+                             const PlacedRow& placed, WaveArray<Route, TOP_K>& routes) {
+  const RoundReceive& args = places.args;
+  routes.each([&](int k, Route route) {
+    const bool is_here = u32(route.target) < experts_on(me.index);
+    set_label(args, u64(placed.row) * TOP_K + k, is_here ? route.target : -1, route.weight);
+    if (is_here && placed.source == me.index) {
+      *at(args.plan, me.plan.own_rows, placed.token * TOP_K + k) = placed.row;
+    }
+  });
+  if (lane() != 0) return;
+  const u32 turn = turn_of(me, listed, places.count());
+  *at(args.plan, me.plan.tokens, turn) = {placed.row, address_of(placed.source, placed.index)};
+}
+
 // Notes all that combine and the caller need to know of a row. Done by one wave.
 DEVICE void describe_row(const Rank& me, const RoundReceive& args, const Places& places,
                          u32 listed) {
-  const auto [source, token, expert, index, row] = places[listed];
+  const PlacedRow placed = places[listed];
+  const u32 row = placed.row;
   if (row >= args.rows) return;
   const Manifests& manifests = places.manifests;
-  const u8* sent =
-      manifests.inbox_row(me, source, token, args.row.token_stride) + args.row.routes_at;
-  WaveArray<Route, TOP_K> routes;
-  routes.each([&](int k, Route& route) { route = received_route(me, sent, k); });
-  u32 first_term = 0;
-  if (!places.is_dense()) {
-    const TokenBitmap bitmap = manifests.bitmap(me, source, token);
-    first_term = TOP_K * record_token(me, args.plan, manifests, source, token, bitmap);
+  const u8* sent = manifests.inbox_row(me, placed.source, placed.token, args.row.token_stride);
+  WaveArray<Route, TOP_K> routes = received_routes(me, sent + args.row.routes_at);
+  const TokenBitmap bitmap = manifests.bitmap(me, placed.source, placed.token);
+  const u32 choices = routes.where([&](Route route) {
+    return places.is_dense() ? u32(route.target) < experts_on(me.index)
+                             : route.target == placed.expert;
+  });
+  if (lane() == 0) {
+    args.sources[row] = placed.source;
+    args.sources[u64(args.rows) + row] = args.round * me.max_tokens + placed.token;
+    args.sources[2 * u64(args.rows) + row] = choices;
   }
-  u32 choices = 0;
-  UNROLLED
-  for (int i = 0; i < routes.PER_LANE; ++i) {
-    const int k = i * WAVE + lane();
-    if (k >= TOP_K) break;
-    const Route route = routes.mine[i];
-    const bool is_here = u32(route.target) < experts_on(me.index);
-    if (places.is_dense() ? is_here : route.target == expert) {
-      choices |= 1u << k;
-      if (source == me.index) *at(args.plan, me.plan.own_rows, token * TOP_K + k) = row;
-    }
-    if (places.is_dense()) {
-      set_label(args, u64(row) * TOP_K + k, is_here ? route.target : -1, route.weight);
-    } else if (route.target < 0 || route.target == expert) {  // another expert's row enters itself
-      *at(args.plan, me.plan.terms, first_term + k) = {
-          route.target < 0 ? -1 : int(row), args.unweighted ? 1.0f : route.weight, expert};
-    }
-  }
-  choices = wave_or(choices);
-  const float weight = mean_weight(routes, expert);
-  if (lane() != 0) return;
-  args.sources[row] = source;
-  args.sources[u64(args.rows) + row] = args.round * me.max_tokens + token;
-  args.sources[2 * u64(args.rows) + row] = choices;
-  if (!places.is_dense()) set_label(args, row, expert, weight);
-  const auto listing = places.is_dense() ? me.plan.tokens : me.plan.rows;
-  *at(args.plan, listing, turn_of(me, listed, places.count())) = {row, address_of(source, index)};
+  if (places.is_dense()) return record_dense_row(me, places, listed, placed, routes);
+  const float weight =
+      record_entry(me, args.plan, manifests, placed, bitmap, routes, row, args.unweighted);
+  if (lane() == 0) set_label(args, row, placed.expert, weight);
 }
 
 DEVICE void describe_rows(const Rank& me, const RoundReceive& args, const Places& places) {

@@ -7,12 +7,10 @@
 
 namespace ll_ep {
 
-// One row of a round.
-struct PlacedRow {
-  int source, token;  // the token counts from the round's first
-  int expert;         // if the result is packed
-  u32 index;          // among the entries or tokens of its source
-  u32 row;            // in the result
+// One row of a round, whose token counts from the round's first. That of a dense result has no
+// expert, and its index is among the source's tokens.
+struct PlacedRow : Entry {
+  u32 row;  // in the result
 };
 
 // A batch of one round needs no totals: its manifests tell all. Otherwise each round goes on where
@@ -51,12 +49,10 @@ struct Places {
 
   DEVICE PlacedRow operator[](u32 listed) const {
     const int source = manifests.source_of(listed, listing());
-    const u32 index = listed - manifests.starts[listing()][source];
-    if (is_dense()) {
-      const int token = manifests.token_at(me, source, index);
-      return {source, token, 0, index, first_row(TOKEN_LINE, source) + index};
-    }
-    return entry_of(source, index);
+    if (!is_dense()) return entry_of(source, listed);
+    const u32 index = listed - manifests.starts[BY_TOKEN][source];
+    const int token = manifests.token_at(me, source, index);
+    return {{source, token, 0, index}, first_row(TOKEN_LINE, source) + index};
   }
 
   // In a packed batch with totals, each lane may also ask for a row of its own.
@@ -64,15 +60,14 @@ struct Places {
   DEVICE PlacedRow entry_for_lane(u32 listed) const {
     int source = 0;
     while (manifests.starts[BY_ENTRY][source + 1] <= listed) ++source;
-    return entry_of(source, listed - manifests.starts[BY_ENTRY][source]);
+    return entry_of(source, listed);
   }
 
  private:
-  DEVICE PlacedRow entry_of(int source, u32 index) const {
-    const u32 word = *at(manifests.of(me, source), me.entries, index);
-    const int expert = entry::EXPERT.in(word), token = entry::TOKEN.in(word);
-    const u32 place = index - manifests.first_entry(me, source, expert);
-    return {source, token, expert, index, first_row(expert, source) + place};
+  DEVICE PlacedRow entry_of(int source, u32 listed) const {
+    const Entry entry = manifests.entry_at(me, source, listed);
+    const u32 place = manifests.place_of(me, entry);
+    return {entry, first_row(entry.expert, source) + place};
   }
 };
 

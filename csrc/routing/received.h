@@ -20,6 +20,19 @@ DEVICE Route received_route(const Rank& me, const u8* routes, int k) {
   return RemotePath::route_received(me, ((const Route*)routes)[k]);
 }
 
+// All of them. All lanes of a wave ask together.
+DEVICE WaveArray<Route, TOP_K> received_routes(const Rank& me, const u8* sent) {
+  WaveArray<Route, TOP_K> routes;
+  routes.each([&](int k, Route& route) { route = received_route(me, sent, k); });
+  return routes;
+}
+
+// One line of a manifest, which becomes one row of the result.
+struct Entry {
+  int source, token, expert;
+  u32 index;  // among those of its source
+};
+
 // In shared memory.
 struct Manifests {
   RecvState recv;
@@ -64,6 +77,17 @@ struct Manifests {
 
   DEVICE u32 first_entry(const Rank& me, int source, int expert) const {
     return *at<u32>(of(me, source), manifest::STARTS, expert);
+  }
+
+  DEVICE Entry entry_at(const Rank& me, int source, u32 listed) const {
+    const u32 index = listed - starts[BY_ENTRY][source];
+    const u32 word = *at(of(me, source), me.entries, index);
+    return {source, int(entry::TOKEN.in(word)), int(entry::EXPERT.in(word)), index};
+  }
+
+  // Among its source's rows for the same expert.
+  DEVICE u32 place_of(const Rank& me, const Entry& entry) const {
+    return entry.index - first_entry(me, entry.source, entry.expert);
   }
 
   DEVICE u32 rows_for(const Rank& me, int source, int expert) const {
