@@ -1,6 +1,7 @@
 import gc
 import os
 import secrets
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from helpers import poison_allocators
 import ll_ep
 
 torch.set_num_threads(1)  # tests run side by side
+# The tests compile a hundred shapes, and optimising them would take longer than running them all.
+UNOPTIMISED = str(Path(__file__).parent / "support/unoptimised-c++")
+os.environ.setdefault("CXX", UNOPTIMISED)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -51,6 +55,12 @@ def rng(seed):
 @pytest.fixture(autouse=True)
 def poison(monkeypatch):
     poison_allocators(monkeypatch.setattr)
+
+
+@pytest.fixture(autouse=True)
+def compiler(request, monkeypatch):
+    if request.node.get_closest_marker("optimised") and os.environ["CXX"] == UNOPTIMISED:
+        monkeypatch.setenv("CXX", "c++")
 
 
 @pytest.fixture(autouse=True)

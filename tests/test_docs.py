@@ -124,6 +124,7 @@ def test_python_examples(page, device, seed, monkeypatch):
         check(**names)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @amd.needs_tools
 @needs_mpi

@@ -87,6 +87,7 @@ def test_odd_shapes(local, device, rng, shape):
             assert_batch_trip(buffers, uneven(shape, rng, 3 * shape.max_tokens + 1), how, bound)
 
 
+@pytest.mark.slow
 def test_a_prefill_on_a_small_heap(local, device, rng):
     buffers = local(dataclasses.replace(PAIR, max_tokens=512), device)
     everyones = batches(PAIR, rng, [65536, 3])

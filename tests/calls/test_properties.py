@@ -50,6 +50,7 @@ def opened(shape, device, **options):
         yield [stack.enter_context(buffer) for buffer in buffers]
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @examples(6)
 @given(shapes, st.booleans(), st.sampled_from(["raise", "mask"]), seeds)

@@ -43,10 +43,11 @@ SHAPES = {
     "w40": Shape(40, 100, 200, 6, 3),
     "largest w": Shape(256, 300, 8, 4, 1),
 }
+QUICK = ["deepseek", "ranks without experts", "one channel", "odd rows", "rows of 4n bytes"]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("largest" in n)) for n in SHAPES]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in SHAPES]
 )
 def test_shapes(local, device, rng, name, monkeypatch):
     monkeypatch.setenv("LL_EP_FORMATS", "fp8 fp8_ue8m0 nvfp4")
@@ -79,6 +80,7 @@ def test_puts_of_the_most_tokens(local, device, rng):
         assert_round_trip(buffers, batches(shape, rng), quant)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_every_kind_of_value(local, device, rng, dtype):
     """All 16-bit patterns: subnormals, infinities and NaNs, in order and shuffled."""

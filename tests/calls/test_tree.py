@@ -172,6 +172,7 @@ def test_the_world_size_changes_no_bit(local, device, rng, monkeypatch, world, o
     assert_round_trip(buffers, everyones, Recipe(layout="rank", reduce="node"))
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",

@@ -287,6 +287,7 @@ def test_plot(cli, tmp_path):
     assert "picture's ending" in cli(*BENCH, *flags, tmp_path / "plot.txt", status=2).err
 
 
+@pytest.mark.slow
 def test_the_bench_speaks_before_pytorch_is_loaded_and_before_each_size():
     code = "import sys, _ll_ep_script; sys.exit(_ll_ep_script.main())"
     script = [sys.executable, "-X", "importtime", "-c", code]

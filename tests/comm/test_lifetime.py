@@ -134,6 +134,7 @@ with buffer:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "interrupt check", "interrupt close"])
 def test_leaving_does_not_wait_out_a_long_timeout(device, ending):
     command = [sys.executable, "-u", "-c", ABANDONED, device, ending]

@@ -9,7 +9,8 @@ from schedules import play
 
 PROGRAMS = int(os.environ.get("LL_EP_TEST_PROGRAMS", 0))
 USUAL_PROGRAMS = {"cpu": 16, "cuda": 6}  # processes that share a GPU take turns, which is slow
-OPTIONS = [{}, {"on_timeout": "mask"}, RELAY, {"unmapped": True, "on_timeout": "mask"}]
+OTHERS = [{"on_timeout": "mask"}, RELAY, {"unmapped": True, "on_timeout": "mask"}]
+OPTIONS = [{}, *(pytest.param(options, marks=pytest.mark.slow) for options in OTHERS)]
 
 
 @pytest.mark.timeout(600 + 10 * PROGRAMS)

@@ -177,5 +177,6 @@ def paused_whole(group, device, seed):
                 buffer.check()
 
 
+@pytest.mark.slow
 def test_a_job_that_is_paused_for_longer_than_its_timeout(device, seed):
     check_ranks(2, paused_whole, device, seed)

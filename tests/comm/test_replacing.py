@@ -146,6 +146,7 @@ def outlive_newcomers(life, buffer, rng, masks):
     assert len(set(resources)) == 1, resources
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_timeout", ["mask", "raise"])
 def test_survivors_go_on_wherever_a_newcomer_dies(device, seed, on_timeout):
     assert supervise(4, newcomers_that_die, device, seed, on_timeout) > 10

@@ -150,6 +150,7 @@ def test_ranks_that_differ_in_shape(ranks, device, rng):
     assert_exact(trips_for(buffers, PAIR, rng))
 
 
+@pytest.mark.slow
 def test_ranks_behind_relays_that_differ_in_shape(ranks, device, rng):
     """A message's manifests then lie elsewhere than its readers expect."""
     buffers = ranks(WIDE, device, ranks_per_node=2)
@@ -278,6 +279,7 @@ def recovering(group, device, seed):
     exact_without([])
 
 
+@pytest.mark.slow
 def test_vllms_recovery_and_the_return_of_a_stalled_rank(device, seed):
     check_ranks(4, recovering, device, seed)
 
@@ -311,6 +313,7 @@ def cleaning_without(group, device, seed, dead, hosts_the_store):
     trip.verify(without(trip.batch, SMALL, [dead]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dead", "hosts_the_store"), [(2, False), (0, True)])
 def test_cleaning_masks_a_rank_that_has_died(device, seed, dead, hosts_the_store):
     outcomes = run_ranks(4, cleaning_without, device, seed, dead, hosts_the_store)
@@ -481,6 +484,7 @@ def test_the_checks_of_deep_eps_benchmark(rng, quant):
     assert math.hash_tensor(rows) == math.hash_tensor(rows.flip(0)) != math.hash_tensor(sent)
 
 
+@pytest.mark.slow
 def test_the_shim_is_found_only_on_its_path():
     script = "import ll_ep.compat.deep_ep; import deep_ep"
     assert "No module named 'deep_ep'" in run([sys.executable, "-c", script]).stderr

@@ -142,6 +142,7 @@ def both_modes_on_two_nodes(group, device, seed):
     both.destroy()
 
 
+@pytest.mark.slow
 def test_a_buffer_for_prefill_and_decode_has_relays(seed):
     check_ranks(SHAPE.world_size, both_modes_on_two_nodes, "cpu", seed)
 

@@ -130,6 +130,7 @@ def adapters(group, seed):
             pair[0](ids)
 
 
+@pytest.mark.slow
 def test_adapters_work_as_on_the_whole_model_or_are_refused(seed):
     pytest.importorskip("peft")
     check_ranks(2, adapters, seed)

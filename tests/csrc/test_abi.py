@@ -174,6 +174,7 @@ def test_the_stand_in_for_deep_ep_has_the_same_kernels_but_for_one_switch(tmp_pa
     assert not [path for path in CSRC.rglob("*.*") if "deep" in path.read_text().lower()]
 
 
+@pytest.mark.slow
 def test_interfaces_load_when_they_are_first_used():
     script = """
 import sys, ll_ep

@@ -65,6 +65,7 @@ SABOTAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "variables"),
     [(DIRECT, {}), ({"unmapped": [1]}, HIDDEN), (RELAY, {}), (RELAY, HIDDEN), (SUMMING, HIDDEN)],

@@ -114,6 +114,8 @@ def on_each_rank(group, device, seed, cases, updated):
 
 
 @pytest.mark.slow
+@pytest.mark.first
+@pytest.mark.timeout(650)  # on a GPU, Triton compiles the GEMMs of each format
 def test_every_family_and_format_agrees_with_its_whole_and_takes_updates(device, seed, tmp_path):
     cases, updated = [], {}
     for number, (family, bits, how) in enumerate(CASES):
@@ -125,7 +127,7 @@ def test_every_family_and_format_agrees_with_its_whole_and_takes_updates(device,
         elif format_ in (formats.nvfp4_packed, formats.awq, formats.gptq8):
             updated[format_.__name__] = checkpoint
     updated = [(checkpoint, name) for name, checkpoint in updated.items()]
-    check_ranks(PAIR.world_size, on_each_rank, device, seed, cases, updated, timeout=250)
+    check_ranks(PAIR.world_size, on_each_rank, device, seed, cases, updated, timeout=600)
 
 
 @pytest.mark.parametrize("folder", sorted(WRITTEN.iterdir()), ids=lambda folder: folder.name)

@@ -358,6 +358,7 @@ def other_splits(group, seed, folder):
             pair.step()
 
 
+@pytest.mark.slow
 def test_uneven_splits_and_resuming_on_fewer_ranks(seed, tmp_path):
     check_ranks(3, other_splits, seed, tmp_path, poisoned=False)
 
@@ -436,6 +437,7 @@ def trainers(group, seed, folder):
         assert_trained(shards.whole_state_dict())
 
 
+@pytest.mark.slow
 def test_the_trainer_trains_saves_and_resumes_as_with_the_whole_model(seed, tmp_path):
     pytest.importorskip("transformers")
     pytest.importorskip("accelerate")

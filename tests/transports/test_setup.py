@@ -22,6 +22,7 @@ from ll_ep._cli import main
 from ll_ep._transports import nvshmem
 
 
+@pytest.mark.slow
 def test_a_missing_package_is_named_with_its_fix():
     script = "import sys; sys.modules['cuda'] = None; from ll_ep._cli import main; sys.exit(main())"
     result = run([sys.executable, "-c", script, "build", "--arch=sm_90"])
@@ -127,6 +128,7 @@ def test_an_exception_on_one_rank_ends_an_openshmem_job():
     assert result.returncode != 0 and "KeyError: 'on one rank'" in result.stderr
 
 
+@pytest.mark.slow
 @needs_mpi
 @needs_openshmem
 def test_openshmem_says_how_to_start_it():
