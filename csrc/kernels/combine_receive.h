@@ -107,12 +107,18 @@ struct Terms {
   WaveArray<Address, TOP_K> addresses, node_addresses;
   WaveArray<float, TOP_K> weights;
   WaveArray<u32, TOP_K> keys;  // in the tree
+  bool were_revised_too_late;
 
-  // Ids that are given again may drop a choice, unless its output is part of a sum already. They
-  // cannot name another expert.
-  static DEVICE Address revise(Address address, i64 id, u32 dispatched) {
-    if (id < 0) return Sum::TAKES_SUMS && address >= 0 ? MISROUTED : UNROUTED;
-    return id == dispatched ? address : MISROUTED;
+  // Choices that are given again may be dropped or weighted anew, unless their outputs are part of
+  // a sum already. They cannot name another expert.
+  DEVICE Address revise(Address address, i64 id, float weight, Route dispatched) {
+    const bool is_same = id == dispatched.target;
+    const bool has_same_weight = bits_of(weight) == bits_of(dispatched.weight);
+    if (Sum::TAKES_SUMS && address >= 0 && !(is_same & has_same_weight)) {
+      were_revised_too_late = true;
+      return MISROUTED;
+    }
+    return id < 0 ? UNROUTED : is_same ? address : MISROUTED;
   }
 
   DEVICE void load(const Rank& me, const CombineReceive& args, int token) {
@@ -131,7 +137,7 @@ struct Terms {
         keys.mine[k / WAVE] = is_ranks ? rank_in(address) : key_of_choice(dispatched->target, k);
       }
       weights.mine[k / WAVE] = summed ? 1.0f : *weight;
-      if (REVISES_IDS) address = revise(address, args.ids[choice], dispatched->target);
+      if (REVISES_IDS) address = revise(address, args.ids[choice], *weight, *dispatched);
       if (OWN == OWN_IN_Y) prefetch((const u8*)at(args.plan, me.plan.own_rows, choice));
     });
   }
@@ -273,6 +279,7 @@ DEVICE void combine_receive(const Rank& me, const CombineReceive& args) {
   do {
     sum_outputs(me, args, outputs, terms, poisoned);
   } while (MAY_READ_IN_PLACE && !poisoned && (poisoned = leases.were_broken(me, was_read)));
+  if (terms.were_revised_too_late) halt(me, me.index, CHOICES_CHANGED);
   if (block() == 0) outputs.report_faults(me, args);
   return_credit(me, COMBINE);
   end_overlap(IS_ROUND && args.overlaps);

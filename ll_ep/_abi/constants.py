@@ -109,7 +109,8 @@ class Halt(IntEnum):
     OUT_OF_TURN = 2  # a graph was replayed between the halves of a call
     SLOT_OVERWRITTEN = 3  # or while a result was held in place
     OTHER_EXPERT_MAP = 4
-    OUT_OF_STEP = 5  # plus the field that shows it
+    CHOICES_CHANGED = 5  # after their outputs were summed
+    OUT_OF_STEP = 6  # plus the field that shows it
 
 
 class Step(IntEnum):

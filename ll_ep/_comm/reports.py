@@ -101,6 +101,12 @@ def halt(rank: int, peers: list[int], code: int) -> Error:
             "expert_map",
             fix=f"set maps of one placement on all ranks at the same step, and {_RESET}",
         )
+    if code == Halt.CHOICES_CHANGED:  # only an engine's plug-in sums such a call early
+        return Error(
+            f"rank {rank} changed topk_idx or topk_weights between a dispatch and its combine, "
+            "whose outputs were summed on their way, so those tokens are NaN; "
+            "set LL_EP_REDUCE=exact for this model"
+        )
     if code < Halt.OUT_OF_STEP:
         deed, instead = _HALTS[Halt(code)]
         return Error(f"rank {rank} {deed}", fix=f"{_RESET}, and {instead}")

@@ -28,7 +28,8 @@ def telling(fact: ContextVar[Any], value: Any) -> Iterator[None]:
 
 class SummingTranslation(Translation):
     """Sums by the tree. The router's weights travel with the tokens, so that outputs can be summed
-    before they return. If a combine has other weights, it makes the same sums at home."""
+    before they return. If a combine has other weights, it makes the same sums at home. Only its
+    kernel can tell that the same tensor has been changed, and reports that."""
 
     def __init__(self, exchange: Exchange, reduce: str) -> None:
         super().__init__(exchange)
@@ -60,10 +61,7 @@ class SummingTranslation(Translation):
             sent is not None and type(topk_weights) is type(sent) and sent.is_set_to(topk_weights)
         )
         self.options = self._early if were_sent else self._at_home
-        call = super().combine(handle, x, topk_idx, topk_weights, zero_copy, out)
-        if were_sent:
-            call.weights = None
-        return call
+        return super().combine(handle, x, topk_idx, topk_weights, zero_copy, out)
 
 
 def _router_weights() -> torch.Tensor | None:

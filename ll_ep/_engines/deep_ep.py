@@ -88,13 +88,24 @@ class _EngineHeap(SharedHeap):
 
 
 class Buffer(_EngineHeap, shim.Buffer):
-    _reduce_applies = ""  # the plug-in tells each dispatch its weights
+    def _reduce(self) -> str:
+        """Of low-latency calls, whose dispatches the plug-in tells their weights.
+
+        Within a node exact sums take one kernel, and the tree two. The tree's bits also follow the
+        replica that serves a token, which an engine may choose by the token's place in its batch.
+        """
+        sums_early = self._comm.topology.has_put_peers and not self.engine.wants_invariance()
+        return self._variables.reduce or ("node" if sums_early else "exact")
+
+    def _sums(self) -> str | None:
+        if self._variables.reduce:
+            return f"{self._variables.reduce} sums"
+        return "node sums" if self._reduce() == "node" else None
 
     def _translate(self, exchange: Exchange) -> Translation:
-        reduce = self._variables.reduce
-        if reduce is None or reduce == "exact" or exchange.shape.top_k == 1:
+        if self._reduce() == "exact" or exchange.shape.top_k == 1:
             return Translation(exchange)
-        return SummingTranslation(exchange, reduce)
+        return SummingTranslation(exchange, self._reduce())
 
     def clean_low_latency_buffer(self, *sizes: int) -> None:  # type: ignore[override]
         """SGLang cleans on each return to decoding, which would cost every rank a host barrier."""

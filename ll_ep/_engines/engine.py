@@ -20,6 +20,10 @@ class Engine:
     token_limit: str  # what sets the most tokens of a low-latency call
     fewer_tokens: str  # how to stay within that
     memory_share: str  # the flag for how much of a GPU it takes
+    invariance: str  # the variable that asks for a request's bits not to depend on its batch
+
+    def wants_invariance(self) -> bool:
+        return os.environ.get(self.invariance, "").lower() not in ("", "0", "false", "no", "n")
 
     def version(self) -> str:
         try:
@@ -59,6 +63,7 @@ VLLM = Engine(
     token_limit="--max-num-batched-tokens",
     fewer_tokens="lower --max-num-batched-tokens, or pass --all2all-backend deepep_v2",
     memory_share="--gpu-memory-utilization",
+    invariance="VLLM_BATCH_INVARIANT",
 )
 SGLANG = Engine(
     title="SGLang",
@@ -71,5 +76,6 @@ SGLANG = Engine(
     fewer_tokens="raise that, or lower --max-running-requests. For prefill, pass --deepep-mode "
     "auto or lower --chunked-prefill-size",
     memory_share="--mem-fraction-static",
+    invariance="SGLANG_ENABLE_DETERMINISTIC_INFERENCE",
 )
 ENGINES = {engine.package: engine for engine in (VLLM, SGLANG)}

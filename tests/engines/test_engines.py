@@ -114,6 +114,7 @@ def served(group, device, seed, reduce):
     buffer = join(group, SMALL, device)
     where = "nodes 2, route relay" if reduce == "node" else "nodes 1, route direct"
     line = rf"ll_ep {ll_ep.__version__} serves DeepEP V1 on 4 ranks: transport \w+, {where}, heap"
+    line += rf" \d+ MB, {reduce} sums$"
     assert [bool(re.match(line, entry)) for entry in log] == [True] * (buffer.rank == 0)
     assert buffer._comm.status.timeout == 77
 
@@ -130,7 +131,8 @@ def served(group, device, seed, reduce):
 
 @pytest.mark.parametrize("reduce", ["exact", "local", "node"])
 def test_the_variables_reach_the_low_latency_mode(device, seed, reduce):
-    check_ranks(4, served, device, seed, reduce, LL_EP_REDUCE=reduce, LL_EP_TIMEOUT="77")
+    asked = reduce.removeprefix("node")  # which two hosts get by default
+    check_ranks(4, served, device, seed, reduce, LL_EP_REDUCE=asked, LL_EP_TIMEOUT="77")
 
 
 @pytest.fixture
@@ -138,8 +140,8 @@ def pair(device):
     """Makes an engine's buffers for two ranks in this process."""
     made = []
 
-    def make():
-        made.extend(deep_ep.Buffer._local(2, hint(PAIR), device=device))
+    def make(**options):
+        made.extend(deep_ep.Buffer._local(2, hint(PAIR), device=device, **options))
         return made[-2:]
 
     yield make
@@ -156,10 +158,27 @@ def dispatch_all(trips, weights_of=lambda trip: trip.weights):
     return trips
 
 
-@pytest.mark.parametrize(("asked", "reduce"), [("", "exact"), ("node", "node")])
-def test_sums_are_exact_unless_others_are_asked_for(in_vllm, pair, rng, monkeypatch, asked, reduce):
+@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+@pytest.mark.parametrize(
+    ("unmapped", "invariant", "asked", "reduce"),
+    [
+        (False, "", "", "exact"),
+        (False, "", "node", "node"),
+        (True, "", "", "node"),
+        (True, "0", "", "node"),
+        (True, "1", "", "exact"),
+        (True, "1", "local", "local"),
+        (True, "", "exact", "exact"),
+    ],
+)
+def test_sums_are_by_node_between_nodes_unless_the_batch_must_not_matter(
+    pair, rng, monkeypatch, engine, unmapped, invariant, asked, reduce
+):
+    monkeypatch.setattr(deep_ep._EngineHeap, "engine", engine, raising=False)
+    monkeypatch.setenv(engine.invariance, invariant)
     monkeypatch.setenv("LL_EP_REDUCE", asked)
-    for trip in each(dispatch_all(trips_for(pair(), PAIR, rng, counts=[8, 8])), "combine"):
+    trips = trips_for(pair(unmapped=unmapped), PAIR, rng, counts=[8, 8])
+    for trip in each(dispatch_all(trips), "combine"):
         assert_same_bits(trip.out, summed(trip, reduce))
         assert not torch.equal(summed(trip, "exact"), summed(trip, "node"))
 
@@ -193,7 +212,7 @@ def exchange_of(trip):
     return trip.handle[0]._ll_ep_translation.exchange
 
 
-def test_by_default_weights_may_change_in_place_before_the_combine(in_vllm, pair, rng):
+def test_within_a_node_weights_may_change_in_place_before_the_combine(in_vllm, pair, rng):
     trips = dispatch_all(trips_for(pair(), PAIR, rng, counts=[8, 8]))
     for trip in trips:
         trip.batch = trip.batch._replace(topk_weights=trip.weights.mul_(3).cpu())
@@ -201,14 +220,33 @@ def test_by_default_weights_may_change_in_place_before_the_combine(in_vllm, pair
         trip.verify()
 
 
-def test_a_choice_that_is_dropped_too_late_spoils_its_token(in_vllm, pair, rng, monkeypatch):
-    monkeypatch.setenv("LL_EP_REDUCE", "node")
-    trips = trips_for(pair(), PAIR, rng, counts=[8, 8])
-    trips[0].ids[3] = torch.tensor([2, 3])
-    dispatch_all(trips)[0].ids = trips[0].ids.clone()
+@pytest.mark.parametrize(("changed", "value"), [("ids", -1), ("ids", 0), ("weights", 0.25)])
+def test_a_choice_that_changes_once_it_is_summed_is_an_error(in_vllm, pair, rng, changed, value):
+    trips = trips_for(pair(unmapped=True), PAIR, rng, counts=[8, 8])
+    trips[0].ids[3], trips[0].weights[3, 1] = torch.tensor([2, 3]), 0
+    getattr(dispatch_all(trips)[0], changed)[3, 1] = value
+    spoilt, other = each(trips, "combine")
+    right = summed(spoilt, "node").index_fill(0, torch.tensor(3), torch.nan)
+    assert_same_bits(spoilt.out, right)
+    assert_same_bits(other.out, summed(other, "node"))
+    spoilt.buffer._comm.synchronize()
+    assert_advice(deep_ep.raise_reported, "rank 0 changed topk_idx or .* set LL_EP_REDUCE=exact")
+
+
+def test_early_sums_own_their_choices_and_ignore_unused_weights(in_vllm, pair, rng):
+    trips = trips_for(pair(unmapped=True), PAIR, rng, counts=[8, 8])
     trips[0].ids[3, 1] = -1
-    right = summed(each(trips, "combine")[0], "node").index_fill(0, torch.tensor(3), torch.nan)
-    assert_same_bits(trips[0].out, right)
+    trips[0].batch.topk_idx[3, 1] = -1
+    right = [summed(trip, "node") for trip in trips]
+    dispatch_all(trips)[0].weights[3, 1] = 7
+    for trip in trips:
+        trip.combine(**HOOK)
+        trip.ids.zero_(), trip.weights.zero_()
+    for trip, out in zip(trips, right, strict=True):
+        trip.hook()
+        assert_same_bits(trip.out, out)
+    trips[0].buffer._comm.synchronize()
+    deep_ep.raise_reported()
 
 
 @pytest.mark.parametrize("max_tokens", [8, 128])

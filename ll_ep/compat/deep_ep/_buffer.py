@@ -37,7 +37,6 @@ class Buffer(NormalMode):
     """
 
     _interface = "V1"
-    _reduce_applies = " in normal mode"  # a low-latency dispatch is not given the weights
     _roll_call: RollCall | None = None
 
     runtime = NotOffered("its compiled runtime")
@@ -133,6 +132,10 @@ class Buffer(NormalMode):
             for oldest in list(self._by_shape)[:-_KEPT_SHAPES]:
                 self._by_shape.pop(oldest, None)
         return translation
+
+    def _sums(self) -> str | None:
+        """A low-latency dispatch is not given the weights."""
+        return self._variables.reduce and f"{self._variables.reduce} sums in normal mode"
 
     def _translate(self, exchange: Exchange) -> Translation:
         return Translation(exchange)

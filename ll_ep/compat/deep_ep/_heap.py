@@ -43,7 +43,6 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 class SharedHeap(CommOwner):
     _log: ClassVar[logging.Logger] = logging.getLogger("ll_ep.deep_ep")
     _interface: ClassVar[str]  # of DeepEP's two
-    _reduce_applies: ClassVar[str] = ""  # to which calls LL_EP_REDUCE does, if not to all
 
     @functools.cached_property
     def _variables(self) -> Variables:
@@ -64,15 +63,19 @@ class SharedHeap(CommOwner):
             self._announce()
 
     def _announce(self) -> None:
-        comm, reduce = self._comm, self._variables.reduce
+        comm, sums = self._comm, self._sums()
         self._log.info(
             "ll_ep %s serves DeepEP %s on %d ranks: transport %s, nodes %d, route %s, "
             "heap %.0f MB%s",
             *(__version__, self._interface, comm.world_size, comm.transport, self._nodes()[0]),
             comm.route,
             comm.regions.nbytes / 1e6,
-            f", {reduce} sums{self._reduce_applies}" if reduce else "",
+            f", {sums}" if sums else "",
         )
+
+    def _sums(self) -> str | None:
+        """How outputs are summed, unless DeepEP's arguments say so."""
+        return self._variables.reduce and f"{self._variables.reduce} sums"
 
     def _nodes(self) -> tuple[int, int]:
         """How many there are, and the ranks in each. Those of a node map each other."""
