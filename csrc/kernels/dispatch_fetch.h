@@ -24,6 +24,7 @@ struct RelayedPuts {
   u32 epoch;
   bool arrived[WORLD];
   u64 signals[WORLD];
+  u8* messages[WORLD];
 
   // Waits for those of the sources on other nodes for which is_wanted(source) holds. The call has
   // `ahead` others before it that have not been received. A barrier must follow.
@@ -35,10 +36,12 @@ struct RelayedPuts {
       if (source == me.index) epoch = call_epoch;
       arrived[source] = false;
       if (node_of(source) == node_of(me.index) || !is_wanted(source)) return true;
-      const u64 signal = RelayPath{{me, source}}.relayed_signals(once_flushed).of(call_epoch);
+      const RelayPath path = {{me, source}};
+      u8* message = path.relayed_message(me.peers, call_epoch);
+      const u64 signal = path.relayed_signals(once_flushed).of(call_epoch);
       if (!announces(signal, call_epoch) | is_lost(me, source)) return false;
       acquire_fence();  // makes the put visible, by way of the next barrier
-      arrived[source] = true, signals[source] = signal;
+      arrived[source] = true, signals[source] = signal, messages[source] = message;
       return true;
     };
     const auto awaits = [&](int source) {
@@ -67,7 +70,8 @@ DEVICE u32 copy_manifest(const Rank& me, u8* message, u8* to) {
   return tag;
 }
 
-// A wave takes one source. The receive starts after this kernel, so its signals need no fence.
+// A wave takes one source. The receive starts after this kernel, so the arrivals need no fence, and
+// nothing can close their counters meanwhile.
 DEVICE void dispatch_fetch(const Rank& me, const DispatchFetch& args) {
   SHARED RelayedPuts puts;
   begin_kernel();
@@ -79,10 +83,13 @@ DEVICE void dispatch_fetch(const Rank& me, const DispatchFetch& args) {
   ROLLED
   for (int source = block() * waves() + wave(); source < WORLD; source += blocks() * waves()) {
     if (!puts.arrived[source]) continue;
-    u8* message = RelayPath{{me, source}}.relayed_message(me.peers, puts.epoch);
-    const u32 tag = copy_manifest(me, message, manifest_from(me, me.heap, source, puts.epoch));
-    const u64 signal = arrival_word(count_in(puts.signals[source]), tag);
-    if (lane() == 0) store_flag(signal_word(me.heap, DISPATCH, source, puts.epoch), signal);
+    const KnownCredits credits(me, DISPATCH, source);
+    u8* manifest = manifest_from(me, me.heap, source, puts.epoch);
+    const u32 tag = copy_manifest(me, puts.messages[source], manifest);
+    if (lane() != 0) continue;
+    const u64 arrival = arrival_word(count_after(puts.epoch), tag);
+    store_flag(arrival_counter(me.heap, DISPATCH, source, puts.epoch), arrival);
+    credits.take(puts.signals[source]);
   }
 }
 

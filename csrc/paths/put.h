@@ -94,7 +94,7 @@ struct PutPath {
       if (block() < COLLECTING_BLOCKS) replace_flag(counter, counted, complete);
       counted = load_flag(counter);
     }
-    if (block() == 0) take_credits(me, kind, peer, signal);
+    if (block() == 0) KnownCredits(me, kind, peer).take(signal);
     return counted;
   }
 

@@ -25,17 +25,16 @@ struct RelayPath : PutPath {
   // But a node's ranks all speak for themselves in the same calls, and each such call flips their
   // parity. So the peer's signal is this call's if its parity is the relay's.
   struct Signals {
-    Kind kind;
     SlotPair own, relays;
 
-    DEVICE Signals(const Rank& me, Kind kind, int peer)
-        : kind(kind),
-          own(signal_word(me.heap, kind, peer, 0)),
-          relays(signal_word(me.heap, kind, relay_for(me.index, node_of(peer)), 0)) {}
+    DEVICE Signals(const Rank& me, Kind kind, int peer) {
+      if (kind == DISPATCH) return;
+      own = signal_word(me.heap, kind, peer, 0);
+      relays = signal_word(me.heap, kind, relay_for(me.index, node_of(peer)), 0);
+    }
 
     DEVICE u64 of(u32 epoch) const {
       const u64 peers = own.of(epoch), relayed = relays.of(epoch);
-      if (kind == DISPATCH) return peers;  // left there by dispatch_fetch
       if (!announces(relayed, epoch) || is_joint(tag_in(relayed))) return relayed;
       return parity_of(peers) == parity_of(relayed) ? peers : no_signal_for(epoch);
     }
@@ -77,6 +76,11 @@ struct RelayPath : PutPath {
     const Credits credits = {least_credit_in_node(COMBINE), least_credit_in_node(DISPATCH)};
     if (!is_joint(message.tag)) return with_parity(own, !parity_of(last));
     return with_parity(signal_for(message.epoch, message.tag, credits), parity_of(last));
+  }
+
+  // dispatch_fetch has collected a dispatch's.
+  DEVICE u64 collect_arrival(Kind kind, u32 epoch, u64 counted, u64 signal) const {
+    return kind == DISPATCH ? counted : PutPath::collect_arrival(kind, epoch, counted, signal);
   }
 
   // The peer's dispatch at its relay in this node: the signal, and where its manifests begin.

@@ -14,49 +14,80 @@ namespace ll_ep {
 
 // For each source, where an expert's rows from it begin and how many there are.
 DEVICE void record_ranges(const Rank& me, u8* plan, const Manifests& manifests, int expert) {
+  WaveArray<u32, WORLD> all_rows;
+  all_rows.each([&](int source, u32& rows) { rows = manifests.rows_for(me, source, expert); });
   u32 earlier = 0;
-  for (int first = 0; first < WORLD; first += WAVE) {
-    const int source = first + lane();
-    const u32 rows = source < WORLD ? manifests.rows_for(me, source, expert) : 0;
+  UNROLLED
+  for (int i = 0; i < all_rows.PER_LANE; ++i) {
+    const int source = i * WAVE + lane();
+    const u32 rows = all_rows.mine[i];
     const u64 begin = earlier + sum_up_to_lane<WORLD>(rows) - rows;
     if (source < WORLD) *at<u64>(plan, plan::RANGES, expert, source) = begin << 32 | rows;
     if (WORLD > WAVE) earlier += wave_sum(rows);
   }
 }
 
-// Where a source wants its outputs for each listing. They differ on the relay route, where a node's
-// follow each other without gaps.
-DEVICE void record_places(u8* plan, u8* manifest, int source, u32 first_place) {
-  *at<u32>(plan, plan::FIRST_PLACES, BY_ENTRY, source) = first_place;
-  if (!RELAYS) return;
-  const u32 token_place = first_place == ABSENT ? ABSENT : node_header_of(manifest)->token_place;
-  *at<u32>(plan, plan::FIRST_PLACES, BY_TOKEN, source) = token_place;
+// What the plan keeps of a peer's manifest.
+struct PeerHeader {
+  ManifestHeader header;
+  // Where the peer wants its outputs by token. On the relay route that differs from their place by
+  // entry, since a node's follow each other without gaps.
+  u32 token_place;
+
+  static DEVICE PeerHeader of(const Rank& me, const Manifests& manifests, int peer) {
+    if (manifests.recv.tags[peer] == ABSENT) return {{ABSENT}, ABSENT};
+    u8* manifest = manifests.of(me, peer);
+    return {*header_of(manifest), RELAYS ? node_header_of(manifest)->token_place : 0};
+  }
+
+  DEVICE void record(u8* plan, int peer) const {
+    *at<u32>(plan, plan::FIRST_PLACES, BY_ENTRY, peer) = header.first_place;
+    if (RELAYS) *at<u32>(plan, plan::FIRST_PLACES, BY_TOKEN, peer) = token_place;
+    *at<u32>(plan, plan::NOTES, peer) = header.note;
+  }
+};
+
+// Tells the host if a peer's call is unlike this rank's or means other experts, or if what has
+// arrived from this rank is not the send of this call. Returns whether it is so.
+DEVICE bool report_difference(const Rank& me, const Manifests& manifests, int peer, bool differs,
+                              bool has_meanings) {
+  u8 *manifest = manifests.of(me, peer), *own_manifest = manifests.of(me, me.index);
+  if (differs) {
+    report_unlike(me, peer, manifest, own_manifest);
+    return true;
+  }
+  if (!has_meanings || !means_other_experts(me, manifest, own_manifest)) return false;
+  halt(me, peer, OTHER_EXPERT_MAP);  // as the maps would spoil every later call too
+  return true;
 }
 
-// Records each peer's header, and returns whether the call is spoilt: a peer's call is unlike this
-// rank's or means other experts, what has arrived from this rank is not the send of this call, or a
+// Records each peer's header, and returns whether the call is spoilt: by a difference, or because a
 // relay would put outputs that this rank has missed. Done by one wave.
 DEVICE bool record_headers(const Rank& me, u8* plan, const Manifests& manifests) {
-  u8* own_manifest = manifests.of(me, me.index);
-  const ManifestHeader own = *header_of(own_manifest);
+  constexpr int TOGETHER = lesser(WORLD, 4 * WAVE);  // loads in flight
+  const ManifestHeader own = *header_of(manifests.of(me, me.index));
   const bool has_own = manifests.recv.tags[me.index] != ABSENT;
+  const bool has_meanings = signature::STEP.in(own.signature) != TOTALS_STEP;
   bool spoilt = !has_own;
-  for (int peer = lane(); peer < WORLD; peer += WAVE) {
-    u8* manifest = manifests.of(me, peer);
-    const bool absent = manifests.recv.tags[peer] == ABSENT;
-    const ManifestHeader header = absent ? ManifestHeader{} : *header_of(manifest);
-    record_places(plan, manifest, peer, absent ? ABSENT : header.first_place);
-    *at<u32>(plan, plan::NOTES, peer) = header.note;
-    const bool differs =
-        peer == me.index ? own.plan != name_of_plan(plan) : are_unlike(header, own);
-    if (differs && has_own && !absent) report_unlike(me, peer, manifest, own_manifest);
-    spoilt |= absent ? RELAYS : differs;
-    const bool has_meanings = signature::STEP.in(own.signature) != TOTALS_STEP;
-    if (has_meanings && has_own && !absent && !differs &&
-        means_other_experts(me, manifest, own_manifest)) {
-      halt(me, peer, OTHER_EXPERT_MAP);  // as the maps would spoil every later call too
-      spoilt = true;
-    }
+  ROLLED
+  for (int first = 0; first < WORLD; first += TOGETHER) {
+    WaveArray<PeerHeader, TOGETHER> peers;
+    WaveArray<bool, TOGETHER> differences;
+    peers.each([&](int i, PeerHeader& theirs) {
+      theirs = PeerHeader::of(me, manifests, lesser(first + i, WORLD - 1));
+    });
+    peers.each([&](int i, const PeerHeader& theirs) {
+      if (first + i >= WORLD) return;
+      theirs.record(plan, first + i);
+      differences.mine[i / WAVE] =
+          first + i == me.index ? own.plan != name_of_plan(plan) : are_unlike(theirs.header, own);
+    });
+    differences.each([&](int i, bool differs) {
+      if (first + i >= WORLD || !has_own) return;
+      const bool is_absent = manifests.recv.tags[first + i] == ABSENT;
+      spoilt |=
+          is_absent ? RELAYS : report_difference(me, manifests, first + i, differs, has_meanings);
+    });
   }
   return wave_or(spoilt);
 }

@@ -47,11 +47,10 @@ struct Manifests {
     };
     wait_for_arrivals(me, DISPATCH, recv, arrived, [](int, u32) {});
     WORLD > WAVE ? sync_block() : sync_wave();  // the last wave has watched the first peers
-    if (wave() == waves() - 1) {
-      UNROLLED
-      for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
-        running_totals<WORLD>(starts[listing], WORLD, 0, [&](int i) { return size(i, listing); });
-      }
+    UNROLLED
+    for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
+      if (wave() != greater(waves() - 1 - (WORLD > WAVE ? listing : 0), 0)) continue;
+      running_totals<WORLD>(starts[listing], WORLD, 0, [&](int i) { return size(i, listing); });
     }
     sync_block();
   }
@@ -90,9 +89,14 @@ struct Manifests {
     return entry.index - first_entry(me, entry.source, entry.expert);
   }
 
+  // With many ranks a lane asks this of several sources. So that their loads can be in flight
+  // together, it has no branch: in place of a manifest that may not have come, it reads its own.
   DEVICE u32 rows_for(const Rank& me, int source, int expert) const {
-    if (size(source, BY_ENTRY) == 0) return 0;
-    return first_entry(me, source, expert + 1) - first_entry(me, source, expert);
+    const bool has_rows = size(source, BY_ENTRY) > 0;
+    if (WORLD <= WAVE && !has_rows) return 0;
+    const int read = has_rows ? source : me.index;
+    const u32 rows = first_entry(me, read, expert + 1) - first_entry(me, read, expert);
+    return has_rows ? rows : 0;
   }
 
   // The rank that an entry or a token of the whole list came from. All lanes of a wave ask
@@ -126,7 +130,10 @@ struct Manifests {
   DEVICE u32 rows_before(const Rank& me, int source, int expert) const {
     u32 rows = 0;
     for (int first = 0; first < WORLD; first += WAVE) {
-      if (first + lane() < source) rows += rows_for(me, first + lane(), expert);
+      const int lower = first + lane();
+      if (WORLD <= WAVE && lower >= source) continue;
+      const u32 theirs = rows_for(me, lesser(lower, WORLD - 1), expert);
+      rows += lower < source ? theirs : 0;
     }
     return wave_sum(rows);
   }

@@ -46,10 +46,21 @@ struct RelayedMessage {
     if (!has_token(for_node, token)) return;
     NodeTerm* term = at(plan, me.plan.node_terms, TOP_K * (first_sum + index_of(for_node, token)));
     NodeTerm* const end = term + TOP_K;
+    constexpr int TOGETHER = lesser(NODE_RANKS, 8);  // loads in flight
+    const int ranks = ranks_in(node_of(me.index));
     ROLLED
-    for (int i = 0; i < ranks_in(node_of(me.index)); ++i) {
-      const TokenBitmap bitmap = *bitmap_in(head_in_message(me, manifests, i), token);
-      if (has_token(bitmap, token)) *term++ = {address_of(served, index_of(bitmap, token)), u32(i)};
+    for (int first = 0; first < ranks; first += TOGETHER) {
+      TokenBitmap bitmaps[TOGETHER];
+      UNROLLED
+      for (int i = 0; i < TOGETHER; ++i) {
+        bitmaps[i] =
+            *bitmap_in(head_in_message(me, manifests, lesser(first + i, ranks - 1)), token);
+      }
+      UNROLLED
+      for (int i = 0; i < TOGETHER; ++i) {
+        if (first + i >= ranks || !has_token(bitmaps[i], token)) continue;
+        *term++ = {address_of(served, index_of(bitmaps[i], token)), u32(first + i)};
+      }
     }
     ROLLED
     while (term < end) *term++ = {UNROUTED, 0};

@@ -55,19 +55,31 @@ DEVICE u64 with_parity(u64 signal, bool parity) {
   return signal | arrival_word(put_signal::PARITY.pack(parity));
 }
 
-// A peer has received at most SLOTS calls more than this rank knows, so any other number is old
-// news. If another kernel changes the word meanwhile, the credit is dropped and can be asked for.
-DEVICE void take_credit(u64* word, u64 known, BitField field, u64 signal) {
-  const u32 gain = field.in(wrapped(field, field.in(count_in(signal)) - u32(known)));
-  if (gain - 1 < SLOTS) replace_flag(word, known, u32(known + gain));
-}
+// What this rank knows of a peer's credits, for a signal of one kind to add to. They are loaded
+// first, so that other work can go on meanwhile.
+class KnownCredits {
+ public:
+  DEVICE KnownCredits(const Rank& me, Kind kind, int peer)
+      : same(credit_words(me.heap, kind, peer)),
+        other(credit_words(me.heap, other_than(kind), peer)),
+        known_same(load_flag(same)),
+        known_other(load_flag(other)) {}
 
-DEVICE void take_credits(const Rank& me, Kind kind, int peer, u64 signal) {
-  u64* same = credit_words(me.heap, kind, peer);
-  u64* other = credit_words(me.heap, other_than(kind), peer);
-  const u64 known_same = load_flag(same), known_other = load_flag(other);
-  take_credit(same, known_same, put_signal::SAME_KIND, signal);
-  take_credit(other, known_other, put_signal::OTHER_KIND, signal);
-}
+  DEVICE void take(u64 signal) const {
+    take(same, known_same, put_signal::SAME_KIND, signal);
+    take(other, known_other, put_signal::OTHER_KIND, signal);
+  }
+
+ private:
+  u64 *same, *other;
+  u64 known_same, known_other;
+
+  // A peer has received at most SLOTS calls more than this rank knows, so any other number is old
+  // news. If another kernel changes the word meanwhile, the credit is dropped and can be asked for.
+  static DEVICE void take(u64* word, u64 known, BitField field, u64 signal) {
+    const u32 gain = field.in(wrapped(field, field.in(count_in(signal)) - u32(known)));
+    if (gain - 1 < SLOTS) replace_flag(word, known, u32(known + gain));
+  }
+};
 
 }  // namespace ll_ep
