@@ -83,19 +83,25 @@ struct PutPath {
     return signal_for(message.epoch, message.tag, credits);
   }
 
-  // A NIC's writes are not atomic with the GPU's, so the peer signals a word of its own. That is
-  // carried over to the counter, where it settles for all blocks whether it came in time.
-  DEVICE u64 collect_arrival(Kind kind, u32 epoch, u64 counted, u64 signal) const {
+  // A NIC's writes are not atomic with the GPU's, so the peer signals a word of its own. All blocks
+  // must agree on whether that came in time. As long as none has doubted it, seeing the signal is
+  // enough, since a block that doubts later will see it too. Otherwise the first block to change
+  // the counter decides. If all blocks did that in every call, a receive would take 1 us longer.
+  DEVICE u64 collect_arrival(Kind kind, u32 epoch, u64, u64 signal) const {
     const u32 incomplete = count_after(epoch) - EPOCH_TICKS;
     if (!announces(signal, epoch)) return arrival_word(incomplete);
-    if (count_in(counted) == incomplete) {  // neither collected nor closed
-      u64* counter = arrival_counter(me.heap, kind, peer, epoch);
-      const u64 complete = arrival_word(count_after(epoch), tag_in(signal));
-      if (block() < COLLECTING_BLOCKS) replace_flag(counter, counted, complete);
-      counted = load_flag(counter);
-    }
+    acquire_fence();  // the counter must be read after the signal
+    u64* counter = arrival_counter(me.heap, kind, peer, epoch);
+    const u64 complete = arrival_word(count_after(epoch), tag_in(signal));
+    u64 counted = load_flag(counter);
     if (block() == 0) KnownCredits(me, kind, peer).take(signal);
-    return counted;
+    if (count_in(counted) == incomplete) {
+      if (block() == 0) replace_flag(counter, counted, complete);
+      return complete;
+    }
+    if (count_in(counted ^ DOUBTED) != incomplete) return counted;  // complete, or closed
+    replace_flag(counter, counted, complete);
+    return load_flag(counter);
   }
 
   DEVICE const u8* received_row(const Peer*, u32 epoch, const TokenBitmap* bitmap, int token,
@@ -135,8 +141,6 @@ struct PutPath {
   }
 
  private:
-  // Each block that collects an arrival itself saves a poll, but they all contend for the counters.
-  static constexpr int COLLECTING_BLOCKS = ceil_div(2048, WORLD);
   static constexpr u64 ASKED = 1;  // no counter is odd
 
   DEVICE u8* staged_manifests(const Packer& packer, u32 epoch) const {

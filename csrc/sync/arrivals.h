@@ -27,21 +27,6 @@ DEVICE int awaited_rank(const Rank& me, Kind kind, int peer, u32 epoch) {
                    [&](auto path) { return path.awaited_rank(kind, epoch); });
 }
 
-// Whether a peer's call will never arrive. If the peer is lost or has expired, this sees to that.
-RARE bool rule_out_arrival(const Rank& me, Kind kind, int peer, u32 epoch, bool expired) {
-  u64* counter = arrival_counter(me.heap, kind, peer, epoch);
-  const u64 word = load_flag(counter);
-  if (!(word & CLOSED)) {
-    if (count_in(word) == count_after(epoch) || !(expired || is_lost(me, peer))) return false;
-    if (!replace_flag(counter, word, word | CLOSED)) return false;  // it has just changed
-    if (!is_lost(me, peer)) give_up_on(me, kind, peer, awaited_rank(me, kind, peer, epoch));
-    close_arrivals(me, kind, peer);
-  }
-  // A peer that was unmasked after it had missed calls is out of step, so it is masked again.
-  if (MASKING && !is_lost(me, peer)) give_up_on(me, kind, peer, peer);
-  return true;
-}
-
 // The epoch of the running call, and a peer's arrival counter for it.
 struct Arrival {
   u32 epoch;
@@ -59,6 +44,33 @@ struct Arrival {
     return {epoch, with_path(me, index, peer, collect)};
   }
 };
+
+// Closes a counter that was found incomplete, unless the call arrives after all.
+DEVICE bool close_counter(const Rank& me, Kind kind, int peer, u64* counter, u64 word) {
+  if (is_put_peer(me, peer)) {  // other blocks may have gone on with its signal alone
+    if (!replace_flag(counter, word, word | DOUBTED)) return false;
+    full_fence();  // the signal must be read after the doubt is known
+    word |= DOUBTED;
+    const auto [epoch, latest] = Arrival::poll(me, kind, peer, me.peers[peer]);
+    if (count_in(latest) == count_after(epoch)) return false;
+  }
+  return replace_flag(counter, word, word | CLOSED);
+}
+
+// Whether a peer's call will never arrive. If the peer is lost or has expired, this sees to that.
+RARE bool rule_out_arrival(const Rank& me, Kind kind, int peer, u32 epoch, bool expired) {
+  u64* counter = arrival_counter(me.heap, kind, peer, epoch);
+  const u64 word = load_flag(counter);
+  if (!(word & CLOSED)) {
+    if (count_in(word) == count_after(epoch) || !(expired || is_lost(me, peer))) return false;
+    if (!close_counter(me, kind, peer, counter, word)) return false;  // it has just changed
+    if (!is_lost(me, peer)) give_up_on(me, kind, peer, awaited_rank(me, kind, peer, epoch));
+    close_arrivals(me, kind, peer);
+  }
+  // A peer that was unmasked after it had missed calls is out of step, so it is masked again.
+  if (MASKING && !is_lost(me, peer)) give_up_on(me, kind, peer, peer);
+  return true;
+}
 
 // For a receive that has other loads to wait for before its first poll.
 DEVICE void prefetch_arrivals(const Rank& me, Kind kind) {

@@ -32,6 +32,8 @@ constexpr u32 tag_in(u64 word) { return word; }
 
 // Set by a receiver that has given up on the sender. The count can then never be complete.
 constexpr u64 CLOSED = arrival_word(1);
+// Set before that, if the sender is reached by puts and so never adds to the count; see put.h.
+constexpr u64 DOUBTED = arrival_word(2);
 
 DEVICE u64* arrival_counter(u8* heap, Kind kind, int source, u32 epoch) {
   return at<u64>(heap, heap::ARRIVALS, kind, source, slot_of(epoch));

@@ -103,6 +103,8 @@ def dispatch_launches(
     send_name, send_work, send = _dispatch_send(kernels, spec.form, tokens, signature, variant)
     name, work, receive = _dispatch_receive(kernels, options, spec, tokens, signature, part)
     send_budget = min(budget, kernels.send_sms, options.send_sms)
+    if send_budget >= kernels.runtime.processors:
+        send_budget *= grids.send_blocks_per_processor(heap, tokens)
     send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
     sends, relays, receives = [], [], []
 
