@@ -179,6 +179,8 @@ struct SumOutput {
   }
 
   DEVICE void store(u8* row, int piece) const {
+    const bool is_short = WORDS_IN_FLIGHT > 1 && (tree.count == 1 || tree.count == 2);
+    if (is_short) return tree.store_short_sum<RowOctet<PLAIN>, BITS>(row, cut, piece);
     tree.store_sum<RowOctet<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
   }
 };

@@ -29,7 +29,7 @@
 //   describe_node      Adds to a manifest what a relay needs.
 //
 //   word_to_signal     Where a message of the outbox is announced,
-//   next_signal        and with what, given the last signal to that word.
+//   next_signal        and with what, given the last signal to that word. Asked by a whole wave.
 //   Signals            Loads the words that tell of a peer's calls, and picks the one for a call.
 #pragma once
 

@@ -111,14 +111,18 @@ struct RelayPath : PutPath {
   DEVICE int peers_relay() const { return relay_for(peer, node_of(me.index)); }
   DEVICE int served() const { return served_index(peer, node_of(me.index)); }
 
+  // All lanes of a wave ask together.
   DEVICE u32 least_credit_in_node(Kind kind) const {
     const int node = node_of(me.index);
+    WaveArray<u32, NODE_RANKS> credits;
+    credits.each([&](int i, u32& given) {
+      given =
+          load_flag(credit_words(me.heap, kind, first_rank(node) + lesser(i, ranks_in(node) - 1)));
+    });
     u32 least = epoch_of(me, kind, RECEIVE);
     UNROLLED
     for (int i = 0; i < NODE_RANKS; ++i) {
-      const int rank = first_rank(node) + lesser(i, ranks_in(node) - 1);
-      const u32 given = load_flag(credit_words(me.heap, kind, rank));
-      if (has_reached(least, given)) least = given;
+      if (const u32 given = credits[i]; has_reached(least, given)) least = given;
     }
     return least;
   }

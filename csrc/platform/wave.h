@@ -24,8 +24,10 @@ struct WaveArray {
     }
   }
 
-  // The whole wave asks for the same index.
-  DEVICE T operator[](int index) const { return from_lane(mine[index / WAVE], index % WAVE); }
+  // The whole wave asks for the same index. One that may be any would put the array in memory.
+  DEVICE T operator[](int index) const {
+    return from_lane(mine[PER_LANE == 1 ? 0 : index / WAVE], index % WAVE);
+  }
 
   // A bit for each element that passes the test. The whole wave asks together.
   template <class Test>

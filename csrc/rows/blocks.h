@@ -145,16 +145,19 @@ struct RowOctet {
     }
   }
 
-  // As a leaf of a tree. Like a rounded value, a plain float is never -0.
-  DEVICE Octet term(float weight, int bits) const {
+  // Like a rounded value, a plain float is never -0.
+  DEVICE Octet weighted(float weight) const {
     Octet values;
     UNROLLED
     for (int i = 0; i < BLOCK_CHANNELS; ++i) {
       values.at[i] = multiply(weight, parts[i / ELEMENTS].element(i % ELEMENTS));
       if (DTYPE == FP32) values.at[i] = add(0.0f, values.at[i]);
     }
-    return rounded(values, bits);
+    return values;
   }
+
+  // As a leaf of a tree.
+  DEVICE Octet term(float weight, int bits) const { return rounded(weighted(weight), bits); }
 
   static DEVICE void store(u8* row, int index, const Octet& values) {
     static_assert(FORMAT == PLAIN);

@@ -165,11 +165,6 @@ DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>&
   constexpr int DEPTH = Mover::DEPTH, ELEMENTS = Packet<Mover::WIDTH>::ELEMENTS;
   float sums[DEPTH][greater(ELEMENTS, 2)] = {};
   u32 remaining = wave_or(lane() < TOP_K && rows.mine[0] ? 1u << lane() : 0);
-  if (BATCH < lesser(TOP_K, 8) && lane() < TOP_K && rows.mine[0]) {  // for the later batches
-    constexpr int PIECE_BYTES = DEPTH * Mover::WIDTH * WAVE;
-    prefetch(rows.mine[0] + piece * PIECE_BYTES,
-             lesser(PIECE_BYTES, ROW_BYTES - piece * PIECE_BYTES));
-  }
   // Several batches pass over the missing rows. A single one spares itself the search.
   constexpr bool SEARCHES = BATCH < TOP_K;
   const float own_weight = rows.mine[0] ? weights.mine[0] : 0.0f;

@@ -34,7 +34,8 @@ struct OctetPieces {
   // For a grid that has about so many rows to do.
   static DEVICE OctetPieces for_rows(u32 rows) {
     if (WAVE == 1) return {};
-    return {greater(1u, lesser<u32>(rows * ROUNDS / (grid_threads() / WAVE), MOST_DEPTH))};
+    const u32 rounds_of_a_wave = ceil_div(rows * ROUNDS, grid_threads() / WAVE);
+    return {greater(1u, lesser<u32>(rounds_of_a_wave, MOST_DEPTH))};
   }
 
   DEVICE u32 count() const { return (ROUNDS + depth - 1) / depth; }
@@ -59,7 +60,9 @@ struct Tree {
     WaveArray<u32, TOP_K> subtrees;  // for each term, the terms that are still with it
     WaveArray<int, TOP_K> places, merges;
     subtrees.each([&](int, u32& subtree) { subtree = present; });
-    if (count_bits(present) > 1) {
+    if (count_bits(present) <= 2) {  // a pair's order makes no difference
+      places.each([&](int k, int& place) { place = count_bits(present & low_bits(k)); });
+    } else {
       UNROLLED
       for (int bit = KEY_BITS - 1; bit >= 0; --bit) {
         const u32 right = keys.where([&](u32 key) { return key >> bit & 1; });
@@ -93,6 +96,31 @@ struct Tree {
     });
   }
 
+  // The same for one term or a pair, which is what most of a rank's sums have. No sum waits, so
+  // there are registers to load each octet while the one before is summed.
+  template <class Term, int BITS>
+  DEVICE void store_short_sum(u8* row, const OctetPieces& pieces, int piece) const {
+    constexpr int SECOND = lesser(1, TOP_K - 1);
+    const u8 *const first_row = rows[0], *const second_row = rows[SECOND];
+    const float first_weight = weights[0], second_weight = weights[SECOND];
+    const int end = pieces.end_octet(piece);
+    Term first, second;
+    const auto load = [&](int index) {
+      first = second = Term{};  // a row may end within its last octet
+      if (index < end) first.load(first_row, index);
+      if (index < end && count > 1) second.load(second_row, index);
+    };
+    load(pieces.first_octet(piece) + lane());
+    ROLLED
+    for (int index = pieces.first_octet(piece) + lane(); index < end; index += WAVE) {
+      const Term one = first, other = second;
+      load(index + WAVE);
+      Octet sum = one.weighted(first_weight);  // a block rounds what it is given
+      if (count > 1) sum = added(rounded(sum, BITS), other.term(second_weight, BITS));
+      Block<BITS>::of(sum).store(row, index);
+    }
+  }
+
  private:
   static constexpr int WAITING = greater(1, bits_for(MOST + 1) - 1);
 
@@ -121,10 +149,14 @@ struct Tree {
     return order;
   }
 
-  static DEVICE Octet merged(Octet sum, const Octet& other, int bits) {
+  static DEVICE Octet added(Octet sum, const Octet& other) {
     UNROLLED
     for (int c = 0; c < BLOCK_CHANNELS; ++c) sum.at[c] = add(sum.at[c], other.at[c]);
-    return rounded(sum, bits);
+    return sum;
+  }
+
+  static DEVICE Octet merged(const Octet& sum, const Octet& other, int bits) {
+    return rounded(added(sum, other), bits);
   }
 
   // `sums` is a stack, whose top is the first. Indexing it by a variable would put it in memory.

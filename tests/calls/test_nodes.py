@@ -33,7 +33,7 @@ from processes import TRANSPORTS, check_ranks
 
 import ll_ep
 from ll_ep import reference
-from ll_ep._abi.constants import Posting
+from ll_ep._abi.constants import COMBINE, DISPATCH, Posting
 from ll_ep._abi.shape import Shape
 from ll_ep._calls import DEFERRED, Combine, CombineOptions
 from ll_ep._cli.bench.volume import Volume
@@ -109,12 +109,24 @@ def test_more_tokens_than_one_tile(local, device, rng, route):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("world", "node"), [(3, 1), (6, 4), (70, 8)])
+@pytest.mark.parametrize(("world", "node"), [(3, 1), (6, 4), (134, 8)])
 def test_other_nodes(local, device, rng, world, node):
     shape = Shape(world, num_experts=67, hidden=72, top_k=9, max_tokens=3)
     buffers = local(shape, device, ranks_per_node=node, route="relay")
     for how in (None, BY_NODE, Recipe("fp8", reduce="local")):
         assert_round_trip(buffers, batches(shape, rng), how)
+
+
+@routes
+@pytest.mark.parametrize("kind", [DISPATCH, COMBINE])
+def test_a_put_that_one_block_has_doubted_still_counts(local, device, rng, route, kind):
+    """As if that block were about to give up when the signal came."""
+    buffers = local(NODES, device, ranks_per_node=3, route=route, in_place=IN_PLACE, timeout=2)
+    doubted = 2 << 32  # see csrc/sync/counters.h
+    buffers[0]._comm.region("arrivals")[kind, 3:] = doubted
+    for _ in range(4):  # the slots come round again
+        assert_round_trip(buffers, batches(NODES, rng))
+    assert not (buffers[0]._comm.region("arrivals")[kind] & doubted).any()
 
 
 @routes
