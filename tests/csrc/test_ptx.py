@@ -26,8 +26,8 @@ FENCES = {
     "kernels/dispatch_send.h": ["release"],
     "kernels/post.h": ["release", "release"],
     "paths/mapped.h": ["release"],
-    "paths/put.h": ["release"],
-    "sync/arrivals.h": ["acquire"],
+    "paths/put.h": ["acquire", "release"],
+    "sync/arrivals.h": ["sc", "acquire"],
     "sync/credits.h": ["acquire", "release.gpu"],
     "sync/failures.h": ["release", "release", "acquire", "release"],
     "sync/joining.h": ["acquire", "release"],
@@ -114,6 +114,9 @@ def assert_own_arrival(steps):
 
 def assert_receive(steps):
     assert_acquires(steps, "sync/arrivals.h")
+    for fence in (s for s in steps if (s.file, s.opcode) == ("sync/arrivals.h", "fence.sc.sys")):
+        assert kinds(fence.last(*FLAGS)) == {"flag update"}  # the doubt
+        assert kinds(fence.next(*FLAGS)) == {"flag load"}  # another look
     credits = [
         step for step in some(steps, "flag update", "sync/arrivals.h") if ".add." in step.opcode
     ]
