@@ -40,7 +40,7 @@ test-network: softnet
 	$(BIN)/python -m pytest -q -m network
 
 bench: $(READY)
-	$(BIN)/ll-ep bench --method model
+	$(BIN)/ll-ep bench --method mirror
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@
 #include "sync/handover.h"
 #include "sync/overlap.h"
 #include "sync/readers.h"
+#include "testing/mirror.h"
 
 namespace ll_ep {
 
@@ -93,7 +94,7 @@ struct ExpertOutputs {
     if (!is_in_place(me, peer)) {
       return combine_inbox(me, me.heap, peer, recv.epoch) + place * Sum::stride_in(mode);
     }
-    const u64 row = mode.by_rank ? me.index * me.max_tokens + token
+    const u64 row = mode.by_rank ? index_at(me, peer) * me.max_tokens + token
                                  : input_row_numbers(me, me.heap, peer, recv.epoch)[place];
     const u64 input = offset_in(me.regions.inputs, input_in(recv.tags[peer]) - 1);
     return recv.peers[peer].heap + input + row * ROW_BYTES;

@@ -10,6 +10,7 @@
 #include "sync/credits.h"
 #include "sync/handover.h"
 #include "sync/held_slots.h"
+#include "testing/mirror.h"
 
 namespace ll_ep {
 
@@ -74,7 +75,8 @@ struct OutputTargets {
       if (block() == 0) path.describe_combine(epoch, tag, range);
       if constexpr (IN_PLACE && path.SHARES_MEMORY) {
         if (args.mode.input) {
-          row_numbers[peer] = input_row_numbers(me, path.heap, me.index, epoch) + range.first_place;
+          row_numbers[peer] =
+              input_row_numbers(me, path.heap, path.sender(), epoch) + range.first_place;
           return;
         }
       }
@@ -219,7 +221,9 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
     cursor.advance();
     piece.look_up(me, args, cursor.row);
     if (u8* rows = targets.rows[rank_in(address)]) {
-      piece.store(rows + u64(place_in(address)) * Output::STRIDE, current);
+      u8* row = rows + u64(place_in(address)) * Output::STRIDE;
+      piece.store(row, current);
+      if (crosses_wire(rank_in(address))) piece.store(across_wire(me, row), current);
     }
     if (is_wanted()) piece.load(args, cursor.piece);
   }

@@ -20,6 +20,7 @@
 #include "sync/credits.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
+#include "testing/mirror.h"
 
 namespace ll_ep {
 
@@ -135,12 +136,11 @@ struct TokenPiece {
 
   // A row goes to the dispatch inbox, unless the result is read in place.
   static DEVICE TokenOffsets offsets_of(const Rank& me, const DispatchSend& args, u32 epoch,
-                                        int token) {
-    const u64 inbox =
-        dispatch_inbox_offset(me, me.index, epoch) + u64(token) * args.row.token_stride;
+                                        int sender, int token) {
+    const u64 inbox = dispatch_inbox_offset(me, sender, epoch) + u64(token) * args.row.token_stride;
     if (!IN_PLACE || !args.data_in_place)
       return {inbox, inbox + args.row.scales_at, inbox + args.row.routes_at};
-    const u64 row = me.index * me.max_tokens + token;
+    const u64 row = sender * me.max_tokens + token;
     return {args.data_in_place + row * args.row.scales_at,
             args.scales_in_place + row * 4 * args.row.scale_words, inbox + args.row.routes_at};
   }
@@ -149,7 +149,7 @@ struct TokenPiece {
   DEVICE void store(const Rank& me, const DispatchSend& args, const DispatchTargets& targets,
                     int token, int piece) {
     const SendState& send = targets.send;
-    const TokenOffsets offsets = offsets_of(me, args, send.epoch, token);
+    const TokenOffsets offsets = offsets_of(me, args, send.epoch, me.index, token);
     const RankOrder order(me, token);
     WaveArray<u32, TOP_K> turns;
     WaveArray<Route, TOP_K> routes;
@@ -162,10 +162,14 @@ struct TokenPiece {
     mover.encode(is_format(args.row.format, NVFP4) ? global_scale_of(args) : 1.0f);
 
     const auto store_for = [&](u32 turn, auto path) {
+      const TokenOffsets there =
+          PEERS == REAL_PEERS ? offsets : offsets_of(me, args, send.epoch, path.peer, token);
       const TokenTarget target =
-          path.token_target(targets.packer, send.epoch, offsets, token, args.row);
+          path.token_target(targets.packer, send.epoch, there, token, args.row);
       const bool stays = !QUANTIZING && args.keeps_own_rows && path.peer == me.index;
       if (!stays) mover.store(target.data, target.scales, piece);
+      if (crosses_wire(path.peer))
+        mover.store(across_wire(me, target.data), across_wire(me, target.scales), piece);
       routes.each([&](int k, Route route) {
         const bool is_there = turns.mine[k / WAVE] == turn;
         if (piece == 0) ((Route*)target.routes)[k] = RemotePath::route_to_send(route, is_there);

@@ -6,6 +6,7 @@
 #include "paths/targets.h"
 #include "routing/packer.h"
 #include "sync/counters.h"
+#include "testing/mirror.h"
 
 namespace ll_ep {
 
@@ -15,8 +16,10 @@ struct MappedPath {
   int peer;
   u8* heap;  // the peer's
 
+  DEVICE int sender() const { return index_at(me, peer); }
+
   DEVICE ManifestTarget manifest_target(const Packer&, u32 epoch, u32) const {
-    u8* manifest = manifest_from(me, heap, me.index, epoch);
+    u8* manifest = manifest_from(me, heap, sender(), epoch);
     return {manifest, at(manifest, me.entries)};
   }
 
@@ -30,7 +33,7 @@ struct MappedPath {
   }
 
   DEVICE u8* outputs_target(u32 epoch, const OutputRange& range) const {
-    return combine_inbox(me, heap, me.index, epoch) + range.first_place * range.stride;
+    return combine_inbox(me, heap, sender(), epoch) + range.first_place * range.stride;
   }
 
   DEVICE void describe_combine(u32 epoch, u32 tag, const OutputRange&) const {
@@ -39,8 +42,9 @@ struct MappedPath {
 
   // The fence covers the stores of the whole block, by way of the barrier before it.
   DEVICE void signal_arrival(Kind kind, u32 epoch, u32 share) const {
+    share += answer_across_wire(me);
     release_fence();
-    add_to_flag(arrival_counter(heap, kind, me.index, epoch), arrival_word(share));
+    add_to_flag(arrival_counter(heap, kind, sender(), epoch), arrival_word(share));
   }
 
   DEVICE u64 collect_arrival(Kind, u32, u64 counted, u64) const { return counted; }
@@ -60,7 +64,7 @@ struct MappedPath {
   }
 
   DEVICE void attach_credit(Kind kind, u32 received) const {
-    store_flag(credit_words(heap, kind, me.index), received);
+    store_flag(credit_words(heap, kind, sender()), received);
   }
 
   DEVICE void notify(u64* word, u64 value) const {
@@ -70,8 +74,8 @@ struct MappedPath {
  private:
   // Other blocks may be adding to the count, so the tag is replaced by atomics.
   DEVICE void set_tag(Kind kind, u32 epoch, u32 tag) const {
-    keep_flag_bits(arrival_counter(heap, kind, me.index, epoch), ~TAG_BITS);
-    set_flag_bits(arrival_counter(heap, kind, me.index, epoch), tag);
+    keep_flag_bits(arrival_counter(heap, kind, sender(), epoch), ~TAG_BITS);
+    set_flag_bits(arrival_counter(heap, kind, sender(), epoch), tag);
   }
 };
 

@@ -116,6 +116,7 @@ def _constants(layout: HeapLayout, formats: Collection[Format], platform: str) -
     dtype = next(name for name, dtype in DTYPES.items() if dtype == shape.dtype)
     return [
         f"constexpr Dtype DTYPE = {dtype.upper()};",
+        f"constexpr Peers PEERS = {topology.peers.name};",
         *_integers(values),
         *_namespace("limit", _integers(LIMITS)),
     ]

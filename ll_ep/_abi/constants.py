@@ -43,6 +43,14 @@ class Path(IntEnum):
     PUT_PATH = 2
 
 
+class Peers(IntEnum):
+    """Only the benchmark has mirrors; see csrc/testing/mirror.h."""
+
+    REAL_PEERS = 0
+    MIRRORS = 1
+    WIRED_MIRRORS = 2
+
+
 class Posting(IntEnum):
     """Who carries out a put."""
 
@@ -140,7 +148,7 @@ class Withheld(IntEnum):
 
 
 ENUMS = (
-    *(Kind, Half, Layout, Listing, Merging, Path, Posting, Recipients),
+    *(Kind, Half, Layout, Listing, Merging, Path, Peers, Posting, Recipients),
     *(Field, Purpose, Payload, Halt, Step, Refusal, Withheld),
 )
 DISPATCH, COMBINE = map(int, Kind)  # an enum is slower as an index

@@ -22,6 +22,7 @@ from .constants import (
     STAGED_SHARES,
     Half,
     Listing,
+    Peers,
 )
 from .formats import FORMATS, PLAIN, Format
 from .regions import RegionTable
@@ -87,6 +88,7 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     # What the signals to each peer have added up to.
     table.add("sent_signals", 8, len(KINDS), topology.has_put_peers * world, SLOTS)
     table.add("probes", 8, topology.has_put_peers * world, 5)  # see csrc/sync/probes.h
+    table.add("wire", 8, int(topology.peers == Peers.WIRED_MIRRORS))  # see csrc/testing/mirror.h
     table.fix()
     return table
 

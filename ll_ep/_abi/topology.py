@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .constants import Peers
 from .shape import ceil_div
 
 
@@ -9,6 +10,7 @@ class Topology(NamedTuple):
     has_put_peers: bool = False  # some pair of ranks uses puts
     relays: bool = False
     node_ranks: int = 1  # that share one message. On the direct route each rank gets its own
+    peers: Peers = Peers.REAL_PEERS
 
     def nodes(self, world: int) -> int:
         return ceil_div(world, self.node_ranks)

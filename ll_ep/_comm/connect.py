@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 
 from .. import _groups, _jit, _transports
-from .._abi.constants import MAX_HEAP_BYTES
+from .._abi.constants import MAX_HEAP_BYTES, Peers
 from .._abi.regions import RegionTable
 from .._abi.topology import Topology
 from .._devices import platform_of
@@ -153,20 +153,23 @@ def connect_in_process(
     settings: CommSettings,
     memory_of: Callable[[int, RegionTable, torch.device], torch.Tensor] = _on_the_device,
     shares_kernels: bool = True,  # or else each rank loads a copy, as it would in its own process
+    peers: Peers = Peers.REAL_PEERS,  # with mirrors there is only rank 0, whose heap is theirs too
 ) -> list[Comm]:
     if settings.transport not in ("auto", "local"):
         raise ValueError(
             f"transport={settings.transport!r} connects processes; leave it out of Buffer.local"
         )
-    ranks, device = range(settings.world_size), settings.device
+    ranks, device = range(1 if peers else settings.world_size), settings.device
     mapped = mapped_pairs(settings)
-    route = choose_route(settings, mapped)
+    route = RouteChoice(Topology(peers=peers)) if peers else choose_route(settings, mapped)
     regions = _regions(settings, route.topology)
     transport = local.Local(_groups.wrap(None), device, [])
     shared, comms = Programs(transport, len(ranks)), []
-    for rank, heap in enumerate(local.heaps([memory_of(r, regions, device) for r in ranks])):
+    memories = [memory_of(rank, regions, device) for rank in ranks]
+    heaps = local.heaps(memories * settings.world_size if peers else memories)
+    for rank in ranks:
         programs = shared if shares_kernels else Programs(transport, 1)
-        comms.append(Comm(settings, programs, rank, regions, heap, mapped[rank], route))
+        comms.append(Comm(settings, programs, rank, regions, heaps[rank], mapped[rank], route))
     for comm in comms:
         comm.order.siblings = [other.order for other in comms if other is not comm]
     return list(map(_announced, comms))

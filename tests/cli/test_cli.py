@@ -20,6 +20,7 @@ SHAPE = ["--experts=10", "--hidden=384", "--top-k=3", "--max-tokens=8"]
 VERIFY = ["verify", *SHAPE, "--tokens=70"]
 RELAY = ["--ranks-per-node=3", "--route=relay"]
 BENCH = ["bench", *SHAPE, "--tokens", "1,8", "--iterations=2", "--repeats=3"]
+EVEN = ["--experts=16"]  # mirrors need as many on each of their 8 ranks
 OPTIONS = [
     ["--reduce=local", "--combine-quant=fp8", "--quant=nvfp4", "--max-sms=5"],
     ["--layout=packed", "--alignment=8", "--quant=mxfp8"],
@@ -211,7 +212,8 @@ def test_bench_as_in_a_model(cli, device, options):
     assert times["round_trip"] == pytest.approx(times["dispatch"] + times["combine"], abs=0.02)
 
 
-def test_stale_rows_fail_the_bench_as_in_a_model(cli, monkeypatch, device):
+@pytest.mark.parametrize("flags", [["--method=model", "--ranks=4"], ["--method=mirror", *EVEN]])
+def test_stale_rows_fail_the_bench_of_one_rank(cli, monkeypatch, device, flags):
     send, first_rows = Dispatch.send, {}
 
     def stale(call, schedule):
@@ -219,8 +221,19 @@ def test_stale_rows_fail_the_bench_as_in_a_model(cli, monkeypatch, device):
         send(call, schedule)
 
     monkeypatch.setattr(Dispatch, "send", stale)
-    flags = ["--method=model", "--ranks=4", f"--device={device}", "--repeats=1"]
-    assert "timed round trip 1 is wrong" in cli(*BENCH, *flags, status=1).err
+    result = cli(*BENCH, *flags, f"--device={device}", "--repeats=1", status=1)
+    assert "timed round trip 1 is wrong" in result.err
+
+
+@pytest.mark.parametrize("method", ["mirror", "wire"])
+def test_bench_in_lock_step(cli, device, method):
+    flags = [f"--method={method}", *EVEN, f"--device={device}", "--iterations=3", "--json"]
+    report = json.loads(cli(*BENCH, "--repeats=1", *flags).out)
+    assert report["world_size"] == 8 and report["method"] == method
+    for result in report["results"]:
+        times = {name: time["p50"] for name, time in result["us"].items()}
+        assert times["round_trip"] == pytest.approx(times["dispatch"] + times["combine"], abs=0.02)
+        assert "in_halves" in times
 
 
 @pytest.mark.gpu
@@ -305,6 +318,10 @@ def test_contradictory_flags(cli):
         (["--overlap", "--method=phased"], "--overlap needs"),
         (["--method=model", "--cold"], "--cold is not for --method model"),
         (["--method=pcie", "--device=cpu"], "needs an NVIDIA GPU"),
+        (["--method=mirror", "--unmapped=1"], "--unmapped is not for --method mirror"),
+        (["--method=mirror", "--ranks=3"], "3 ranks have 256"),
+        (["--method=wire", "--ranks=4"], "--ranks 4 is not for --method wire"),
+        (["--method=wire", "--combine-input"], "--combine-input is not for --method wire"),
         (["--shim", "--route=relay"], "leave out --route"),
         (["--shim", "--batch"], "pass --prequantized"),
         (["--shim", "--batch", "--quant=none", "--combine-quant=fp8"], "leave out --combine-quant"),

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from ..._abi.constants import MAX_BATCH_TOKENS
-from ..._abi.shape import LIMITS
+from ..._abi.shape import LIMITS, Shape
 from ..._devices import check_device, platform_of
 from ..._testing.checks import Recipe
 from .. import job, options
 from ..job import Job
 from ..output import announce
 from ..workload import Workload, preset
-from . import plot, report
+from . import mirror, plot, report
 
 _SUITES = {
     "exchange": "dispatch and combine",
@@ -130,7 +130,8 @@ def _settle_method(args: Namespace, on_gpu: bool) -> int:
         raise ValueError("--cold would hold concurrent ranks up; use it with --method phased")
     if args.method == "solo" and args.ranks not in (None, 1):
         raise ValueError(f"--method solo has one rank; leave out --ranks {args.ranks}")
-    return 1 if args.method == "solo" else job.world_size(args, 8 if on_gpu else 2)
+    usual = 8 if on_gpu or args.method in report.MIRROR_METHODS else 2
+    return 1 if args.method == "solo" else job.world_size(args, usual)
 
 
 def _refuse(flags: dict[str, object], choice: str) -> None:
@@ -159,16 +160,25 @@ def _settle_suite(args: Namespace, on_gpu: bool) -> None:
             args.ranks = args.ranks or torch.cuda.device_count()
 
 
-def _check_one_rank(args: Namespace, ranks: int) -> None:
+def _check_one_rank(args: Namespace, shape: Shape) -> None:
     """Refuses what a method that times rank 0 alone cannot show."""
     unused = {"--batch": args.batch, "--cold": args.cold, "--shim": args.shim}
     unused |= {"--free-puts": args.free_puts, "--route relay": args.route == "relay"}
-    if args.method == "pcie":
+    ranks, experts, choice = shape.world_size, shape.num_experts, f"--method {args.method}"
+    if args.method != "model":
         unused |= {"--unmapped": args.unmapped, "--ranks-per-node": args.ranks_per_node}
         unused["--ranks 1"] = ranks == 1
-        if platform_of(check_device(args.device)) != "cuda":
-            raise ValueError("--method pcie needs an NVIDIA GPU; use --method model")
-    _refuse(unused, f"--method {args.method}")
+    if args.method == "wire":
+        unused[f"--ranks {ranks}"] = ranks != mirror.WIRED_RANKS
+        unused["--combine-input"] = args.combine_input  # whose reads would not cross the wire
+    _refuse(unused, choice)
+    if args.method == "pcie" and platform_of(check_device(args.device)) != "cuda":
+        raise ValueError(f"{choice} needs an NVIDIA GPU; use --method model")
+    if args.method in report.MIRROR_METHODS and experts % ranks:
+        raise ValueError(
+            f"{choice} needs as many experts on each rank, but {ranks} ranks have {experts}; "
+            "pass a multiple as --experts, or use --method model"
+        )
 
 
 def _check_shim(args: Namespace) -> None:
@@ -192,8 +202,6 @@ def run(args: Namespace) -> int:
     ranks = _settle_method(args, on_gpu)
     args.iterations = args.iterations or (20 if on_gpu else 4)
     args.recipe = options.recipe(args, args.quant)
-    if args.method in report.ONE_RANK_METHODS:
-        _check_one_rank(args, ranks)
     if args.shim:
         _check_shim(args)
     if args.overlap and not (on_gpu and args.method == "processes"):
@@ -218,6 +226,8 @@ def run(args: Namespace) -> int:
     if args.plot:
         plot.new_figure(args.plot)
     args.workload = Workload.from_args(args, ranks)
+    if args.method in report.ONE_RANK_METHODS:
+        _check_one_rank(args, args.workload.shape)
     return job.run(_bench, args, ranks, in_process=args.method != "processes")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..._abi.constants import Peers
 from ..._abi.shape import Shape
 from ..._buffer import Buffer
 from ..._errors import Error
@@ -20,8 +21,8 @@ from ..job import Job
 from ..output import announce
 from ..setting import setting_of
 from ..workload import Tokens
-from . import baseline, elastic, network, pcie, peers, report
-from .model import ModelTrips
+from . import baseline, elastic, mirror, network, pcie, peers, report
+from .model import Calling, ModelTrips, both_halves, each_half, whole
 from .timing import (
     Clock,
     ColdClock,
@@ -36,6 +37,8 @@ from .volume import Volume
 
 Times = dict[str, dict[str, float]]
 _ARRANGEMENTS: dict[str, dict[str, Any]] = {
+    "mirror": {"peers": Peers.MIRRORS},
+    "wire": {"peers": Peers.WIRED_MIRRORS},
     "model": {"shares_kernels": False},
     "pcie": {"shares_kernels": False, "memory_of": pcie.memory_of},
 }
@@ -44,6 +47,8 @@ _ARRANGEMENTS: dict[str, dict[str, Any]] = {
 def measure(job: Job, shape: Shape, batches: list[Tokens]) -> tuple[dict[str, Any], ...]:
     measurement = Measurement(job, shape, batches)
     with job.buffers(shape, **_ARRANGEMENTS.get(job.args.method, {})) as buffers:
+        if job.args.method == "wire":
+            mirror.lay_wire(buffers[0])
         setting = setting_of(job, job.args.workload.shape, buffers)
         result = measurement.library(buffers)
     setting["baseline"], result["us"]["baseline"] = measurement.baseline()
@@ -80,11 +85,14 @@ class Measurement:
 
     def library(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
         method = options.dispatch(self.args, self.bound)
+        batches = self.batches
+        if self.args.method in report.MIRROR_METHODS:
+            batches = mirror.images_of(batches[0], self.shape)
         right, faults = checks.checked_round_trip(
-            buffers, self.batches, self.recipe, checks.identity, dispatch=method
+            buffers, batches, self.recipe, checks.identity, dispatch=method
         )
         self._require_right(faults)
-        volume = Volume(self.shape, [batch.topk_idx for batch in self.batches], self.recipe)
+        volume = Volume(self.shape, [batch.topk_idx for batch in batches], self.recipe)
         result: dict[str, Any] = {"heap_bytes": buffers[0].nbytes}
         result |= {"wire_bytes": volume.wire_bytes(), **self._counted(buffers)}
         if self.args.method in report.ONE_RANK_METHODS:
@@ -94,14 +102,23 @@ class Measurement:
         return result | {"floor_us": self._floor(buffers[0], volume.memory_bytes())}
 
     def _one_rank(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
-        over_pcie = self.args.method == "pcie"
-        trips = ModelTrips(buffers, self.batches, self.recipe, in_halves=over_pcie)
-        parts = trips.samples(self.args.iterations, self.args.repeats)
-        self._require_right(trips.faults())
+        trips, over_pcie = (
+            ModelTrips(buffers, self.batches, self.recipe),
+            self.args.method == "pcie",
+        )
+
+        def timed(calling: Calling) -> np.ndarray:
+            parts = trips.samples(calling, self.args.iterations, self.args.repeats)
+            self._require_right(trips.faults())
+            return parts
+
+        parts = timed(each_half if over_pcie else whole)
         dispatch, combine = (steps.sum(0) for steps in np.split(parts, 2))
         samples = {"round_trip": dispatch + combine, "dispatch": dispatch, "combine": combine}
         if over_pcie:
             samples.update(zip(report.HALVES, parts, strict=True))
+        if self.args.method in report.MIRROR_METHODS:
+            samples["in_halves"] = timed(both_halves).sum(0)
         times = {"us": {name: self._percentiles(values) for name, values in samples.items()}}
         return times | {"link": self._link(trips)} if over_pcie else times
 

@@ -20,6 +20,21 @@ _SETS = 3
 _COPIED_BYTES = 100_000_000
 _INNER = 2048
 
+# A way to make a call of the timed rank under the clock. It returns the call's result.
+Calling = Callable[[Timed, Callable[..., Any]], Any]
+
+
+def whole(timed: Timed, call: Callable[..., Any]) -> Any:
+    return timed(call)
+
+
+def both_halves(timed: Timed, call: Callable[..., Any]) -> Any:
+    return timed(lambda: call(async_op=True).wait())
+
+
+def each_half(timed: Timed, call: Callable[..., Any]) -> Any:
+    return timed(timed(functools.partial(call, async_op=True)).wait)
+
 
 def _token_sets(batches: Sequence[Tokens]) -> list[list[Tokens]]:
     """In each set a rank has the routing of another, and the channels have moved on by one."""
@@ -79,51 +94,51 @@ class _Experts:
 
 
 class ModelTrips:
-    """Rank 0 is timed, after its peers have sent. Its calls are synchronous unless `in_halves`."""
+    """Rank 0 is timed. Any other buffers send before it does."""
 
     def __init__(
-        self, buffers: Sequence[Buffer], batches: Sequence[Tokens], recipe: Recipe, in_halves: bool
+        self, buffers: Sequence[Buffer], batches: Sequence[Tokens], recipe: Recipe
     ) -> None:
-        self._buffers, self._recipe, self._in_halves = buffers, recipe, in_halves
+        self._buffers, self._recipe = buffers, recipe
         self.token_sets, device = _token_sets(batches), buffers[0].device
         self._inputs = [
-            [recipe.dispatch_arguments(tokens, device) for tokens in token_set]
+            [recipe.dispatch_arguments(tokens, device) for tokens in token_set[: len(buffers)]]
             for token_set in self.token_sets
         ]
         self._experts = [_Experts(buffer, recipe) for buffer in buffers]
         self._other_layers = _OtherLayers(batches[0].x.to(device))
         self._outputs: list[list[torch.Tensor]] = []  # of each iteration, on each rank
 
-    def samples(self, iterations: int, repeats: int) -> np.ndarray:
+    def samples(self, calling: Calling, iterations: int, repeats: int) -> np.ndarray:
         """Microseconds for each call or half, and in that for each repeat."""
 
         def run(timed: Timed) -> None:
-            self._outputs = [self._iteration(timed, i % _SETS) for i in range(iterations)]
+            self._outputs = [self._iteration(calling, timed, i % _SETS) for i in range(iterations)]
 
         times = spans(self._buffers[0], run, repeats).reshape(repeats, iterations, -1).mean(1).T
         return times[1:] - times[0]
 
-    def _iteration(self, timed: Timed, token_set: int) -> list[torch.Tensor]:
+    def _iteration(self, calling: Calling, timed: Timed, token_set: int) -> list[torch.Tensor]:
         buffers, options = self._buffers, self._recipe.combine_arguments()
         self._other_layers.run()
         timed(lambda: None)  # what the clock's own kernels take
         inputs = zip(buffers, self._inputs[token_set], strict=True)
-        received = self._call(timed, [functools.partial(b.dispatch, **x) for b, x in inputs])
+        dispatches = [functools.partial(buffer.dispatch, **each) for buffer, each in inputs]
+        received = self._call(calling, timed, dispatches)
         combines = [
             functools.partial(buffer.combine, experts.outputs(recv, token_set), recv, **options)
             for buffer, experts, recv in zip(buffers, self._experts, received, strict=True)
         ]
-        return self._call(timed, combines)
+        return self._call(calling, timed, combines)
 
-    def _call(self, timed: Timed, calls: Sequence[Callable[..., Any]]) -> list[Any]:
+    def _call(
+        self, calling: Calling, timed: Timed, calls: Sequence[Callable[..., Any]]
+    ) -> list[Any]:
         """Makes one call on each rank, and returns their results."""
         own, *others = calls
         sent = [call(async_op=True) for call in others]
         self._other_layers.run()
-        result = timed(functools.partial(own, async_op=self._in_halves))
-        if self._in_halves:
-            result = timed(result.wait)
-        return [result, *(pending.wait() for pending in sent)]
+        return [calling(timed, own), *(pending.wait() for pending in sent)]
 
     def faults(self) -> list[str]:
         """Compares every output of the last repeat with the reference."""

@@ -14,6 +14,8 @@ from ..setting import describe
 
 FORMAT = 1  # of the JSON report
 METHODS = {
+    "mirror": "one rank's calls between other work, with peers that send exactly when it does",
+    "wire": "the same with a link's latency and bandwidth, for which PCIe stands in",
     "model": "one rank's synchronous calls between other work, after its peers have sent",
     "pcie": "the same in halves, with the peers' rows in host memory",
     "phased": "all ranks on one stream, all sends and then all receives; time per rank",
@@ -21,13 +23,15 @@ METHODS = {
     "concurrent": "a stream for each rank; time for all of them",
     "processes": "a process for each rank; time of the slowest",
 }
-ONE_RANK_METHODS = ("model", "pcie")
+MIRROR_METHODS = ("mirror", "wire")
+ONE_RANK_METHODS = (*MIRROR_METHODS, "model", "pcie")
 HALVES = ("dispatch_send", "dispatch_receive", "combine_send", "combine_receive")
 _TIMES = {
     "round_trip": "round trip",
     "dispatch": "dispatch",
     "combine": "combine",
     **{half: f"  {half.replace('_', ' ')}" for half in HALVES},
+    "in_halves": "round trip, in halves",
     "host_dispatch": "dispatch, on the host",
     "host_combine": "combine, on the host",
     "free_puts": "round trip, puts free",
