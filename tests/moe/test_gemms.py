@@ -8,6 +8,7 @@ import sys
 import gemms
 import pytest
 import torch
+from checkpoints import E2M1
 from gemms import CASES, Case
 from helpers import ALONE, PAIR, assert_same_bits, batches, send_all, wait_all
 from processes import run
@@ -130,6 +131,25 @@ def test_experts_that_quantize_their_intermediate_rows(device, case):
     if case.rows != "sorted":
         alone = tuple(t if t is None else t[75:76] for t in x)
         assert_same_bits(quantizing(alone, counts.eq(17).int())[0, :inner], got[75])
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
+def test_every_fp4_value_with_every_scale_is_exact(device, kind):
+    """Rows of the identity read the weights out. Each channel of a step meets each code."""
+    codes = ((torch.arange(256)[:, None] + torch.arange(128)) % 16).byte()[None]
+    pairs = (codes[..., 0::2] | codes[..., 1::2] << 4).to(device)
+    if kind == "mxfp4":
+        stored = (114 + torch.randint(27, (1, 256, 4))).byte()
+        weights, scales = moe.Weights.mxfp4(pairs, stored.to(device)), (stored - 127.0).exp2()
+    else:
+        stored = ((torch.arange(256)[:, None] + 33 * torch.arange(8)) % 256).byte()[None]
+        stored = stored.where(stored % 128 != 127, 0).view(gemms.E4M3)  # which are NaN
+        weights = moe.Weights.nvfp4(pairs, stored.to(device), torch.ones(1, 256, device=device))
+        scales = stored.float()
+    x = torch.eye(128, dtype=torch.bfloat16, device=device)
+    got = moe.down_gemm(x, weights, torch.tensor([128], dtype=torch.int32, device=device))
+    right = E2M1[codes.long()] * scales.repeat_interleave(128 // scales.shape[2], 2)
+    assert torch.equal(got.cpu().double(), right[0].T.double())
 
 
 def test_mxfp4_keeps_scales_of_any_size(device):

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from .epilogue import activate, gated, quantize
 from .unpacking import at, e4m3_from_bytes, first_step, halves_in_fnuz, load_step
+from .unpacking_fp4 import shrinkage
 
 # Triton 3.6's interpreter takes a `tl.condition` for true, and would loop for ever.
 _condition = (lambda holds, **_: holds) if triton.knobs.runtime.interpret else tl.condition
@@ -74,6 +75,7 @@ def _sums(
     if HALVED:
         sums *= 2
     if w.factors is not None:
+        sums *= shrinkage(C.nvidia, C.in_fp8, C.dtype)
         sums *= tl.load(at(w.factors, expert, outputs, 0))[:, None]
     if w.bias is not None:
         sums += tl.load(at(w.bias, expert, outputs, 0)).to(tl.float32)[:, None]

@@ -169,7 +169,9 @@ def _tiling(p: Product, gpu: Capacities, in_fp8: bool) -> Tiling:
     if isinstance(weights, IntegerWeights):
         tiling = Tiling(128, weights.values.shape[3] * 16 // weights.bits, 4, 4)
     elif isinstance(weights, Fp4Weights):
-        tiling = Tiling(128, fp4.STEP, 5, 4) if in_fp8 else Tiling(64, fp4.STEP, 3, 4, 128)
+        tiling = Tiling(128, fp4.STEP, 5 if in_fp8 else 4, 4)
+        if not in_fp8 and p.dtype != torch.bfloat16:  # decoding takes more registers
+            tiling = Tiling(64, fp4.STEP, 3, 4, 128)
     elif p.dtype == torch.float32 and type(weights) is Weights:
         tiling = Tiling(64, 32, 2, 4)
     else:
