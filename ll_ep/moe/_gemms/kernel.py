@@ -47,6 +47,7 @@ def _sums(
 ) -> tl.tensor:
     """`[outputs, rows]`. One chain of steps along D, whatever the batch, fixes every bit."""
     SCALED: tl.constexpr = x.scales is not None or (w.scales is not None and C.bits == 0)
+    SHRINKAGE: tl.constexpr = 1 if w.factors is None else shrinkage(C.nvidia, C.in_fp8, C.dtype)
     HALVED: tl.constexpr = C.in_fp8 and w.items.data.dtype.element_ty.is_int8()
     channels = tl.arange(0, C.step)
     x_at = at(x.items, expert, rows[None, :], channels[:, None])
@@ -66,16 +67,17 @@ def _sums(
         if SCALED:  # FP8 tensor cores accumulate with fewer bits, so each step starts afresh
             part = tl.dot(matrix, inputs, input_precision="ieee")
             if x.scales is not None:
-                part *= _row_scales(at(x.scales, expert, rows, k // 128), valid, C)
+                part *= _row_scales(at(x.scales, expert, rows, k // 128), valid, C) * SHRINKAGE
             if w.scales is not None and C.bits == 0:
                 part *= tl.load(at(w.scales, expert, outputs // C.group, k // 128))[:, None]
             sums += part
+        elif SHRINKAGE > 1:  # chained instead, the products would each wait for the one before
+            sums += tl.dot(matrix, inputs) * SHRINKAGE
         else:
             sums = tl.dot(matrix, inputs, sums, input_precision="ieee")
     if HALVED:
         sums *= 2
     if w.factors is not None:
-        sums *= shrinkage(C.nvidia, C.in_fp8, C.dtype)
         sums *= tl.load(at(w.factors, expert, outputs, 0))[:, None]
     if w.bias is not None:
         sums += tl.load(at(w.bias, expert, outputs, 0)).to(tl.float32)[:, None]
