@@ -191,6 +191,9 @@ class Status:
             phase = KINDS[int(self._words["timeout_phase"]) - 1]
             if silent := self._lowest("silent")[1]:
                 return reports.silence(self._rank, peers, phase, silent)
-            pause = self._pauses.explanation(self.timeout) if self._pauses else ""
-            return reports.timeout(self._rank, peers, phase, self.timeout, pause)
+            remark = self._pauses.explanation(self.timeout) if self._pauses else ""
+            # A peer whose host has seen it sooner raises it in place of its send.
+            if earlier := next(iter(self._shared.values()), None):
+                remark += f". The likely cause is an error of all ranks: {earlier.problem}"
+            return reports.timeout(self._rank, peers, phase, self.timeout, remark)
         return reports.interruption(self._rank, self._interrupted) if self._interrupted else None

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import ALONE, IN_PLACE, PAIR, batches, join
-from processes import check_ranks
+from helpers import ALONE, IN_PLACE, PAIR, assert_round_trip, batches, ignore_reports, join
+from processes import TIMEOUTS, check_ranks
 
 import ll_ep
 
@@ -95,7 +95,9 @@ def gradients(group, device, seed, options):
         buffer.combine(torch.zeros_like(recv.x) if rank else recv.x, recv).sum().backward()
         assert (x.grad == SHAPE.top_k).all()
 
-        outputs = [buffer.combine((recv := buffer.dispatch(x, ids)).x, recv) for _ in range(2)]
+        # Each backward pass is one call, since on a GPU only some ranks might skip a second.
+        received = [buffer.dispatch(x.detach(), ids) for _ in range(2)]
+        outputs = [buffer.combine(recv.x.requires_grad_(), recv) for recv in received]
         with pytest.raises(ll_ep.ConfigMismatch, match="different recv"):
             outputs[rank].sum().backward()
             buffer.check()
@@ -104,6 +106,26 @@ def gradients(group, device, seed, options):
 
 def test_gradients_are_those_of_the_whole_model(device, seed):
     check_ranks(2, gradients, device, seed, {})
+
+
+def mismatch_seen_late(group, seed):
+    """As on a GPU, where rank 1's host may send again before a kernel has reported."""
+    with join(group, SHAPE, "cpu", in_place=IN_PLACE, timeout=TIMEOUTS["cpu"]) as buffer:
+        x, ids, _ = batches(SHAPE, np.random.default_rng(seed), [8, 8])[buffer.rank]
+        received = [buffer.dispatch(x.requires_grad_(), ids) for _ in range(2)]
+        outputs = [buffer.combine(recv.x, recv) for recv in received]
+        error = ll_ep.PeerTimeout if buffer.rank else ll_ep.ConfigMismatch
+        with pytest.raises(error, match="different recv"):
+            with pytest.MonkeyPatch.context() as patch:
+                ignore_reports([buffer] * buffer.rank, patch)
+                outputs[buffer.rank].sum().backward()
+            buffer.check()
+        buffer.reset()
+        assert_round_trip([buffer], batches(SHAPE, np.random.default_rng(seed)))
+
+
+def test_a_rank_that_is_left_waiting_by_a_mismatch_names_it(seed):
+    check_ranks(2, mismatch_seen_late, seed)
 
 
 @pytest.mark.slow

@@ -99,4 +99,4 @@ def test_sharded_and_loaded_models_move_with_the_same_logits(device, seed, tmp_p
     words = Tokenizer(models.WordLevel({"the": 0, "other": 1}, unk_token="other"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(checkpoint.twin)
-    check_ranks(2, all_checks, device, seed, checkpoint)
+    check_ranks(2, all_checks, device, seed, checkpoint, timeout=280)  # it compiles many GEMMs
