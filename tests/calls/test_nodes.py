@@ -33,7 +33,9 @@ from processes import TRANSPORTS, check_ranks
 
 import ll_ep
 from ll_ep import reference
+from ll_ep._abi import topology
 from ll_ep._abi.constants import COMBINE, DISPATCH, Posting
+from ll_ep._abi.layout import HeapLayout
 from ll_ep._abi.shape import Shape
 from ll_ep._calls import DEFERRED, Combine, CombineOptions
 from ll_ep._cli.bench.volume import Volume
@@ -170,7 +172,11 @@ def test_a_token_crosses_once_for_each_node(rng, world, tokens):
     crossings = (nodes[..., None] == torch.arange(world // 8)).any(2).sum()
     rows = crossings * (7168 + 4 * 56 + 2 * 7168)
     assert all(((table >= 0).sum(1) == world // 8 - 1).all() for table in puts.values())
-    assert rows <= sum(table.clamp(min=0).sum() for table in puts.values()) <= 1.1 * rows
+    # Each node gets the heads of its 8 manifests, however few rows it has. The rest is padding.
+    head = HeapLayout(shape, topology.relayed(8)).manifest["entries"].offset
+    heads = world * (world // 8 - 1) * 8 * head
+    total = sum(table.clamp(min=0).sum() for table in puts.values())
+    assert head < 256 and rows <= total - heads <= 1.01 * rows
 
 
 @pytest.mark.parametrize("options", [{}, {"route": "direct"}, {"route": "relay"}], ids=str)
