@@ -193,7 +193,7 @@ def test_every_path():
 
 
 FENCE = "    release_fence();\n"
-SIGNAL = "    add_to_flag(arrival_counter(heap, kind, me.index, epoch), arrival_word(share));\n"
+SIGNAL = "    add_to_flag(arrival_counter(heap, kind, sender(), epoch), arrival_word(share));\n"
 WEAKENINGS = {
     "a fence for this GPU only": ("platform/cuda.h", "fence.release.sys", "fence.release.gpu"),
     "a flag for this GPU only": ("platform/cuda.h", "ld.relaxed.sys", "ld.relaxed.gpu"),
