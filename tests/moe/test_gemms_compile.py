@@ -62,6 +62,7 @@ def compile_for_nvidia(arch, monkeypatch):
     ("arch", "weights", "x", "quant"),
     [
         (80, E4M3, E4M3, "fp8"),
+        (80, "nvfp4", None, "fp8"),
         (120, None, None, None),
         (120, E4M3, E4M3, "fp8"),
         (120, 4, None, None),
