@@ -102,10 +102,8 @@ class Measurement:
         return result | {"floor_us": self._floor(buffers[0], volume.memory_bytes())}
 
     def _one_rank(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
-        trips, over_pcie = (
-            ModelTrips(buffers, self.batches, self.recipe),
-            self.args.method == "pcie",
-        )
+        trips = ModelTrips(buffers, self.batches, self.recipe)
+        over_pcie = self.args.method == "pcie"
 
         def timed(calling: Calling) -> np.ndarray:
             parts = trips.samples(calling, self.args.iterations, self.args.repeats)
