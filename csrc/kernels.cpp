@@ -1,6 +1,7 @@
 // The one translation unit. config.h is generated for each shape from ll_ep/_abi: it holds sizes,
 // offsets and the kernels' arguments, and names the platform and the transport.
 #include "config.h"
+#include "kernels/combine_post.h"
 #include "kernels/combine_receive.h"
 #include "kernels/combine_relay.h"
 #include "kernels/combine_send.h"
@@ -25,21 +26,28 @@
 #define TREE_HALF(name, ...) \
   SIZED_KERNEL(ll_ep::TREE_THREADS, name, half_unless_skipped<ll_ep::COMBINE, ll_ep::__VA_ARGS__>)
 #define SIDE_STEP(name) KERNEL(name, step_unless_skipped<ll_ep::name>)
-#define TREE_STEP(name) SIZED_KERNEL(ll_ep::TREE_THREADS, name, step_unless_skipped<ll_ep::name>)
 
-HALF(dispatch_send, DISPATCH, dispatch_send)
+// With puts, a kernel that sends also has blocks that post.
+#define SENDER(name, THREADS, kind, stage, post) \
+  SIZED_KERNEL(ll_ep::THREADS, name, stage_and_post<ll_ep::kind, ll_ep::stage, ll_ep::post>)
+#define DISPATCH_SEND(name) \
+  SENDER(name, MAX_THREADS, DISPATCH, name, dispatch_post<ll_ep::arguments::name>)
+#define COMBINE_SEND(name, THREADS, Output) \
+  SENDER(name, THREADS, COMBINE, lone_combine_send<ll_ep::Output>, combine_post<ll_ep::Output>)
+
+DISPATCH_SEND(dispatch_send)
 HALF(dispatch_receive, DISPATCH, dispatch_receive<ll_ep::ANY_LAYOUT>)
-HALF(dispatch_totals_send, DISPATCH, dispatch_totals_send)
+DISPATCH_SEND(dispatch_totals_send)
 HALF(dispatch_totals_receive, DISPATCH, dispatch_totals_receive)
 HALF(dispatch_round_receive, DISPATCH, dispatch_round_receive)
 
 // The forms of combine are kernels of their own: in one, they would spill each other's registers.
-HALF(combine_send, COMBINE, lone_combine_send<ll_ep::RowOutput<ll_ep::PLAIN>>)
+COMBINE_SEND(combine_send, MAX_THREADS, RowOutput<ll_ep::PLAIN>)
 HALF(combine_receive, COMBINE, combine_exact_receive<ll_ep::PLAIN, ll_ep::SUM_WIDTH>)
 HALF(combine_receive_few, COMBINE, combine_exact_receive<ll_ep::PLAIN, ll_ep::NARROW_SUM_WIDTH>)
 HALF(combine_round_receive, COMBINE, combine_round_receive)
-TREE_HALF(combine_send_sums, lone_combine_send<ll_ep::SumOutput<ll_ep::WIDE_BITS>>)
-TREE_HALF(combine_send_sums_block12, lone_combine_send<ll_ep::SumOutput<ll_ep::NARROW_BITS>>)
+COMBINE_SEND(combine_send_sums, TREE_THREADS, SumOutput<ll_ep::WIDE_BITS>)
+COMBINE_SEND(combine_send_sums_block12, TREE_THREADS, SumOutput<ll_ep::NARROW_BITS>)
 TREE_HALF(combine_receive_sums, combine_tree_receive<ll_ep::WIDE_BITS>)
 TREE_HALF(combine_receive_sums_block12, combine_tree_receive<ll_ep::NARROW_BITS>)
 TREE_HALF(combine_receive_leaves, combine_tree_receive<0>)
@@ -57,14 +65,12 @@ KERNEL(combine_whole_few, combine_whole<ll_ep::NARROW_SUM_WIDTH>)
 #endif
 
 #if LL_EP_HAS_FP8
-HALF(combine_send_fp8, COMBINE, lone_combine_send<ll_ep::RowOutput<ll_ep::FP8>>)
+COMBINE_SEND(combine_send_fp8, MAX_THREADS, RowOutput<ll_ep::FP8>)
 HALF(combine_receive_fp8, COMBINE, combine_exact_receive<ll_ep::FP8, ll_ep::SUM_WIDTH>)
 TREE_HALF(combine_receive_leaves_fp8, combine_tree_receive<0, ll_ep::FP8>)
 #endif
 
 #if LL_EP_HAS_PUT_PEERS
-SIDE_STEP(dispatch_post)
-SIDE_STEP(combine_post)
 SIDE_STEP(flush_arrivals)
 KERNEL(finish_puts, finish_puts)
 #endif
@@ -72,5 +78,5 @@ KERNEL(finish_puts, finish_puts)
 #if LL_EP_RELAYS
 SIDE_STEP(dispatch_fetch)
 SIDE_STEP(dispatch_relay)
-TREE_STEP(combine_relay)
+SENDER(combine_relay, TREE_THREADS, COMBINE, combine_relay, combine_relay_post)
 #endif

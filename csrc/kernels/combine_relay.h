@@ -1,6 +1,7 @@
-// The relay's part of a combine that sums by node, between its send and its posting. Each rank has
-// staged its own sums, and left messages for them in the outbox. If the node agrees to join them,
-// this reads those for the sources that it serves, sums each token's, and replaces the messages.
+// The relay's part of a combine that sums by node, which follows its send and posts for it. Each
+// rank has staged its own sums, and left messages for them in the outbox. If the node agrees to
+// join them, this reads those for the sources that it serves, sums each token's, and replaces the
+// messages.
 #pragma once
 
 #include "heap.h"
@@ -9,9 +10,11 @@
 #include "routing/combine_mode.h"
 #include "routing/nodes.h"
 #include "routing/placement.h"
+#include "routing/turns.h"
 #include "rows/tree.h"
 #include "sync/handover.h"
 #include "sync/joining.h"
+#include "sync/passes.h"
 
 namespace ll_ep {
 
@@ -49,7 +52,8 @@ struct NodeSum {
 };
 
 // One message stands for the whole node, so a peer whose relay is another rank gets none from here.
-DEVICE void describe_sums(const Rank& me, const CombineRelay& args, u32 epoch, u32 tag, int peer) {
+DEVICE void describe_sums(const Rank& me, const CombineRelay& args, const StreamOrder& order,
+                          u32 epoch, u32 tag, int peer) {
   const int node = node_of(me.index);
   if (node_of(peer) == node) return;
   if (relay_for(peer, node) != me.index) {
@@ -58,41 +62,53 @@ DEVICE void describe_sums(const Rank& me, const CombineRelay& args, u32 epoch, u
   }
   const int served = served_index(peer, node);
   const RelayedSource& source = *at<RelayedSource>(args.plan, plan::RELAYED, served);
-  const u64 stride = stride_of(args.mode);
-  const u32 first_sum = *at<u32>(args.plan, plan::SUM_STARTS, served);
-  const u8* inbox = combine_inbox(me, me.heap, me.index, epoch) + source.node_place * stride;
-  const u8* sums = staging(me, me.regions.staged_sums, epoch) + first_sum * stride;
-  outbox(me, COMBINE, peer) = {u64(inbox - me.heap), u64(sums - me.heap), source.by_node * stride,
-                               tag | combine_tag::JOINT.mask(), epoch};
+  const u32 begin = *at<u32>(args.plan, plan::SUM_STARTS, served), end = begin + source.by_node;
+  const OutputRange range = {source.node_place, begin, end, stride_of(args.mode),
+                             order.head_of(begin, end)};
+  outbox(me, COMBINE, peer) = message_of(me, combine_inbox(me, me.heap, me.index, epoch),
+                                         staging(me, me.regions.staged_sums, epoch), range,
+                                         tag | combine_tag::JOINT.mask(), epoch);
+}
+
+// It begins with the node before this one. A sum takes several rows across NVLink, so the head is
+// larger than a send's.
+DEVICE StreamOrder order_of_sums(const Rank& me, const CombineRelay& args) {
+  const u32 sums = *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES);
+  const u32 start =
+      *at<u32>(args.plan, plan::SUM_STARTS, lesser(node_of(me.index), RELAYED_SOURCES));
+  return {sums, start, args.streams ? sums / 4 : 0};
 }
 
 // Sums that are not wanted do no harm. So once the node's outputs are there, only one wave waits
 // for the verdict, which takes a trip across the link.
 DEVICE void sum_for_node(const Rank& me, const CombineRelay& args, Joining joining) {
-  const u32 sums = *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES);
+  const StreamOrder order = order_of_sums(me, args);
   const u32 tag = tag_of(args.mode, *at<u32>(args.plan, plan::SERIAL), NOT_WITHHELD);
-  NodeSum sum = {args.mode.bits, OctetPieces::for_rows(sums)};
+  NodeSum sum = {args.mode.bits, OctetPieces::for_rows(order.outputs)};
   PieceCursor cursor(sum.cut.count());
-  sum.look_up(me, args.plan, cursor.row);  // in flight during the wait
+  sum.look_up(me, args.plan, order.listed(cursor.row));  // in flight during the wait
   const bool is_last_wave = wave() == waves() - 1;
   const bool may_join = sync_block_or(is_last_wave && joining.wait(tag, args.patience_ns));
   let_next_kernel_start();
-  if (!may_join) return;
-  if (is_last_wave && block() == blocks() - 1 && joining.propose(true)) {
+  if (may_join && is_last_wave && block() == blocks() - 1 && joining.propose(true)) {
     ROLLED
     for (int peer = lane(); peer < WORLD; peer += WAVE) {
-      describe_sums(me, args, joining.epoch(), tag, peer);
+      describe_sums(me, args, order, joining.epoch(), tag, peer);
     }
   }
-  while (cursor.row < sums) {
-    sum.stage(me, joining.epoch(), cursor.row, cursor.piece);
-    cursor.advance();
-    sum.look_up(me, args.plan, cursor.row);
+  ROLLED
+  for (int pass = args.streams ? HEAD_PASS : LAST_PASS; pass <= LAST_PASS; ++pass) {
+    while (may_join && cursor.row < (pass == HEAD_PASS ? order.head : order.outputs)) {
+      sum.stage(me, joining.epoch(), order.listed(cursor.row), cursor.piece);
+      cursor.advance();
+      sum.look_up(me, args.plan, order.listed(cursor.row));
+    }
+    sync_block();
+    end_pass(me, COMBINE, pass);
   }
 }
 
 DEVICE void combine_relay(const Rank& me, const CombineRelay& args) {
-  begin_kernel();
   // In flight while the send ends. A late rank learns here that its node has gone on without it.
   const SlotPair verdicts = wave() == waves() - 1 ? SlotPair(Joining::verdicts(me)) : SlotPair();
   wait_for_earlier_kernels();

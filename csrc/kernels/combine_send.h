@@ -5,37 +5,42 @@
 #include "platform/grid.h"
 #include "routing/combine_mode.h"
 #include "routing/placement.h"
+#include "routing/turns.h"
 #include "rows/movers.h"
 #include "rows/tree.h"
 #include "sync/credits.h"
 #include "sync/handover.h"
 #include "sync/held_slots.h"
+#include "sync/passes.h"
 #include "testing/mirror.h"
 
 namespace ll_ep {
-
-// A large send by puts is launched twice, so that the NIC can start before the mapped peers' rows
-// have been stored.
-DEVICE bool ends_send(const CombineSend& args) {
-  return !HAS_PUT_PEERS || args.recipients != PUT_PEERS;
-}
-
-DEVICE bool is_recipient(const Rank& me, const CombineSend& args, int peer) {
-  if (!HAS_PUT_PEERS || args.recipients == ALL_PEERS) return true;
-  return (me.peers[peer].path == PUT_PATH) == (args.recipients == PUT_PEERS);
-}
 
 DEVICE bool stays_in_y(const Rank& me, const CombineSend& args, int peer) {
   return args.keeps_own_rows && peer == me.index;
 }
 
-DEVICE bool sums_by_node(const CombineSend& args) { return RELAYS && args.mode.by_node; }
-
 constexpr bool MAY_OVERFLOW = WORLD * ROWS_PER_TOKEN > STAGED_SHARES* TOP_K;
 
-DEVICE bool fits_staging(const Rank& me, const CombineSend& args) {
-  const u64 outputs = *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
-  return !MAY_OVERFLOW || outputs * stride_of(args.mode) <= room_for_outputs(me);
+DEVICE bool fits_staging(const Rank& me, u8* plan, const CombineMode& mode) {
+  const u64 outputs = *at<u32>(plan, plan::STARTS, mode.listing, WORLD);
+  return !MAY_OVERFLOW || outputs * stride_of(mode) <= room_for_outputs(me);
+}
+
+// Whether they are staged for the node's sums, and so are not posted yet.
+DEVICE bool offers_outputs(const Rank& me, const CombineSend& args) {
+  return RELAYS && args.mode.by_node && fits_staging(me, args.plan, args.mode);
+}
+
+DEVICE bool streams(const CombineSend& args) { return HAS_PUT_PEERS && args.streams; }
+
+// It begins with the rank that is farthest away, and so most likely on another node. An eighth of
+// the rows keep a NIC busy for as long as the others take to store, even across NVLink.
+DEVICE StreamOrder stream_order(const Rank& me, const CombineSend& args, u32 outputs) {
+  if (!streams(args)) return {outputs};
+  const int first_peer = (me.index + WORLD / 2) % WORLD;
+  const u32 start = *at<u32>(args.plan, plan::STARTS, args.mode.listing, first_peer + 1);
+  return {outputs, start, fits_staging(me, args.plan, args.mode) ? outputs / 8 : 0};
 }
 
 // A block's view of where the outputs go, in shared memory.
@@ -46,9 +51,9 @@ struct OutputTargets {
 
   // A barrier and stays_after_wait() must follow.
   template <class Output>
-  DEVICE void open(const Rank& me, const CombineSend& args) {
+  DEVICE void open(const Rank& me, const CombineSend& args, const StreamOrder& order) {
     const int listing = args.mode.listing;
-    const bool offers = sums_by_node(args) && fits_staging(me, args);
+    const bool offers = offers_outputs(me, args);
     u32 serial = 0;
     bool is_overwritten = false;
     OutputRange ranges[WATCHED];
@@ -64,8 +69,8 @@ struct OutputTargets {
     });
     wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch) {
       if (is_overwritten) halt(me, me.index, SLOT_OVERWRITTEN);
-      if (!is_recipient(me, args, peer)) return;
-      const OutputRange& range = ranges[peer / MIN_THREADS];
+      OutputRange range = ranges[peer / MIN_THREADS];
+      range.head = order.head_of(range.begin, range.end);
       // The peer would otherwise sum whatever an earlier combine has left in its inbox.
       const Withheld withheld = args.failed || is_overwritten ? EXPERTS_FAILED
                                 : range.first_place == ABSENT ? DISPATCH_MISSED
@@ -136,9 +141,9 @@ struct RowOutput {
 };
 
 // One piece of an output that is this rank's subtree for a token. By rank that is one row of y.
-// Few sums have more than three terms, so by default a lane has registers for so many loads.
-template <int BITS, int WORDS_IN_FLIGHT = 12>
+template <int BITS>
 struct SumOutput {
+  static constexpr int WORDS_IN_FLIGHT = 12;  // few sums have more than three terms
   static constexpr bool IS_AS_IN_Y = false;
   static constexpr u64 STRIDE = block_stride(BITS);
   const OctetPieces cut;
@@ -181,53 +186,55 @@ struct SumOutput {
   }
 
   DEVICE void store(u8* row, int piece) const {
-    const bool is_short = WORDS_IN_FLIGHT > 1 && (tree.count == 1 || tree.count == 2);
+    const bool is_short = tree.count == 1 || tree.count == 2;
     if (is_short) return tree.store_short_sum<RowOctet<PLAIN>, BITS>(row, cut, piece);
     tree.store_sum<RowOctet<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
   }
 };
 
-// Calls visit(output) with the kind of output that a combine has. It is for a kernel with few
-// registers, so sums load one term at a time.
-template <class Visit>
-DEVICE void with_output(const CombineSend& args, Visit visit) {
-  if (args.mode.in_blocks) {
-    if (args.mode.bits == NARROW_BITS) return visit(SumOutput<NARROW_BITS, 1>(args));
-    return visit(SumOutput<WIDE_BITS, 1>(args));
-  }
-  if constexpr (LL_EP_HAS_FP8) {
-    if (args.mode.fp8) return visit(RowOutput<FP8>(args));
-  }
-  visit(RowOutput<PLAIN>(args));
-}
-
 // Returns how many blocks had rows. The others need not signal, which spares the peers atomics.
 template <class Output>
 DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTargets& targets,
-                        u32 outputs) {
+                        const StreamOrder& order) {
   Output piece(args);
   PieceCursor cursor(piece.pieces());
-  const auto is_wanted = [&] {
-    const int peer = rank_in(piece.planned.address);
-    return cursor.row < outputs && is_recipient(me, args, peer) && !stays_in_y(me, args, peer);
+  u32 end = streams(args) ? order.head : order.outputs;  // of the pass
+  const auto look_up = [&] {
+    const u32 row = cursor.row;
+    piece.look_up(me, args, streams(args) ? turn_of(me, order.listed(row), order.outputs) : row);
   };
-  piece.look_up(me, args, cursor.row);
+  const auto is_wanted = [&] {
+    return cursor.row < end && !stays_in_y(me, args, rank_in(piece.planned.address));
+  };
+  look_up();
   if (is_wanted()) piece.load(args, cursor.piece);  // in flight while the wait ends
   sync_block();
-  if (!stays_after_wait() || targets.is_cut_off()) return 0;
-  while (cursor.row < outputs) {
-    const Address address = piece.planned.address;
-    const int current = cursor.piece;
-    cursor.advance();
-    piece.look_up(me, args, cursor.row);
-    if (u8* rows = targets.rows[rank_in(address)]) {
-      u8* row = rows + u64(place_in(address)) * Output::STRIDE;
-      piece.store(row, current);
-      if (crosses_wire(rank_in(address))) piece.store(across_wire(me, row), current);
+  if (!stays_after_wait()) return 0;
+  if (targets.is_cut_off()) {
+    if (streams(args)) end_pass(me, COMBINE, HEAD_PASS);
+    return 0;
+  }
+  ROLLED
+  for (bool is_head = streams(args);; is_head = false) {
+    while (cursor.row < end) {
+      const Address address = piece.planned.address;
+      const int current = cursor.piece;
+      cursor.advance();
+      look_up();
+      if (u8* rows = targets.rows[rank_in(address)]) {
+        u8* row = rows + u64(place_in(address)) * Output::STRIDE;
+        piece.store(row, current);
+        if (crosses_wire(rank_in(address))) piece.store(across_wire(me, row), current);
+      }
+      if (is_wanted()) piece.load(args, cursor.piece);
     }
+    if (!is_head) break;
+    sync_block();
+    end_pass(me, COMBINE, HEAD_PASS);
+    end = order.outputs;
     if (is_wanted()) piece.load(args, cursor.piece);
   }
-  return lesser<u64>(blocks(), greater<u64>(u64(outputs) * piece.pieces(), 1));
+  return lesser<u64>(blocks(), greater<u64>(u64(order.outputs) * piece.pieces(), 1));
 }
 
 // Tells the peers that read the combine input in place which rows to read.
@@ -256,17 +263,20 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   wait_for_earlier_kernels();
 
   const u32 outputs = args.failed ? 0 : *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
-  targets.open<Output>(me, args);
+  const StreamOrder order = stream_order(me, args, outputs);
+  const bool offers = offers_outputs(me, args);
+  targets.open<Output>(me, args, order);
   const bool in_place = IN_PLACE && Output::IS_AS_IN_Y && args.mode.input;
   // By rank, a reader knows the rows of its tokens already.
   if (in_place) send_row_numbers(me, args, targets, args.mode.by_rank ? 0 : outputs);
   const bool copies = !in_place || HAS_PUT_PEERS;
-  const int copy_blocks = copies ? send_outputs<Output>(me, args, targets, outputs) : 0;
-  if (has_left() || !ends_send(args)) return;
-  if (sums_by_node(args) && block() == 0) targets.offer_to_relays(me);
+  const int copy_blocks = copies ? send_outputs<Output>(me, args, targets, order) : 0;
+  if (has_left()) return;
+  if (offers && block() == 0) targets.offer_to_relays(me);
   if (block() == 0 && is_bookkeeping_thread()) check_turn(me, args, targets.send);
   signal_arrival(me, COMBINE, targets.send,
                  in_place && !targets.is_cut_off() ? blocks() : copy_blocks);
+  if (!offers) end_pass(me, COMBINE, LAST_PASS);
   if (IN_PLACE && args.held_slots && block() == 0 && thread() == 0) {
     clear_marks(me, args.held_slots);
   }

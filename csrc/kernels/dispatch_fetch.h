@@ -1,6 +1,6 @@
 // The first step of a dispatch's receive on the relay route. It waits for the other nodes' puts at
-// their relays, and copies this rank's manifests from there. So it needs nothing of a relay but its
-// heap. The rows stay where they are.
+// their relays, and copies this rank's manifests and the signals from there. So it needs nothing of
+// a relay but its heap. The rows stay where they are.
 //
 // The receive could read the manifests at the relays too. But all its blocks would poll across the
 // link, and each row would take four trips over it in place of one.
@@ -26,10 +26,11 @@ struct RelayedPuts {
   u64 signals[WORLD];
   u8* messages[WORLD];
 
-  // Waits for those of the sources on other nodes for which is_wanted(source) holds. The call has
-  // `ahead` others before it that have not been received. A barrier must follow.
+  // Waits for so many `chunks` from those of the sources on other nodes for which is_wanted(source)
+  // holds. The call has `ahead` others before it that have not been received. A barrier must
+  // follow.
   template <class IsWanted>
-  DEVICE void wait(const Rank& me, u32 ahead, bool once_flushed, IsWanted is_wanted) {
+  DEVICE void wait(const Rank& me, u32 ahead, u32 chunks, bool once_flushed, IsWanted is_wanted) {
     const auto current = [&] { return epoch_of(me, DISPATCH, RECEIVE) + ahead; };
     const auto is_ready = [&](int source) {
       const u32 call_epoch = current();
@@ -39,7 +40,7 @@ struct RelayedPuts {
       const RelayPath path = {{me, source}};
       u8* message = path.relayed_message(me.peers, call_epoch);
       const u64 signal = path.relayed_signals(once_flushed).of(call_epoch);
-      if (!announces(signal, call_epoch) | is_lost(me, source)) return false;
+      if ((landed_chunks(signal, call_epoch) < chunks) | is_lost(me, source)) return false;
       acquire_fence();  // makes the put visible, by way of the next barrier
       arrived[source] = true, signals[source] = signal, messages[source] = message;
       return true;
@@ -77,7 +78,7 @@ DEVICE void dispatch_fetch(const Rank& me, const DispatchFetch& args) {
   begin_kernel();
   wait_for_earlier_kernels();
 
-  puts.wait(me, 0, args.flushes, [](int) { return true; });
+  puts.wait(me, 0, args.streams ? 1 : CHUNKS, args.flushes, [](int) { return true; });
   sync_block();
   let_next_kernel_start();
   ROLLED
@@ -89,6 +90,7 @@ DEVICE void dispatch_fetch(const Rank& me, const DispatchFetch& args) {
     if (lane() != 0) continue;
     const u64 arrival = arrival_word(count_after(puts.epoch), tag);
     store_flag(arrival_counter(me.heap, DISPATCH, source, puts.epoch), arrival);
+    store_flag(signal_word(me.heap, DISPATCH, source, puts.epoch), puts.signals[source]);
     credits.take(puts.signals[source]);
   }
 }

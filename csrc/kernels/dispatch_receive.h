@@ -16,11 +16,17 @@
 #include "sync/arrivals.h"
 #include "sync/handover.h"
 #include "sync/held_slots.h"
+#include "sync/landing.h"
 #include "sync/readers.h"
 
 namespace ll_ep {
 
 DEVICE bool is_packed(const DispatchReceive& args) { return args.layout == PACKED_LAYOUT; }
+
+DEVICE bool lands_with(const Rank& me, const Manifests& manifests, int source, int token,
+                       Chunks chunks) {
+  return chunks.are_all() || chunks.include(manifests.chunk_of(me, source, token));
+}
 
 // One entry of the manifests, which becomes one row of the result. All lanes of a wave ask
 // together.
@@ -54,12 +60,13 @@ struct ReceivedRow {
 };
 
 DEVICE void unpack_by_expert(const Rank& me, const DispatchReceive& args,
-                             const Manifests& manifests, const u32* firsts) {
+                             const Manifests& manifests, const u32* firsts, Chunks chunks) {
   using Mover = ScaledCopy<8>;
   const u32 rows = manifests.starts[BY_ENTRY][WORLD];
   each_piece(rows, Mover::pieces(args.row), [&](u32 listed, int piece) {
     Mover mover = {args.row};
     const ReceivedRow received = {me, args, manifests, listed};
+    if (!lands_with(me, manifests, received.entry.source, received.entry.token, chunks)) return;
     mover.load(received.sent, received.sent + args.row.scales_at, piece);
     const u32 plane = received.plane(), row = received.row_in_plane(firsts);
     mover.store_data(args.x + u64(plane * args.rows + row) * args.row.data_bytes, piece);
@@ -69,8 +76,8 @@ DEVICE void unpack_by_expert(const Rank& me, const DispatchReceive& args,
 }
 
 // Copies the rows of a result by rank that their senders have not stored in place.
-DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args,
-                           const Manifests& manifests) {
+DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args, const Manifests& manifests,
+                           Chunks chunks) {
   const bool in_place = signature::SLOT.in(args.signature);
   if (in_place && !HAS_PUT_PEERS) return;
   using Mover = ScaledCopy<4>;
@@ -80,6 +87,7 @@ DEVICE void unpack_by_rank(const Rank& me, const DispatchReceive& args,
     const int source = manifests.source_of(listed, BY_TOKEN);
     if (in_place && shares_memory(me, source, manifests.recv.peers[source])) return;
     const int token = manifests.token_at(me, source, listed - manifests.starts[BY_TOKEN][source]);
+    if (!lands_with(me, manifests, source, token, chunks)) return;
     const u32 row = source * me.max_tokens + token;
     const u8* from = manifests.inbox_row(me, source, token, args.row.token_stride);
     mover.load(from, from + args.row.scales_at, piece);
@@ -157,11 +165,13 @@ DEVICE void record_expert(const Rank& me, const DispatchReceive& args, const Man
   }
 }
 
-// Other waves do this than those that copy the rows, as far as there are enough.
+// Other waves do this than those that copy the rows, as far as there are enough. An expert needs
+// only the manifests, but a row's record needs the routes that travel with it.
 DEVICE void record_experts_and_rows(const Rank& me, const DispatchReceive& args,
-                                    const Manifests& manifests, const u32* firsts) {
-  const u32 experts = experts_on(me.index);
-  const u32 rows = args.layout == RANK_LAYOUT ? 0 : manifests.starts[BY_ENTRY][WORLD];
+                                    const Manifests& manifests, const u32* firsts, Chunks chunks) {
+  const u32 experts = chunks.are_first() ? experts_on(me.index) : 0;
+  const bool has_rows = chunks.are_last() && args.layout != RANK_LAYOUT;
+  const u32 rows = has_rows ? manifests.starts[BY_ENTRY][WORLD] : 0;
   ROLLED
   for (u32 job = spare_thread() / WAVE; job < experts + rows; job += grid_threads() / WAVE) {
     if (job < experts) {
@@ -182,28 +192,43 @@ DEVICE bool is_readers_block() { return block() == blocks() / 3; }
 // The layouts that a kernel has code for.
 enum Layouts { ANY_LAYOUT, BY_EXPERT_ONLY, BY_RANK_ONLY };
 
+// This block's part of all that the chunks bring. If they are cut short, some rows and their routes
+// are stale, so the plan is poisoned after all.
+template <Layouts LAYOUTS>
+DEVICE void unpack(const Rank& me, const DispatchReceive& args, const Manifests& manifests,
+                   const u32* firsts, Chunks chunks) {
+  if (is_recording_wave() && (chunks.are_first() || chunks.are_cut_short())) {
+    record_call(me, args.plan, manifests, chunks.are_cut_short());
+    if (IN_PLACE && lane() == 0) mark_rows(me, signature::SLOT.in(args.signature));
+  }
+  record_experts_and_rows(me, args, manifests, firsts, chunks);
+  if (LAYOUTS == ANY_LAYOUT ? args.layout != RANK_LAYOUT : LAYOUTS == BY_EXPERT_ONLY) {
+    unpack_by_expert(me, args, manifests, firsts, chunks);
+  } else {
+    unpack_by_rank(me, args, manifests, chunks);
+    if (chunks.are_last()) unpack_routes(me, args, manifests);
+  }
+  if (chunks.are_first()) record_relayed(me, args.plan, manifests.recv);
+}
+
 template <Layouts LAYOUTS>
 DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
   SHARED Manifests manifests;
+  SHARED Landing landing;
   SHARED u32 firsts[LOCAL_EXPERTS + 1];  // the first row of each expert, if packed
+  const bool streams = HAS_PUT_PEERS && args.streams;
   wait_for_earlier_kernels();
 
   if (IN_PLACE && args.waits_for_readers && is_readers_block()) wait_for_readers(me);
-  manifests.wait(me);
+  manifests.wait(me, streams ? 1 : CHUNKS);
   if (!stays_after_wait()) return;
   if (LAYOUTS != BY_RANK_ONLY && is_packed(args)) pack_experts(me, args, manifests, firsts);
-  if (is_recording_wave()) {
-    record_call(me, args.plan, manifests);
-    if (IN_PLACE && lane() == 0) mark_rows(me, signature::SLOT.in(args.signature));
+  ROLLED
+  for (Chunks chunks = streams ? landing.first(me, manifests.recv) : Chunks{};;
+       chunks = landing.after(me, manifests.recv, chunks)) {
+    unpack<LAYOUTS>(me, args, manifests, firsts, chunks);
+    if (!HAS_PUT_PEERS || chunks.are_last()) break;
   }
-  record_experts_and_rows(me, args, manifests, firsts);
-  if (LAYOUTS == ANY_LAYOUT ? args.layout != RANK_LAYOUT : LAYOUTS == BY_EXPERT_ONLY) {
-    unpack_by_expert(me, args, manifests, firsts);
-  } else {
-    unpack_by_rank(me, args, manifests);
-    unpack_routes(me, args, manifests);
-  }
-  record_relayed(me, args.plan, manifests.recv);
   return_credit(me, DISPATCH);
 }
 

@@ -15,7 +15,7 @@ DEVICE void dispatch_relay(const Rank& me, const DispatchRelay& args) {
   const auto is_served = [&](int source) {
     return relay_for(source, node_of(me.index)) == me.index;
   };
-  puts.wait(me, args.ahead, /*once_flushed=*/false, is_served);
+  puts.wait(me, args.ahead, CHUNKS, /*once_flushed=*/false, is_served);
   sync_block();
   let_next_kernel_start();
   if (thread() == 0) transport::flush(me);

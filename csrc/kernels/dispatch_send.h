@@ -20,6 +20,7 @@
 #include "sync/credits.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
+#include "sync/passes.h"
 #include "testing/mirror.h"
 
 namespace ll_ep {
@@ -85,7 +86,8 @@ DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
   if (!manifest.head) return;
   const u32 node_tokens = sorter.node_tokens(args.routes);
   send.if_open(me, peer, [&](auto path) {
-    path.describe_dispatch(send.epoch, tag, manifest, u64(node_tokens) * args.row.token_stride);
+    path.describe_dispatch(send.epoch, tag, manifest,
+                           {node_tokens, args.row.token_stride, args.streams});
   });
   *header_of(manifest.head) = identity.header(me, args, sorter.first_place);
   RemotePath::describe_node(manifest.head,
@@ -230,7 +232,9 @@ DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {
   wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32) {});
   send_routing(me, args, targets, sorter);
   if (block() >= args.first_copy_block) send_tokens(me, args, targets);
-  if (!has_left()) signal_arrival(me, DISPATCH, targets.send, blocks());
+  if (has_left()) return;
+  signal_arrival(me, DISPATCH, targets.send, blocks());
+  end_pass(me, DISPATCH, LAST_PASS);
 }
 
 }  // namespace ll_ep

@@ -44,10 +44,11 @@ DEVICE void dispatch_totals_send(const Rank& me, const TotalsSend& args) {
     send.if_open(me, peer, [&](auto path) {
       const ManifestTarget manifest = path.manifest_target(targets.packer, send.epoch, 0);
       write_totals(me, args, tally, manifest.head);
-      if (lane() == 0) path.describe_dispatch(send.epoch, sizes_tag(0, 0), manifest, 0);
+      if (lane() == 0) path.describe_dispatch(send.epoch, sizes_tag(0, 0), manifest, {});
     });
   }
   signal_arrival(me, DISPATCH, send, blocks());
+  end_pass(me, DISPATCH, LAST_PASS);
 }
 
 // Runs as one block.

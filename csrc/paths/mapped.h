@@ -28,7 +28,7 @@ struct MappedPath {
     return {heap + offsets.data, heap + offsets.scales, heap + offsets.routes};
   }
 
-  DEVICE void describe_dispatch(u32 epoch, u32 tag, const ManifestTarget&, u64) const {
+  DEVICE void describe_dispatch(u32 epoch, u32 tag, const ManifestTarget&, MessageRows) const {
     set_tag(DISPATCH, epoch, tag);
   }
 
@@ -47,12 +47,14 @@ struct MappedPath {
     add_to_flag(arrival_counter(heap, kind, sender(), epoch), arrival_word(share));
   }
 
-  DEVICE u64 collect_arrival(Kind, u32, u64 counted, u64) const { return counted; }
+  DEVICE u64 collect_arrival(Kind, u32, u64 counted, u64, u32) const { return counted; }
 
   DEVICE const u8* received_row(const Peer*, u32 epoch, const TokenBitmap*, int token,
                                 u64 stride) const {
     return me.heap + dispatch_inbox_offset(me, peer, epoch) + token * stride;
   }
+
+  DEVICE u32 chunk_of(u8*, u32, int) const { return 0; }
 
   DEVICE int awaited_rank(Kind, u32) const { return peer; }
 

@@ -13,6 +13,7 @@
 //   collect_arrival    The peer's arrival counter, given that and its signal word as just loaded.
 //   awaited_rank       Who has to act for a call to arrive.
 //   received_row       Where a token lies, given its manifest's bitmaps, or null if that is empty.
+//   chunk_of           With which chunk it lands, given its manifest and that one's tag.
 //
 //   has_received       Whether the peer has received so many calls.
 //   attach_credit      Called by each send, with the number of calls that this rank has received.
@@ -31,6 +32,7 @@
 //   word_to_signal     Where a message of the outbox is announced,
 //   next_signal        and with what, given the last signal to that word. Asked by a whole wave.
 //   Signals            Loads the words that tell of a peer's calls, and picks the one for a call.
+//   dispatch_signal    Loads the word that the chunks of its dispatch change.
 #pragma once
 
 #include "paths/mapped.h"

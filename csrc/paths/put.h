@@ -20,6 +20,21 @@ DEVICE void count_put(const Rank& me, u64 bytes) {
 
 DEVICE void count_word(const Rank& me) { add_to_flag(at<u64>(me.heap, heap::TRAFFIC, 2), 1); }
 
+// Takes a range of the outputs in staging to its place in a combine inbox.
+DEVICE Message message_of(const Rank& me, const u8* inbox, const u8* staged,
+                          const OutputRange& range, u32 tag, u32 epoch) {
+  const u64 bytes = (range.end - range.begin) * range.stride;
+  const u64 later_bytes = range.head > 0 ? bytes - range.head * range.stride : 0;
+  return {u64(inbox - me.heap) + range.first_place * range.stride,
+          u64(staged - me.heap) + range.begin * range.stride,
+          bytes,
+          later_bytes,
+          later_bytes,
+          tag,
+          epoch,
+          range.head > 0};
+}
+
 struct PutPath {
   static constexpr bool SHARES_MEMORY = false;
   const Rank& me;
@@ -54,11 +69,11 @@ struct PutPath {
   }
 
   DEVICE void describe_dispatch(u32 epoch, u32 tag, const ManifestTarget& target,
-                                u64 rows_bytes) const {
-    describe_message(me.index, epoch, tag, target, rows_bytes);
+                                MessageRows rows) const {
+    describe_message(me.index, epoch, tag, target, rows);
   }
 
-  // Null if the rows do not fit. The kernel that posts them stages them itself then.
+  // Null if the rows do not fit. The block that posts them stages them itself then.
   DEVICE u8* outputs_target(u32 epoch, const OutputRange& range) const {
     if (range.end * range.stride > room_for_outputs(me)) return nullptr;
     return staging(me, me.regions.staged_outputs, epoch) + range.begin * range.stride;
@@ -67,9 +82,7 @@ struct PutPath {
   DEVICE void describe_combine(u32 epoch, u32 tag, const OutputRange& range) const {
     const u8* inbox = combine_inbox(me, me.heap, me.index, epoch);
     const u8* staged = staging(me, me.regions.staged_outputs, epoch);
-    outbox(me, COMBINE, peer) = {u64(inbox - me.heap) + range.first_place * range.stride,
-                                 u64(staged - me.heap) + range.begin * range.stride,
-                                 (range.end - range.begin) * range.stride, tag, epoch};
+    outbox(me, COMBINE, peer) = message_of(me, inbox, staged, range, tag, epoch);
   }
 
   DEVICE void signal_arrival(Kind, u32, u32) const {}  // the put does
@@ -87,9 +100,9 @@ struct PutPath {
   // must agree on whether that came in time. As long as none has doubted it, seeing the signal is
   // enough, since a block that doubts later will see it too. Otherwise the first block to change
   // the counter decides. If all blocks did that in every call, a receive would take 1 us longer.
-  DEVICE u64 collect_arrival(Kind kind, u32 epoch, u64, u64 signal) const {
+  DEVICE u64 collect_arrival(Kind kind, u32 epoch, u64, u64 signal, u32 chunks) const {
     const u32 incomplete = count_after(epoch) - EPOCH_TICKS;
-    if (!announces(signal, epoch)) return arrival_word(incomplete);
+    if (landed_chunks(signal, epoch) < chunks) return arrival_word(incomplete);
     acquire_fence();  // the counter must be read after the signal
     u64* counter = arrival_counter(me.heap, kind, peer, epoch);
     const u64 complete = arrival_word(count_after(epoch), tag_in(signal));
@@ -108,6 +121,15 @@ struct PutPath {
                                 u64 stride) const {
     const u32 index = bitmap ? index_of(*bitmap, token) : 0;
     return row_below(me.heap + message_offset(me, peer, epoch), index, stride);
+  }
+
+  DEVICE u32 chunk_of(u8* manifest, u32 tag, int token) const {
+    return index_of(*bitmap_in(manifest, token), token) /
+           MessageRows::in_chunk(size_in(tag, BY_TOKEN));
+  }
+
+  DEVICE u64 dispatch_signal(u32 epoch) const {
+    return load_flag(signal_word(me.heap, DISPATCH, peer, epoch));
   }
 
   DEVICE int awaited_rank(Kind, u32) const { return peer; }
@@ -130,14 +152,19 @@ struct PutPath {
   // A node's message ends with the entries of its last rank. `sender` is this rank's number among
   // those that put to the same heap.
   DEVICE void describe_message(int sender, u32 epoch, u32 tag, const ManifestTarget& target,
-                               u64 rows_bytes) const {
+                               MessageRows rows) const {
     const int node = node_of(peer);
     if (index_in_node(peer) != ranks_in(node) - 1) return;
-    const u8* begin = head_in_message(me, target.head, -index_in_node(peer)) - rows_bytes;
+    const u8* begin = head_in_message(me, target.head, -index_in_node(peer)) - rows.bytes();
     const u8* end = (u8*)(target.entries + size_in(tag, BY_ENTRY));
-    outbox(me, DISPATCH, node) = {message_offset(me, sender, epoch) - rows_bytes,
-                                  u64(begin - me.heap), u64(end - begin + 15) / 16 * 16, tag,
-                                  epoch};
+    outbox(me, DISPATCH, node) = {message_offset(me, sender, epoch) - rows.bytes(),
+                                  u64(begin - me.heap),
+                                  u64(end - begin + 15) / 16 * 16,
+                                  rows.bytes() - rows.chunk_bytes(),
+                                  rows.chunk_bytes(),
+                                  tag,
+                                  epoch,
+                                  false};
   }
 
  private:

@@ -55,8 +55,8 @@ struct RelayPath : PutPath {
   static DEVICE void describe_node(u8* head, NodeHeader header) { *node_header_of(head) = header; }
 
   DEVICE void describe_dispatch(u32 epoch, u32 tag, const ManifestTarget& target,
-                                u64 rows_bytes) const {
-    describe_message(served_index(me.index, node_of(peer)), epoch, tag, target, rows_bytes);
+                                MessageRows rows) const {
+    describe_message(served_index(me.index, node_of(peer)), epoch, tag, target, rows);
   }
 
   // Tells the peer's relay where this rank has staged the peer's outputs.
@@ -79,8 +79,9 @@ struct RelayPath : PutPath {
   }
 
   // dispatch_fetch has collected a dispatch's.
-  DEVICE u64 collect_arrival(Kind kind, u32 epoch, u64 counted, u64 signal) const {
-    return kind == DISPATCH ? counted : PutPath::collect_arrival(kind, epoch, counted, signal);
+  DEVICE u64 collect_arrival(Kind kind, u32 epoch, u64 counted, u64 signal, u32 chunks) const {
+    return kind == DISPATCH ? counted
+                            : PutPath::collect_arrival(kind, epoch, counted, signal, chunks);
   }
 
   // The peer's dispatch at its relay in this node: the signal, and where its manifests begin.
@@ -98,13 +99,22 @@ struct RelayPath : PutPath {
     return row_below(relayed_message(peers, epoch), index, stride);
   }
 
+  DEVICE u32 chunk_of(u8* manifest, u32, int token) const {
+    const u32 index = index_of(bitmap_in(manifest, token)[FOR_NODE], token);
+    return index / MessageRows::in_chunk(node_header_of(manifest)->node_tokens);
+  }
+
+  DEVICE u64 dispatch_signal(u32 epoch) const {
+    return load_flag(relay_signal_word(me.peers[peers_relay()].heap, peer, epoch));
+  }
+
   // A dispatch that has landed keeps a rank waiting only if the relay has yet to flush it.
   DEVICE int awaited_rank(Kind kind, u32 epoch) const {
     if (kind == DISPATCH) {
-      return announces(relayed_signals(false).of(epoch), epoch) ? peers_relay() : peer;
+      return has_landed(dispatch_signal(epoch), epoch) ? peers_relay() : peer;
     }
     const int relay = relay_for(me.index, node_of(peer));
-    return announces(load_flag(signal_word(me.heap, kind, relay, epoch)), epoch) ? peer : relay;
+    return has_landed(load_flag(signal_word(me.heap, kind, relay, epoch)), epoch) ? peer : relay;
   }
 
  private:

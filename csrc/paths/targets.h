@@ -1,7 +1,7 @@
 // What a send and a path tell each other about where things go.
 #pragma once
 
-#include "platform/base.h"
+#include "platform/device.h"
 
 namespace ll_ep {
 
@@ -21,11 +21,22 @@ struct ManifestTarget {
   u32* entries;
 };
 
+// The rows of a dispatch's message. If it streams, they are cut into chunks of equally many.
+struct MessageRows {
+  u32 count = 0, stride = 0;
+  bool streams = false;
+
+  static DEVICE u32 in_chunk(u32 count) { return (count + CHUNKS - 1) / CHUNKS; }
+  DEVICE u64 bytes() const { return u64(count) * stride; }
+  DEVICE u64 chunk_bytes() const { return u64(streams ? in_chunk(count) : count) * stride; }
+};
+
 // One peer's rows of a combine.
 struct OutputRange {
   u32 first_place;  // where the peer wants them
   u32 begin, end;   // among all that this rank sends
   u64 stride;
+  u32 head = 0;  // how many of the last ones are staged first
 };
 
 }  // namespace ll_ep

@@ -5,8 +5,8 @@
 
 namespace ll_ep {
 
-// The blocks that run one half of a call. They are all of a kernel's, unless it runs both halves;
-// see kernels/whole_calls.h.
+// The blocks that run one half of a call. They are all of a kernel's, unless it runs both halves or
+// posts puts; see kernels/whole_calls.h and kernels/post.h.
 SHARED_GLOBAL int first_block_of_half, blocks_of_half;
 
 // The one of those whose work these threads do. That is their own, unless they have taken over from
@@ -15,7 +15,7 @@ SHARED_GLOBAL int acting_block;
 
 DEVICE int block() { return acting_block; }
 DEVICE int blocks() { return blocks_of_half; }
-DEVICE bool is_whole_call() { return blocks() < launched_blocks(); }
+DEVICE bool is_whole_call() { return !HAS_PUT_PEERS && blocks() < launched_blocks(); }
 DEVICE u32 grid_threads() { return threads() * blocks(); }
 
 // Rows are cut into pieces that one wave moves at a time. Consecutive pieces go to different

@@ -38,14 +38,14 @@ struct Manifests {
   RecvState recv;
   u32 starts[2][WORLD + 1];  // by listing: where each source begins among all entries, or tokens
 
-  // Includes a barrier.
-  DEVICE void wait(const Rank& me) {
+  // The manifests come with the first of the `chunks`. Includes a barrier.
+  DEVICE void wait(const Rank& me, u32 chunks = CHUNKS) {
     const auto arrived = [&](int peer, u32 epoch, u32) {
       if (has_other_shape(me, manifest_from(me, me.heap, peer, epoch))) {
         recv.tags[peer] = sizes_tag(0, 0);  // its entries could point anywhere
       }
     };
-    wait_for_arrivals(me, DISPATCH, recv, arrived, [](int, u32) {});
+    wait_for_arrivals(me, DISPATCH, recv, arrived, [](int, u32) {}, ABSENT, chunks);
     WORLD > WAVE ? sync_block() : sync_wave();  // the last wave has watched the first peers
     UNROLLED
     for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
@@ -71,6 +71,13 @@ struct Manifests {
       const bool is_empty = size(source, BY_TOKEN) == 0;
       const TokenBitmap* bitmaps = is_empty ? nullptr : bitmap_in(of(me, source), token);
       return path.received_row(recv.peers, recv.epoch, bitmaps, token, stride);
+    });
+  }
+
+  // For a token that the source has sent.
+  DEVICE u32 chunk_of(const Rank& me, int source, int token) const {
+    return with_path(me, source, recv.peers[source], [&](auto path) {
+      return path.chunk_of(of(me, source), recv.tags[source], token);
     });
   }
 

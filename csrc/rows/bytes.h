@@ -12,6 +12,7 @@ DEVICE void copy_bytes(u8* to, const u8* from, u64 bytes, int number, int copier
   };
   constexpr int IN_FLIGHT = 4;
   const u64 units = bytes / sizeof(Unit);
+  ROLLED
   for (u64 first = number; first < units; first += IN_FLIGHT * copiers) {
     u64 low[IN_FLIGHT], high[IN_FLIGHT];  // clang keeps whole structs in scratch memory on AMD
     UNROLLED

@@ -27,43 +27,45 @@ DEVICE int awaited_rank(const Rank& me, Kind kind, int peer, u32 epoch) {
                    [&](auto path) { return path.awaited_rank(kind, epoch); });
 }
 
-// The epoch of the running call, and a peer's arrival counter for it.
+// The epoch of the running call, and a peer's arrival counter for it. A put has arrived once so
+// many of its `chunks` have landed.
 struct Arrival {
   u32 epoch;
   u64 word;
 
   // All loads come first, so that they are in flight together.
-  static DEVICE Arrival poll(const Rank& me, Kind kind, int index, const Peer& peer) {
+  static DEVICE Arrival poll(const Rank& me, Kind kind, int index, const Peer& peer, u32 chunks) {
     const u32 epoch = epoch_of(me, kind, RECEIVE);
     const SlotPair counters(arrival_counter(me.heap, kind, index, 0));
     if constexpr (!HAS_PUT_PEERS) return {epoch, counters.of(epoch)};
     const RemotePath::Signals signals(me, kind, index);
     const auto collect = [&](auto path) {
-      return path.collect_arrival(kind, epoch, counters.of(epoch), signals.of(epoch));
+      return path.collect_arrival(kind, epoch, counters.of(epoch), signals.of(epoch), chunks);
     };
     return {epoch, with_path(me, index, peer, collect)};
   }
 };
 
 // Closes a counter that was found incomplete, unless the call arrives after all.
-DEVICE bool close_counter(const Rank& me, Kind kind, int peer, u64* counter, u64 word) {
+DEVICE bool close_counter(const Rank& me, Kind kind, int peer, u64* counter, u64 word, u32 chunks) {
   if (is_put_peer(me, peer)) {  // other blocks may have gone on with its signal alone
     if (!replace_flag(counter, word, word | DOUBTED)) return false;
     full_fence();  // the signal must be read after the doubt is known
     word |= DOUBTED;
-    const auto [epoch, latest] = Arrival::poll(me, kind, peer, me.peers[peer]);
+    const auto [epoch, latest] = Arrival::poll(me, kind, peer, me.peers[peer], chunks);
     if (count_in(latest) == count_after(epoch)) return false;
   }
   return replace_flag(counter, word, word | CLOSED);
 }
 
 // Whether a peer's call will never arrive. If the peer is lost or has expired, this sees to that.
-RARE bool rule_out_arrival(const Rank& me, Kind kind, int peer, u32 epoch, bool expired) {
+RARE bool rule_out_arrival(const Rank& me, Kind kind, int peer, u32 epoch, bool expired,
+                           u32 chunks) {
   u64* counter = arrival_counter(me.heap, kind, peer, epoch);
   const u64 word = load_flag(counter);
   if (!(word & CLOSED)) {
     if (count_in(word) == count_after(epoch) || !(expired || is_lost(me, peer))) return false;
-    if (!close_counter(me, kind, peer, counter, word)) return false;  // it has just changed
+    if (!close_counter(me, kind, peer, counter, word, chunks)) return false;  // it has just changed
     if (!is_lost(me, peer)) give_up_on(me, kind, peer, awaited_rank(me, kind, peer, epoch));
     close_arrivals(me, kind, peer);
   }
@@ -82,18 +84,19 @@ DEVICE void prefetch_arrivals(const Rank& me, Kind kind) {
 }
 
 // Waits until it can call either arrived(peer, epoch, tag) or absent(peer, epoch) for each peer. A
-// receive that needs nothing of this rank's send gives the tag that would have come. A barrier and
-// stays_after_wait() must follow.
+// receive that needs nothing of this rank's send gives the tag that would have come. One that asks
+// for fewer than all `chunks` must await the rest itself. A barrier and stays_after_wait() must
+// follow.
 //
-// A call has one signal. With four, a receive would end 5 us sooner after a slow sender's last
-// store, but a round trip on an H100 would take 7 us longer.
+// A mapped peer's call has one signal. With four, a receive would end 5 us sooner after a slow
+// sender's last store, but a round trip on an H100 would take 7 us longer.
 template <class Arrived, class Absent>
 DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrived arrived,
-                              Absent absent, u32 own_tag = ABSENT) {
+                              Absent absent, u32 own_tag = ABSENT, u32 chunks = CHUNKS) {
   const auto is_ready = [&](int index) {
     Peer peer;
     copy_peer(peer, me.peers[index]);
-    const auto [epoch, word] = Arrival::poll(me, kind, index, peer);
+    const auto [epoch, word] = Arrival::poll(me, kind, index, peer, chunks);
     const bool is_known = own_tag != ABSENT && index == me.index;
     if (!is_known && count_in(word) != count_after(epoch)) return false;
     const u32 tag = is_known ? own_tag : tag_in(word);
@@ -107,7 +110,7 @@ DEVICE void wait_for_arrivals(const Rank& me, Kind kind, RecvState& recv, Arrive
     const u32 epoch = epoch_of(me, kind, RECEIVE);
     // This rank's send may still be waiting for credit, and has a deadline of its own.
     const bool is_sending = is_whole_call() && index == me.index;
-    if (!rule_out_arrival(me, kind, index, epoch, expired && !is_sending)) return false;
+    if (!rule_out_arrival(me, kind, index, epoch, expired && !is_sending, chunks)) return false;
     if (index == 0) recv.epoch = epoch;
     recv.note(index, me.peers[index], ABSENT);
     absent(index, epoch);

@@ -13,8 +13,9 @@ struct Credits {
 
 DEVICE Kind other_than(Kind kind) { return Kind(1 - kind); }
 
-// Each slot has a word, which a signal takes to a new value by adding the difference. Two signals
-// to one word are always separated by the peer's credit, so they cannot overtake each other.
+// Each slot has a word, which a signal takes to a new value by adding the difference. Two calls'
+// signals to one word are always separated by the peer's credit, so they cannot overtake each
+// other.
 DEVICE u64* signal_word(u8* heap, Kind kind, int source, u32 epoch) {
   return at<u64>(heap, heap::SIGNALS, kind, source, slot_of(epoch));
 }
@@ -46,6 +47,23 @@ DEVICE u64 signal_for(u32 epoch, u32 tag, Credits credits) {
 DEVICE bool announces(u64 signal, u32 epoch) {
   return (count_in(signal) & put_signal::LAP.mask()) == lap_bits(epoch);
 }
+
+// A message may come in several chunks, which land in any order. The first one's signal announces
+// the call, and sets a bit for each later chunk, which that one's signal takes away. One that comes
+// too soon borrows only from higher bits. So once the call is announced, the bits are right.
+DEVICE u32 missing_in(u64 signal) { return put_signal::MISSING.in(count_in(signal)); }
+
+DEVICE u64 with_missing(u64 signal, u32 chunk, bool is_missing) {
+  const u64 bit = arrival_word(put_signal::MISSING.pack(1u << (chunk - 1)));
+  return is_missing ? signal | bit : signal & ~bit;
+}
+
+// How many have landed without a gap. CHUNKS stands for all, however few the message has.
+DEVICE u32 landed_chunks(u64 signal, u32 epoch) {
+  return announces(signal, epoch) ? 1 + lowest_bit(missing_in(signal) | 1u << (CHUNKS - 1)) : 0;
+}
+
+DEVICE bool has_landed(u64 signal, u32 epoch) { return landed_chunks(signal, epoch) == CHUNKS; }
 
 DEVICE u64 no_signal_for(u32 epoch) { return arrival_word(lap_bits(epoch - SLOTS)); }
 

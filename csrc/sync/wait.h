@@ -1,4 +1,4 @@
-// The one wait for peers, which is bounded.
+// The one wait for peers, which is bounded, and the wait for other blocks of the same kernel.
 #pragma once
 
 #include "platform/grid.h"
@@ -156,6 +156,18 @@ DEVICE void wait_as_grid(const Rank& me, Kind kind, IsReady is_ready, Drops drop
                          Awaits awaits = {}) {
   const auto leaves = [&](u64 elapsed_ns) { return hand_over(me, kind, elapsed_ns); };
   wait_for_peers(me, is_ready, drops, leaves, awaits);
+}
+
+// One thread's wait for blocks that have started. It needs no bound, since all their waits have
+// one.
+template <class IsOver, class Leaves = NeverLeaves>
+DEVICE void wait_for_blocks(IsOver is_over, Leaves leaves = {}) {
+  ROLLED
+  for (const u64 start_ns = now_ns(); !is_over();) {
+    const u64 elapsed_ns = greater(now_ns(), start_ns) - start_ns;
+    if (elapsed_ns >= CHORE_PERIOD_NS && leaves(elapsed_ns)) return;
+    relax(elapsed_ns);
+  }
 }
 
 }  // namespace ll_ep

@@ -15,20 +15,16 @@ DEVICE void set(const Rank& me, const Peer& peer, u64* word, u64 value) {
   store_flag((u64*)(peer.heap + ((u8*)word - me.heap)), value);
 }
 
-// Sends a signal that follows no put. Called by one thread.
-DEVICE void send_signal(const Rank& me, const Peer& peer, Signal signal) {
-  set(me, peer, signal.word, signal.sum);
-}
-
-// Copies `bytes`, a positive multiple of 16, and then signals. It may return before either, and
-// read the source until the signal has arrived. Called by one wave.
+// Copies `bytes`, a multiple of 16 or none, and then signals. It may return before either, and
+// read the source until the signal has arrived. The source may have been written by this kernel,
+// before a barrier that the caller has passed. Called by one wave.
 DEVICE void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
                             Signal signal) {
   copy_bytes(peer.heap + (to - me.heap), from, bytes, lane(), WAVE);
   sync_wave();
   if (lane() != 0) return;
   release_fence();
-  send_signal(me, peer, signal);
+  set(me, peer, signal.word, signal.sum);
 }
 
 // Copies a word of the peer's heap to this rank's, sooner or later. Called by one thread.

@@ -33,11 +33,6 @@ RARE void get(const Rank& me, const Peer& peer, u64* to, const u64* word) {
   mlx5::get(connection_to(me, peer), to, word);
 }
 
-DEVICE void send_signal(const Rank& me, const Peer& peer, Signal signal) {
-  if (peer.heap) return store_flag(mapped(me, peer, signal.word), signal.sum);
-  mlx5::put_and_add(connection_to(me, peer), nullptr, nullptr, 0, signal.word, signal.amount);
-}
-
 RARE void copy_with_signal(u8* to, const u8* from, u64 bytes, u64* word, u64 sum) {
   copy_bytes(to, from, bytes, lane(), WAVE);
   sync_wave();

@@ -81,6 +81,7 @@ class Posting {
         written(load_flag(&counters->written)) {
     // Credits keep ll_ep from filling a queue. If others do, this ends with the NIC's retries.
     Completion latest(connection);
+    ROLLED
     while (latest.incomplete(end) > connection.depth && !latest.has_failed()) {
       latest = Completion(connection);
     }
@@ -106,9 +107,11 @@ class Posting {
     u32* const record = connection.record;
     u64* const doorbell = connection.doorbell;
     const u32 number = connection.number;
+    ROLLED
     while (written != first) written = load_flag(&counters->written);
     bool has_lock = atomicCAS(&counters->lock, 0, 1) == 0;
     device_release_fence();
+    ROLLED
     while (!has_lock) has_lock = atomicCAS(&counters->lock, 0, 1) == 0;
     store_flag(&counters->announced, end);
     *(volatile u32*)record = big_endian(u16(end));

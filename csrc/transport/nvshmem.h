@@ -1,7 +1,7 @@
 // Puts and signals through NVSHMEM. copy.h describes each function.
 #pragma once
 
-#include "platform/device.h"
+#include "platform/wave.h"
 #include "transport/nvshmem_headers.h"
 #include "transport/signal.h"
 
@@ -11,23 +11,17 @@ DEVICE void set(const Rank&, const Peer& peer, u64* word, u64 value) {
   nvshmemx_signal_op((NvshmemWord*)word, value, NVSHMEM_SIGNAL_SET, peer.pe);
 }
 
-// An add would take the network even to a peer that NVSHMEM has mapped.
-DEVICE bool adds(const Peer& peer) { return !peer.heap; }
-DEVICE int operation(const Peer& peer) {
-  return adds(peer) ? NVSHMEM_SIGNAL_ADD : NVSHMEM_SIGNAL_SET;
-}
-DEVICE u64 operand(const Peer& peer, Signal signal) {
-  return adds(peer) ? signal.amount : signal.sum;
-}
-
-DEVICE void send_signal(const Rank&, const Peer& peer, Signal signal) {
-  nvshmemx_signal_op((NvshmemWord*)signal.word, operand(peer, signal), operation(peer), peer.pe);
-}
-
 DEVICE void put_with_signal(const Rank&, const Peer& peer, u8* to, const u8* from, u64 bytes,
                             Signal signal) {
-  nvshmemx_putmem_signal_nbi_warp(to, from, bytes, (NvshmemWord*)signal.word, operand(peer, signal),
-                                  operation(peer), peer.pe);
+  // An add would take the network even to a peer that NVSHMEM has mapped.
+  const int operation = peer.heap ? NVSHMEM_SIGNAL_SET : NVSHMEM_SIGNAL_ADD;
+  const u64 operand = peer.heap ? signal.sum : signal.amount;
+  NvshmemWord* word = (NvshmemWord*)signal.word;
+  if (bytes > 0) {
+    nvshmemx_putmem_signal_nbi_warp(to, from, bytes, word, operand, operation, peer.pe);
+  } else if (lane() == 0) {
+    nvshmemx_signal_op(word, operand, operation, peer.pe);
+  }
 }
 
 DEVICE void get(const Rank&, const Peer& peer, u64* to, const u64* word) {

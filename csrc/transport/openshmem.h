@@ -21,16 +21,11 @@ DEVICE void set(const Rank&, const Peer& peer, u64* word, u64 value) {
   shmem_ulonglong_atomic_set(word, value, peer.pe);
 }
 
-DEVICE void send_signal(const Rank&, const Peer& peer, Signal signal) {
-  shmem_ulonglong_atomic_add(signal.word, signal.amount, peer.pe);
-}
-
 // This version has no call for both, and only a fence orders them.
-DEVICE void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
+DEVICE void put_with_signal(const Rank&, const Peer& peer, u8* to, const u8* from, u64 bytes,
                             Signal signal) {
-  shmem_putmem_nbi(to, from, bytes, peer.pe);
-  shmem_fence();
-  send_signal(me, peer, signal);
+  if (bytes > 0) shmem_putmem_nbi(to, from, bytes, peer.pe), shmem_fence();
+  shmem_ulonglong_atomic_add(signal.word, signal.amount, peer.pe);
 }
 
 DEVICE void get(const Rank&, const Peer& peer, u64* to, const u64* word) {

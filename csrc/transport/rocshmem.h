@@ -29,20 +29,19 @@ DEVICE void set(const Rank&, const Peer& peer, u64* word, u64 value) {
   OUT_OF_LINE rocshmem_int64_p((long*)word, value, peer.pe);
 }
 
-DEVICE void send_signal(const Rank& me, const Peer& peer, Signal signal) {
-  if (peer.heap) return set(me, peer, signal.word, signal.sum);
-  OUT_OF_LINE rocshmem_uint64_atomic_add((unsigned long*)signal.word, signal.amount, peer.pe);
-}
-
 // rocSHMEM's own put with a signal waits for the put's acknowledgement, even in its "nbi" form.
 // Its fence need not: with one queue pair for each peer, as by default, the NIC keeps the order.
 DEVICE void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
                             Signal signal) {
-  OUT_OF_LINE rocshmem_putmem_nbi_wave(to, from, bytes, peer.pe);
-  sync_wave();  // to a peer that has an address here, every lane has copied a part
+  if (bytes > 0) {
+    release_fence();  // the NIC reads what this kernel has written
+    OUT_OF_LINE rocshmem_putmem_nbi_wave(to, from, bytes, peer.pe);
+    sync_wave();  // to a peer that has an address here, every lane has copied a part
+  }
   if (lane() != 0) return;
-  OUT_OF_LINE rocshmem_fence_pe(peer.pe);
-  send_signal(me, peer, signal);
+  if (bytes > 0) OUT_OF_LINE rocshmem_fence_pe(peer.pe);
+  if (peer.heap) return set(me, peer, signal.word, signal.sum);
+  OUT_OF_LINE rocshmem_uint64_atomic_add((unsigned long*)signal.word, signal.amount, peer.pe);
 }
 
 DEVICE void get(const Rank&, const Peer& peer, u64* to, const u64* word) {

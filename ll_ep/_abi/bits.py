@@ -44,9 +44,13 @@ WORDS = {
     ),
     # Arrives with a put, above its tag. LAP tells it from the slot's last one. The others are the
     # lowest bits of how many calls the sender has received: of the put's kind, and of the other.
-    # For PARITY see csrc/paths/relay.h.
+    # For PARITY see csrc/paths/relay.h. MISSING must be the highest; see csrc/sync/signals.h.
     "put_signal": _word(
-        LAP=(2, "3"), PARITY=(1, "1"), SAME_KIND=(4, "4 * SLOTS"), OTHER_KIND=(24, "0")
+        LAP=(2, "3"),
+        PARITY=(1, "1"),
+        SAME_KIND=(4, "4 * SLOTS"),
+        OTHER_KIND=(21, "0"),
+        MISSING=(3, "(1 << (CHUNKS - 1)) - 1"),
     ),
     # The options of a dispatch that all ranks must share. SLOT is 0, or 1 + the slot of rows in
     # place. OVERLAP is 0, or the number of a layer's micro-batch. REPEATS marks one that has the

@@ -88,6 +88,7 @@ def _constants(layout: HeapLayout, formats: Collection[Format], platform: str) -
         "NODE_RANKS": topology.node_ranks,
         "RELAYED_SOURCES": topology.relayed_sources(shape.world_size),
         "STAGED_SHARES": constants.STAGED_SHARES,
+        "CHUNKS": constants.CHUNKS,
         "MASKING": layout.masking,
         "IN_PLACE": bool(layout.in_place),
         "SHARED_HEAP": layout.shares_heap,

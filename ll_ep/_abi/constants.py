@@ -59,14 +59,6 @@ class Posting(IntEnum):
     SIGNAL_ONLY = 2  # nobody, so that a benchmark can time the kernels alone
 
 
-class Recipients(IntEnum):
-    """Whose outputs one launch of a combine's send stores."""
-
-    ALL_PEERS = 0
-    PUT_PEERS = 1  # another launch follows, which ends the send
-    MAPPED_PEERS = 2
-
-
 class Field(IntEnum):
     """What two ranks' calls can differ in."""
 
@@ -148,7 +140,7 @@ class Withheld(IntEnum):
 
 
 ENUMS = (
-    *(Kind, Half, Layout, Listing, Merging, Path, Peers, Posting, Recipients),
+    *(Kind, Half, Layout, Listing, Merging, Path, Peers, Posting),
     *(Field, Purpose, Payload, Halt, Step, Refusal, Withheld),
 )
 DISPATCH, COMBINE = map(int, Kind)  # an enum is slower as an index
@@ -165,6 +157,7 @@ MAX_BATCH_TOKENS = 2**18  # so that any result has fewer than 2**31 rows
 MAX_TAG = 2**32 - 1
 MAX_HEAP_BYTES = LINE_BYTES * 2**32  # kernels count lines in 32 bits
 STAGED_SHARES = 3  # staging holds a combine of so many times a rank's even share of the outputs
+CHUNKS = 4  # the most puts that carry one message
 NARROW_SUM_WIDTH = 8  # the bytes of a row that a thread sums when there are few tokens
 BLOCK_CHANNELS = 8  # that share an exponent in the tree's sums
 NARROW_BITS = 12  # for each of them, with quant="block12"

@@ -80,6 +80,8 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("traffic", 8, 3)  # puts, their bytes, and messages of one word
     table.add("expert_tokens", 8, _LOAD_TABLES * most_local_experts(world))
     table.add("outbox", _size(structs.Message), len(KINDS), topology.has_put_peers * world)
+    table.add("passes", LINE_BYTES, topology.has_put_peers * len(KINDS), 2)  # csrc/sync/passes.h
+    table.add("landed", 8, int(topology.has_put_peers))  # see csrc/sync/landing.h
     table.add("relay_signals", 8, topology.relays * world, SLOTS)  # which the node's ranks read
     table.add("flushed_signals", 8, topology.relays * world, SLOTS)
     # For node sums: where the node's ranks have staged their outputs, and whether they join them.

@@ -158,14 +158,18 @@ class RelayedSource:
 
 @struct
 class Message:
-    """One put, which a kernel has prepared for the next to post. Offsets are in the heaps."""
+    """What a send has staged for one peer, to be posted in chunks. Offsets are in the heaps."""
 
     alignment = 16
     target: U64
     source: U64
     bytes: U64
+    later_bytes: U64  # the lowest ones, which follow the first chunk
+    chunk_bytes: U64  # the most of those in one
     tag: U32  # ABSENT if nothing is to be sent
     epoch: U32
+    has_head: Flag  # its first chunk is staged in a pass of its own
+    unused: U64
 
 
 @struct
@@ -279,10 +283,19 @@ class Routes:
 
 
 @struct
+class Posters:
+    """The blocks of a send that post its puts, which are its last."""
+
+    first_block: Int = 0
+    posting: Byte = 0
+
+
+@struct
 class DispatchSend:
     """The first half of a dispatch."""
 
     plan: Bytes
+    posters: Posters
     routes: Routes
     x: ConstBytes
     signature: U32
@@ -294,6 +307,7 @@ class DispatchSend:
     origin: Bytes = 0  # the plan of the dispatch whose routing this one repeats
     first_token: U32 = 0  # of x in the caller's batch, for messages
     keeps_own_rows: Flag = False  # the receive reads them from x
+    streams: Flag = False  # its puts go in chunks
     scales: ConstBytes = 0  # if x is quantized already
     global_scale: ConstFloats = 0
     data_in_place: U64 = 0  # offsets in the heap, if the result is read in place
@@ -317,6 +331,7 @@ class DispatchReceive:
     first_load: U32  # of the counters in the heap to which it adds its experts' rows
     waits_for_readers: Flag
     records_ranges: Flag
+    streams: Flag  # it begins with the first chunks of the puts
 
 
 @struct
@@ -325,6 +340,7 @@ class TotalsSend:
 
     empty: DispatchSend  # the call, as a dispatch of no tokens
     routes: Routes  # of the whole batch
+    posters: Posters
 
 
 @struct
@@ -414,7 +430,7 @@ class CombineSend:
     y: ConstBytes
     mode: CombineMode
     failed: Flag  # there is no y, and peers are told so
-    recipients: Byte
+    streams: Flag  # the head of its rows is staged and posted first
     tokens: U16  # that this rank has sent, as a guess at the work
     pitch: U32  # from one row of y to the next
     keeps_own_rows: Flag = False  # the receive reads them from y
@@ -429,6 +445,7 @@ class LoneCombineSend:
 
     send: CombineSend
     choices: KeptChoices
+    posters: Posters
 
 
 @struct
@@ -472,27 +489,11 @@ class WholeCombine:
 
 
 @struct
-class DispatchPost:
-    """Puts what a dispatch has staged."""
-
-    posting: Byte
-
-
-@struct
-class CombinePost:
-    """Puts what a combine has staged, and stages the rest if not all of it has fitted."""
-
-    send: CombineSend
-    posting: Byte
-    if_it_fits: Flag
-    if_it_overflows: Flag
-
-
-@struct
 class DispatchFetch:
     """Copies this rank's manifests from its node's relays."""
 
     flushes: Flag  # they do so first
+    streams: Flag  # as the receive does
 
 
 @struct
@@ -504,11 +505,13 @@ class DispatchRelay:
 
 @struct
 class CombineRelay:
-    """Sums this node's outputs for other nodes."""
+    """Sums this node's outputs for other nodes, and posts them."""
 
     plan: Bytes
     mode: CombineMode
     patience_ns: U64  # with the node's other ranks
+    posters: Posters
+    streams: Flag  # as a send does
 
 
 @struct
@@ -572,8 +575,6 @@ FP8_KERNELS = {
     "combine_receive_leaves_fp8": CombineReceive,
 }
 PUT_KERNELS = {
-    "dispatch_post": DispatchPost,
-    "combine_post": CombinePost,
     "flush_arrivals": FlushArrivals,
     "finish_puts": FinishPuts,
 }

@@ -164,14 +164,14 @@ class Combine(Round[Tensor]):
             outstanding[-1].relay(outstanding[-1].stream)
         if table.relay_arguments:
             self._address_relay(table)
-        for send in table.send_arguments:
-            send.plan = self.plan.data_ptr()
-            send.y = 0 if y is None else y.data_ptr()
-            send.failed = y is None
-            send.outstanding = len(outstanding)
-            if self.prepared.has_slots:
-                send.held_slots, send.marked_slots = handle.held_slots, handle.marked_slots
-                handle.is_spent = handle.in_place
+        send = table.send_arguments
+        send.plan = self.plan.data_ptr()
+        send.y = 0 if y is None else y.data_ptr()
+        send.failed = y is None
+        send.outstanding = len(outstanding)
+        if self.prepared.has_slots:
+            send.held_slots, send.marked_slots = handle.held_slots, handle.marked_slots
+            handle.is_spent = handle.in_place
         if choices := table.kept_choices:
             choices.count = 0
             if self._kept and self.weights is not None:
@@ -190,8 +190,8 @@ class Combine(Round[Tensor]):
             self.y = None
 
     def _address_relay(self, table: CombineLaunches) -> None:
-        for arguments in table.relay_arguments:
-            arguments.plan = self.plan.data_ptr()
+        if table.relay_arguments:
+            table.relay_arguments.plan = self.plan.data_ptr()
 
     def _address_receive(self, table: CombineLaunches) -> None:
         receive, y, weights, ids = table.receive_arguments, self.y, self.weights, self.ids

@@ -1,11 +1,13 @@
 """How many blocks and threads each kernel gets, given this rank's tokens. Any choice gives the
 same bits."""
 
+import math
 from typing import NamedTuple
 
 from .._abi.constants import (
     BLOCK_CHANNELS,
     BLOCK_SIZES,
+    CHUNKS,
     MAX_BLOCKS,
     NARROW_SUM_WIDTH,
     TREE_THREADS,
@@ -24,6 +26,8 @@ _LONE_BLOCK_SIZES = (640, BLOCK_SIZES[-1])  # a processor has registers for only
 _TREE_BLOCK_SIZES = (BLOCK_SIZES[0], TREE_THREADS)
 _SLOW_LINK_BYTES_PER_NS = 16
 _NIC_BYTES_PER_NS = 50
+_POSTING_BYTES = 2500 * _NIC_BYTES_PER_NS  # that leave while a wave posts one put
+_LEAST_PUT_BYTES = 400 * _NIC_BYTES_PER_NS  # or while a proxy thread passes one on
 
 
 class Work(NamedTuple):
@@ -42,15 +46,6 @@ class Work(NamedTuple):
 ONE_BLOCK = Work(1, 0)
 AFTER_A_FAILURE = Work(16, 0)  # for a kernel that has no work otherwise
 BESIDE_EACH_OTHER = BLOCK_SIZES[-1] // 2  # a multiprocessor has registers for two such blocks
-
-
-def posts(messages: int) -> Work:
-    """A wave for each message. Small blocks fit beside those of the send, and so start early."""
-    return Work(ceil_div(messages * _WARP, BLOCK_SIZES[0]), 0)
-
-
-def copies(messages: int) -> Work:
-    return Work(messages, 0, BLOCK_SIZES[-1])
 
 
 def dispatch_fetch(layout: HeapLayout) -> Work:
@@ -144,10 +139,17 @@ def few_tokens(layout: HeapLayout) -> int:
     return _FEW_BYTES // layout.shape.row_bytes
 
 
-def many_tokens(layout: HeapLayout) -> int:
-    """From this many on, storing the outputs for mapped peers would keep the NIC waiting for longer
-    than another launch takes."""
-    return ceil_div(_MANY_BYTES, layout.shape.top_k * layout.shape.row_bytes)
+def streamed_tokens(layout: HeapLayout) -> tuple[int, int]:
+    """From how many tokens a dispatch and a combine stream, reckoned for even routing.
+
+    A dispatch's chunks must each keep the NIC busy for as long as the next takes to post. A combine
+    must have so many rows that its head is staged well before them all.
+    """
+    shape, nodes = layout.shape, layout.topology.nodes(layout.shape.world_size)
+    to_one_node = shape.hidden * (1 - (1 - 1 / nodes) ** shape.top_k)  # a token's bytes, in FP8
+    chunk = max(_LEAST_PUT_BYTES, _POSTING_BYTES / max(nodes - 1, 1))
+    combine = ceil_div(_MANY_BYTES, shape.top_k * shape.row_bytes)
+    return math.ceil(CHUNKS * chunk / to_one_node), combine
 
 
 def spread_sums(layout: HeapLayout, tokens: int) -> Work:

@@ -41,7 +41,7 @@ class Kernels:
         # A fused kernel has the blocks of both halves, which would be more than `max_sms`.
         self.can_fuse = layout.has_whole_calls and sms >= runtime.processors
         self.few_tokens = grids.few_tokens(layout)
-        self.many_tokens = grids.many_tokens(layout)
+        self.streamed_tokens = grids.streamed_tokens(layout)  # for each kind
         # How long a rank waits for its node's sums, and how long if it hurries.
         self.patience_ns = (grids.long_wait_ns(layout), grids.short_wait_ns(layout))
 

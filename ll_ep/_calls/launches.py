@@ -15,14 +15,13 @@ from .._abi.constants import (
     BLOCK_SIZES,
     COMBINE,
     DISPATCH,
-    KINDS,
     LAYOUTS,
     Merging,
     Posting,
-    Recipients,
     Step,
 )
 from .._abi.outputs import Form, OutputSpec
+from .._abi.shape import ceil_div
 from .._abi.tree import COMBINE_QUANTS, block_bits
 from . import grids
 from .kernels import Kernels, Launch
@@ -52,9 +51,9 @@ class DispatchLaunches(Launches):
 class CombineLaunches(Launches):
     """With the structs in them that lack a call's addresses."""
 
-    send_arguments: list[structs.CombineSend]
-    relay_arguments: list[structs.CombineRelay | structs.CombineSend]  # these lack only the plan
+    send_arguments: structs.CombineSend
     receive_arguments: structs.CombineReceive
+    relay_arguments: structs.CombineRelay | None = None  # these lack only the plan
     kept_choices: structs.KeptChoices | None = None
 
 
@@ -115,14 +114,22 @@ def dispatch_launches(
         halves = [(send_work, send_budget), (grids.copied_rows(heap, tokens), budget)]
         receives.append(_fused(kernels, DISPATCH, name, halves, BLOCK_SIZES[-1], both))
     else:
-        sends.append(kernels.launch_of(DISPATCH, send_name, send_work, send_budget, send))
-        if heap.topology.has_put_peers:
-            sends.append(_post(kernels, DISPATCH, send_budget, structs.DispatchPost(comm.posting)))
+        # A batch has its rounds instead. A masked peer's rows must be there whole, or not at all.
+        streams = _streams(kernels, DISPATCH, tokens) and not (part or comm.flushes or comm.masking)
+        if streams:
+            send.streams = receive.streams = True
+        messages = heap.topology.nodes(heap.shape.world_size)
+        sends.append(_send(kernels, DISPATCH, send_name, send_work, send_budget, messages, send))
+        send_blocks = send.posters.first_block or sends[0].blocks
         if heap.topology.relays:
             if comm.flushes:
                 relay = (grids.ONE_BLOCK, budget, structs.DispatchRelay())
                 relays.append(kernels.launch_of(DISPATCH, "dispatch_relay", *relay))
-            fetch = (grids.dispatch_fetch(heap), budget, structs.DispatchFetch(comm.flushes))
+            fetch = (
+                grids.dispatch_fetch(heap),
+                budget,
+                structs.DispatchFetch(comm.flushes, streams),
+            )
             receives.append(kernels.launch_of(DISPATCH, "dispatch_fetch", *fetch))
         elif comm.flushes:
             receives.append(_flush(kernels, DISPATCH, budget))
@@ -175,7 +182,7 @@ def _dispatch_send(
     routes = structs.Routes(tokens=tokens)
     send = structs.blank(structs.DispatchSend, signature=signature)
     if part and part.step == Step.TOTALS_STEP:
-        totals = structs.TotalsSend(send, routes)
+        totals = structs.TotalsSend(send, routes, structs.Posters())
         return "dispatch_totals_send", grids.totals_send(heap, tokens), totals
     send.routes, send.row = routes, _row_layout(kernels, form)
     if rows_slot is not None:
@@ -252,13 +259,17 @@ def combine_launches(
         name = "combine_whole" + "_few" * spreads
         halves = [(send_work, send_budget), (work, budget)]
         fused = _fused(kernels, COMBINE, name, halves, grids.BESIDE_EACH_OTHER, both)
-        return CombineLaunches([], [], [fused], [both.send], [], both.receive)
+        return CombineLaunches([], [], [fused], both.send, both.receive)
 
-    table = CombineLaunches([], [], [], [], [], receive)
+    # With node sums it is the relay's kernel that posts, unless the outputs overflow staging.
+    send.streams = _streams(kernels, COMBINE, tokens) and not mode.by_node
+    messages = 1 if mode.by_node else heap.shape.world_size
+    lone = structs.LoneCombineSend(send, structs.KeptChoices(), structs.Posters())
     name = "combine_send" + "_sums" * mode.in_blocks + format_
-    _add_combine_sends(table, kernels, name, send_work, tokens, send_budget, send)
+    launch = _send(kernels, COMBINE, name, send_work, send_budget, messages, lone)
+    table = CombineLaunches([launch], [], [], lone.send, receive, kept_choices=lone.choices)
     if mode.by_node:
-        _add_node_sums(table, kernels, tokens, budget, send, hurries)
+        _add_node_sums(table, kernels, tokens, budget, mode, hurries)
     if comm.flushes:
         table.receive.append(_flush(kernels, COMBINE, budget))
     name = "combine_receive" + format_ + "_few" * spreads
@@ -286,58 +297,52 @@ def _combine_mode(
     return structs.CombineMode(listing, by_rank, fp8, input_, by_node, in_blocks, bits, tag)
 
 
-def _add_combine_sends(
-    table: CombineLaunches,
-    kernels: Kernels,
-    name: str,
-    work: grids.Work,
-    tokens: int,
-    budget: int,
-    send: structs.CombineSend,
-) -> None:
-    """A large send stores the rows for put peers first, so that the NIC starts sooner."""
-    posts = kernels.layout.topology.has_put_peers and not send.mode.by_node
-    posting = kernels.comm.posting
-    # Puts that are really copies take the GPU's time, so the order gains them nothing.
-    puts_first = posts and posting != Posting.BY_BLOCK and not send.mode.input
-    groups = [Recipients.ALL_PEERS]
-    if puts_first and tokens >= kernels.many_tokens:
-        groups = [Recipients.PUT_PEERS, Recipients.MAPPED_PEERS]
-    for recipients in groups:
-        send.recipients = recipients
-        lone = structs.LoneCombineSend(send, structs.KeptChoices())
-        table.send.append(kernels.launch_of(COMBINE, name, work, budget, lone))
-        table.send_arguments.append(lone.send)
-        table.kept_choices = lone.choices
-        if posts and recipients != Recipients.MAPPED_PEERS:
-            post = structs.CombinePost(send, posting, if_it_fits=True, if_it_overflows=True)
-            table.send.append(_post(kernels, COMBINE, budget, post))
-            table.send_arguments.append(post.send)
-
-
 def _add_node_sums(
     table: CombineLaunches,
     kernels: Kernels,
     tokens: int,
     budget: int,
-    send: structs.CombineSend,
+    mode: structs.CombineMode,
     hurries: bool,
 ) -> None:
     """They end the send. But the ranks of one process send one after another, and would never meet
-    there. So they sum as they wait, and post earlier only if they need y for that."""
-    posting, is_later = kernels.comm.posting, bool(kernels.comm.order.siblings)
-    patience_ns = kernels.patience_ns[hurries and not is_later]
-    relay = structs.CombineRelay(plan=0, mode=send.mode, patience_ns=patience_ns)
-    post = structs.CombinePost(send, posting, if_it_fits=True, if_it_overflows=not is_later)
-    work = grids.node_sums(kernels.layout, tokens)
-    launches = table.relay if is_later else table.send
-    launches.append(kernels.launch_of(COMBINE, "combine_relay", work, budget, relay))
-    launches.append(_post(kernels, COMBINE, budget, post))
-    table.relay_arguments = [relay, post.send]
-    if is_later:
-        post = structs.CombinePost(send, posting, if_it_fits=False, if_it_overflows=True)
-        table.send.append(_post(kernels, COMBINE, budget, post))
-    table.send_arguments.append(post.send)
+    there. So they sum as they wait."""
+    heap, is_later = kernels.layout, bool(kernels.comm.order.siblings)
+    table.relay_arguments = relay = structs.blank(structs.CombineRelay, mode=mode)
+    relay.patience_ns = kernels.patience_ns[hurries and not is_later]
+    relay.streams = _streams(kernels, COMBINE, tokens)
+    work, messages = grids.node_sums(heap, tokens), heap.shape.world_size
+    launch = _send(kernels, COMBINE, "combine_relay", work, budget, messages, relay)
+    (table.relay if is_later else table.send).append(launch)
+
+
+def _streams(kernels: Kernels, kind: int, tokens: int) -> bool:
+    return kernels.layout.topology.has_put_peers and tokens >= kernels.streamed_tokens[kind]
+
+
+def _send(
+    kernels: Kernels,
+    kind: int,
+    name: str,
+    work: grids.Work,
+    budget: int,
+    messages: int,
+    arguments: Any,  # with `posters`, which this fills in
+) -> Launch:
+    """With puts it gets further blocks that post: a wave for each message, or a block if the puts
+    are really copies. They are within the budget, unless they fit beside the others."""
+    if not kernels.layout.topology.has_put_peers:
+        return kernels.launch_of(kind, name, work, budget, arguments)
+    posting, largest = kernels.comm.posting, work.sizes[-1]
+    copies = posting == Posting.BY_BLOCK
+    work = work._replace(least_threads=largest) if copies else work
+    launch = kernels.launch_of(kind, name, work, budget, arguments)
+    waves = launch.threads // kernels.runtime.wave
+    posters = min(messages if copies else ceil_div(messages, waves), budget // 2)
+    fit_beside = launch.threads < largest and budget >= kernels.runtime.processors
+    staging = launch.blocks if fit_beside else min(launch.blocks, max(budget - posters, 1))
+    arguments.posters = structs.Posters(staging if posters else 0, posting)
+    return launch._replace(blocks=staging + posters)
 
 
 def _fused(
@@ -353,13 +358,6 @@ def _fused(
     threads = min(max(threads for _, threads in sizes), most_threads)
     # After a kernel that does not let it start early, asking for that costs 0.6 us on an H100.
     return Launch(kernels.by_name[kind][name], blocks, threads, False, arguments)
-
-
-def _post(kernels: Kernels, kind: int, budget: int, arguments: Any) -> Launch:
-    topology, world = kernels.layout.topology, kernels.layout.shape.world_size
-    messages = topology.nodes(world) if kind == DISPATCH else world
-    work = (grids.copies if arguments.posting == Posting.BY_BLOCK else grids.posts)(messages)
-    return kernels.launch_of(kind, f"{KINDS[kind]}_post", work, budget, arguments)
 
 
 def _flush(kernels: Kernels, kind: int, budget: int) -> Launch:

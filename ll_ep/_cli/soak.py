@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import random
 import resource
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -183,8 +183,28 @@ def _peak_memory(device: torch.device) -> tuple[int, int]:
     return host, torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
+@contextlib.contextmanager
+def _streaming_from(tokens: int, buffer: Buffer) -> Iterator[None]:
+    kernels = buffer._exchange.kernels
+    dispatch, combine = usual = kernels.streamed_tokens
+    kernels.streamed_tokens = (min(dispatch, tokens), min(combine, tokens))
+    buffer._exchange.prepared.clear()  # their launches follow from it
+    try:
+        yield
+    finally:
+        kernels.streamed_tokens = usual
+        buffer._exchange.prepared.clear()
+
+
 def soak(job: Job, buffers: Sequence[Buffer], shape: Shape) -> tuple[str, list[str]]:
-    """A summary, and the faults of all ranks."""
+    """A summary, and the faults of all ranks. Fuller calls stream, however small the shape is."""
+    with contextlib.ExitStack() as stack:
+        for buffer in buffers:
+            stack.enter_context(_streaming_from(shape.max_tokens // 2, buffer))
+        return _soak(job, buffers, shape)
+
+
+def _soak(job: Job, buffers: Sequence[Buffer], shape: Shape) -> tuple[str, list[str]]:
     per_round = len(buffers) * shape.max_tokens * shape.top_k * shape.hidden
     cycles = (
         min(_BURST_ELEMENTS // per_round, 128, job.args.soak + _ROUNDS_PER_CYCLE - 1)

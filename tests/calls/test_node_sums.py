@@ -48,6 +48,18 @@ def test_a_send_that_is_kept_waiting_puts_its_own_sums(local, device, rng):
     assert_summed(sent, everyones)
 
 
+def test_joined_sums_stream(local, device, rng):
+    buffers, everyones = local(TREE, device, **RELAYED), crowded(TREE, rng, ACROSS)
+    for buffer in buffers:
+        tune(buffer, streamed_tokens=(1, 1))
+    received = wait_all(send_all(buffers, everyones))
+    before = messages(buffers)
+    assert_summed(return_all(buffers, received, NODE), everyones)
+    assert sent_since(before, buffers) == [2 * JOINED] * 8  # the head, and the rest
+    for how in (NODE, dataclasses.replace(NODE, combine_quant="block12")):
+        assert_round_trip(buffers, batches(TREE, rng), how)
+
+
 def test_the_joined_sums_leave_before_any_wait(local, rng):
     buffers, everyones = unguarded(local(TREE, "cpu", **RELAYED)), crowded(TREE, rng, ACROSS)
     for buffer in buffers:

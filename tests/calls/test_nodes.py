@@ -25,7 +25,6 @@ from helpers import (
     return_all,
     round_trip,
     send_all,
-    tune,
     unguarded,
     wait_all,
 )
@@ -34,7 +33,7 @@ from processes import TRANSPORTS, check_ranks
 import ll_ep
 from ll_ep import reference
 from ll_ep._abi import topology
-from ll_ep._abi.constants import COMBINE, DISPATCH, Posting
+from ll_ep._abi.constants import COMBINE, DISPATCH
 from ll_ep._abi.layout import HeapLayout
 from ll_ep._abi.shape import Shape
 from ll_ep._calls import DEFERRED, Combine, CombineOptions
@@ -89,16 +88,6 @@ def test_each_kind_of_row_can_overflow_staging(local, device, rng, route, puts):
             buffers, crowded(shape, rng, [3]), Recipe(reduce=reduce, combine_quant=quant)
         )
         assert buffers[3].traffic().messages - before == 2 * puts
-
-
-@routes
-def test_a_large_combine_posts_before_it_serves_mapped_peers(local, device, rng, route):
-    buffers = local(NODES, device, ranks_per_node=3, route=route, in_place=IN_PLACE)
-    for buffer in buffers:
-        tune(buffer, posting=Posting.BY_WAVE, many_tokens=4)
-    for how in [None, *RECIPES]:
-        assert_round_trip(buffers, batches(NODES, rng), how)
-        assert_round_trip(buffers, crowded(NODES, rng, [12, 13, 14, 15]), how)
 
 
 @routes

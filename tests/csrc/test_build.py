@@ -34,7 +34,7 @@ def test_cuda_kernels_compile_and_link(tmp_path):
     cubins = [path.read_bytes() for path in tmp_path.glob("*.sm_120.cubin")]
     assert len(cubins) == 4 and len(list(tmp_path.glob("*.sm_120.ibgda"))) == 1
     assert all(c.startswith(b"\x7fELF") and b"ll_ep_dispatch_send" in c for c in cubins)
-    assert sum(b"ll_ep_combine_post" in cubin for cubin in cubins) == 3
+    assert sum(b"ll_ep_finish_puts" in cubin for cubin in cubins) == 3
     assert sum(b"nvshmemi_transfer_rma_nbi" in cubin for cubin in cubins) == 1
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from batch_trips import assert_batch_trip, assert_received, return_batches
+from chunks import LateChunks
 from helpers import (
     ALONE,
     IN_PLACE,
@@ -152,12 +153,23 @@ def overflowing_staging(buffers, shape, rng):
 
 
 def flushed_and_reset(buffers, shape, rng):
-    tune_all(buffers, flushes=True, many_tokens=1)
+    tune_all(buffers, flushes=True, streamed_tokens=(1, 1))
     assert_round_trip(buffers, batches(shape, rng))
     send_all(buffers, batches(shape, rng))
     for buffer in buffers:
         buffer.reset()
     assert_round_trip(buffers, batches(shape, rng))
+
+
+def streamed(buffers, shape, rng):
+    """It must come last. Rank 0's blocks meet chunks that are late."""
+    tune_all(buffers, streamed_tokens=(1, 1), flushes=False)
+    for how in (None, Recipe(reduce="node")):
+        assert_round_trip(buffers, batches(shape, rng), how)
+    late = LateChunks(buffers, shape, rng, source=buffers[0]._comm.topology.node_ranks)
+    outputs = wait_all(return_all(buffers, late.received((2, 1, 3), pause=0.3)))
+    for out, batch in zip(outputs, late.everyones, strict=True):
+        assert_same_bits(out, expected(batch))
 
 
 def summed_by_node(buffers, shape, rng):
@@ -170,7 +182,7 @@ def summed_by_node(buffers, shape, rng):
 
 def summed_in_small_grids(buffers, shape, rng):
     """A lane then takes several blocks of a row."""
-    tune_all(buffers, budget=1)
+    tune_all(buffers, budget=1, streamed_tokens=(1, 1))
     for how in (Recipe(reduce="local"), Recipe(reduce="node", combine_quant="block12")):
         everyones = batches(shape, rng, [shape.max_tokens] * shape.world_size)
         for x, *_ in everyones:
@@ -223,7 +235,7 @@ SETUPS = {
     "relays": Setup(  # nodes of three are no subtrees, so "tree" has the relays' sums
         SMALL,
         RELAY,
-        [in_halves, in_batches, summed_by_node, flushed_and_reset],
+        [in_halves, in_batches, summed_by_node, flushed_and_reset, streamed],
         ("dispatch_fetch", "dispatch_relay"),
         "gfx942",
     ),

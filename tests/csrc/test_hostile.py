@@ -8,8 +8,8 @@ from stress import SUCCESS, stress
 
 DIRECT, HIDDEN = {"unmapped": True}, {"HOSTILE_HIDES_PUTS": "1"}
 SUMMING = {"ranks_per_node": 2, "route": "relay"}  # relays sum only for nodes that are subtrees
-PUT = "transport::put_with_signal(me, peer, target, source, bytes, signal);"
-APART = PUT.replace("signal);", "{signal.word}); transport::send_signal(me, peer, signal);")
+PUT = "transport::put_with_signal(me, me.peers[recipient], target, source,"
+APART = f"{PUT} bytes, {{signal.word}}); with_bytes = false; {PUT}"
 ADD = "ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);  // after the put"
 # The buffers' options, the transport's, and the edit.
 SABOTAGE = {
@@ -24,7 +24,26 @@ SABOTAGE = {
         ("transport/copy.h", ADD, "SET_WORD, me, peer, signal.word, nullptr, signal.sum);"),
     ),
     "one slot of staging": (DIRECT, {}, ("heap.h", "(region, slot_of(epoch))", "(region, 0)")),
-    "no quiet between rounds": (DIRECT, {}, ("kernels/post.h", "transport::quiet(me);", ";")),
+    "no quiet between rounds": (
+        DIRECT,
+        {},
+        ("kernels/combine_post.h", "transport::quiet(me);", ";"),
+    ),
+    "a first chunk that stands for all": (
+        DIRECT,
+        {},
+        ("paths/put.h", "landed_chunks(signal, epoch) < chunks", "!announces(signal, epoch)"),
+    ),
+    "rows that are copied before their chunk": (
+        RELAY,
+        {},
+        ("sync/landing.h", "shared_min(&landed, chunks);", ""),
+    ),
+    "a head that is posted before it is staged": (
+        DIRECT,
+        {},
+        ("routing/turns.h", "head - lesser(head, earlier)", "end - begin"),
+    ),
     "no flush": (DIRECT, HIDDEN, ("kernels/completion.h", "transport::flush(me);", ";")),
     "no flush by a relay": (
         RELAY,

@@ -21,17 +21,20 @@ RELAYED = HeapLayout(SMALL, relayed(2))
 MAPPED = HeapLayout(PAIR)
 # Those of each file, from the top.
 FENCES = {
+    "kernels/combine_post.h": ["release"],
     "kernels/dispatch_fetch.h": ["acquire"],
     "kernels/dispatch_relay.h": ["release"],
     "kernels/dispatch_send.h": ["release"],
-    "kernels/post.h": ["release", "release"],
+    "kernels/post.h": ["release"],
     "paths/mapped.h": ["release"],
     "paths/put.h": ["acquire", "release"],
     "sync/arrivals.h": ["sc", "acquire"],
     "sync/credits.h": ["acquire", "release.gpu"],
     "sync/failures.h": ["release", "release", "acquire", "release"],
     "sync/joining.h": ["acquire", "release"],
+    "sync/landing.h": ["acquire", "acquire", "acquire", "release.gpu"],
     "sync/overlap.h": ["acquire"],
+    "sync/passes.h": ["release.gpu", "acquire"],
     "sync/probes.h": ["release", "release", "acquire", "release", "acquire"],
     "sync/readers.h": ["sc", "acquire", "acquire"],
     "transport/copy.h": ["release"],
@@ -43,7 +46,7 @@ DATA = ("data load", *STORES)
 def compiled(layout, arch="sm_90", csrc=CSRC, formats=(PLAIN,), only=None):
     """`only` gives each layout the kernels to keep. The rest are cut from `csrc`, a copy."""
     if only:
-        others = rf"^(TREE_HALF|HALF|KERNEL)\((?!({'|'.join(only[layout])}),).*"
+        others = rf"^(\w*(HALF|KERNEL|SEND))\((?!({'|'.join(only[layout])}),).*"
         source = re.sub(others, "", (CSRC / "kernels.cpp").read_text(), flags=re.MULTILINE)
         (csrc / "kernels.cpp").write_text(source)
     program = Program(layout, csrc=csrc, formats=formats)
@@ -124,15 +127,37 @@ def assert_receive(steps):
     assert all(kinds(credit.last("barrier", *DATA)) == {"barrier"} for credit in credits)
 
 
+def assert_publishes(steps, file):
+    """Whatever the block has stored or acquired, a barrier, a fence, and then the word."""
+    fences = [step for step in some(steps, "fence", file) if step.opcode.endswith(".gpu")]
+    assert fences
+    for fence in fences:
+        before = fence.last("barrier", "fence", *STORES)
+        assert not {step for step in before if step.kind in STORES or step.file == file} - {
+            step for step in before if step.kind == "barrier"
+        }, fence
+        assert kinds(fence.next("barrier", *FLAGS)) <= {"flag store", "flag update"}
+
+
 def assert_post(steps):
-    """Copies, barrier, fence, signal. Staging for a later round has its barrier after the fence."""
-    fences = some(steps, "fence", "kernels/post.h")
-    for fence in [*some(steps, "fence", "transport/copy.h"), *fences]:
-        if fence.file == "kernels/post.h" and fence.line > min(each.line for each in fences):
-            assert kinds(fence.next("barrier", "flag store")) == {"barrier"}
-        else:
-            assert not kinds(fence.last("barrier", "wave barrier", *STORES)) & set(STORES)
-            assert kinds(fence.next("barrier", "flag store", *STORES)) == {"flag store"}
+    """A pass is published and acquired. Then come copies, a barrier, a fence and the signal."""
+    assert_publishes(steps, "sync/passes.h")
+    for fence in some(steps, "fence", "sync/passes.h"):
+        if fence.opcode.endswith(".sys"):
+            assert kinds(fence.next("barrier", "flag load", *DATA)) == {"barrier"}
+    for fence in [
+        *some(steps, "fence", "transport/copy.h"),
+        *some(steps, "fence", "kernels/post.h"),
+    ]:
+        assert not kinds(fence.last("barrier", "wave barrier", *STORES)) & set(STORES)
+        assert kinds(fence.next("barrier", "flag store", *STORES)) == {"flag store"}
+    for fence in (s for s in steps if (s.kind, s.file) == ("fence", "kernels/combine_post.h")):
+        assert kinds(fence.next("barrier", "flag store")) == {"barrier"}
+
+
+def assert_lands(steps):
+    assert_acquires(steps, "sync/landing.h")
+    assert_publishes(steps, "sync/landing.h")
 
 
 def assert_fetches(steps):
@@ -158,7 +183,7 @@ def assert_joins(steps):
         assert kinds(proposal.last("fence", "barrier")) == {"fence"}
 
 
-def assert_ordered(kernels):
+def assert_ordered(kernels, has_puts):
     assert_scopes([step for steps in kernels.values() for step in steps])
     for name, steps in kernels.items():
         if name.startswith("dispatch_whole"):
@@ -167,8 +192,10 @@ def assert_ordered(kernels):
             assert_send(steps)
         if "receive" in name or "whole" in name:
             assert_receive(steps)
-        if name.endswith("_post"):
+        if has_puts and ("send" in name or name == "combine_relay"):
             assert_post(steps)
+        if has_puts and name == "dispatch_receive":
+            assert_lands(steps)
         if name == "dispatch_fetch":
             assert_fetches(steps)
         if name == "dispatch_relay":
@@ -181,7 +208,7 @@ def assert_both_routes(arch="sm_90", **options):
     steps = []
     for layout in (RELAYED, WITH_PUTS, MAPPED):
         kernels = compiled(layout, arch, **options)
-        assert_ordered(kernels)
+        assert_ordered(kernels, layout.topology.has_put_peers)
         steps += [step for each in kernels.values() for step in each]
     assert_fences(steps, arch)
 
@@ -209,6 +236,13 @@ WEAKENINGS = {
         "if (thread())",
     ),
     "a put without a barrier": ("transport/copy.h", "sync_wave();", ""),
+    "a pass without a barrier": (
+        "kernels/combine_relay.h",
+        "sync_block();\n    end_pass",
+        "end_pass",
+    ),
+    "a posting without a barrier": ("sync/passes.h", "  sync_block();\n", ""),
+    "news without a barrier": ("sync/landing.h", "drops);\n    sync_block();", "drops);"),
     "a fetch without a barrier": ("kernels/dispatch_fetch.h", "sync_block();", ""),
     "a verdict without a release": ("sync/joining.h", "release_fence();", ""),
     "a load that ignores fences": ("platform/cuda_data.h", "ld.global.L1", "ld.global.nc.L1"),
@@ -217,8 +251,8 @@ WEAKENINGS = {
 
 # These have every fence between them, and compile in a fraction of the time that all take.
 FEW_KERNELS = {
-    RELAYED: ["dispatch_post", "dispatch_fetch", "dispatch_relay", "combine_relay"],
-    WITH_PUTS: ["combine_send", "combine_receive_few", "combine_post", "combine_await_readers"],
+    RELAYED: ["dispatch_receive", "dispatch_fetch", "dispatch_relay", "combine_relay"],
+    WITH_PUTS: ["combine_send", "combine_receive_few", "combine_await_readers"],
     MAPPED: ["dispatch_whole", "dispatch_totals_receive"],
 }
 

@@ -93,17 +93,13 @@ using Guard = std::lock_guard<std::mutex>;
 inline void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
                             Signal signal) {
   Guard guard(network.lock);
-  const u64 cut = network.random() % bytes;
   ++network.calls;
-  network.issue(COPY_BYTES, me, peer, to, from, cut);
-  network.issue(COPY_BYTES, me, peer, to + cut, from + cut, bytes - cut);
+  if (bytes > 0) {
+    const u64 cut = network.random() % bytes;
+    network.issue(COPY_BYTES, me, peer, to, from, cut);
+    network.issue(COPY_BYTES, me, peer, to + cut, from + cut, bytes - cut);
+  }
   network.issue(ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);  // after the put
-}
-
-inline void send_signal(const Rank& me, const Peer& peer, Signal signal) {
-  Guard guard(network.lock);
-  ++network.calls;
-  network.issue(ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);
 }
 
 inline void set(const Rank& me, const Peer& peer, u64* word, u64 value) {

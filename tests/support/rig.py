@@ -48,7 +48,7 @@ def every_way(group, rng):
         buffer = join(group, SMALL, "cuda", transport="nvshmem", route=route, in_place=IN_PLACE)
         assert sum(buffer._comm.mapped) == 2 and not buffer._comm.flushes
         for flushes in (False, True):  # as on a GPU that does not order a NIC's writes
-            tune(buffer, flushes=flushes, many_tokens=6)
+            tune(buffer, flushes=flushes, streamed_tokens=(6, 6))
             for how in [*RECIPES, Recipe(reduce="node"), Recipe(layout="rank", reduce="node")]:
                 assert_round_trip([buffer], batches(SMALL, rng), how)
             assert_round_trip([buffer], crowded(SMALL, rng, [0, 1, 2]))

@@ -116,7 +116,7 @@ def main(csrc, options, seed):
     buffers = unguarded(ll_ep.Buffer.local(**vars(SMALL), in_place=IN_PLACE, **options))
     for buffer in buffers:
         guard_the_gaps(buffer)
-        tune(buffer, many_tokens=6, flushes="HOSTILE_HIDES_PUTS" in os.environ)
+        tune(buffer, streamed_tokens=(6, 6), flushes="HOSTILE_HIDES_PUTS" in os.environ)
         tune(buffer, budget=1 + buffer.rank)  # a different grid on each rank
     pool = ThreadPoolExecutor(len(buffers))
     ranks = as_completed([pool.submit(play, buffer, seed) for buffer in buffers])

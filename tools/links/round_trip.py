@@ -42,7 +42,7 @@ def _combine_straight_home(
     routing, send = traffic.routing, halves.send
     rows = routing.entries.T
     stores = traffic.outputs * routing.near * traffic.output_bytes
-    if routing.far.any() and routing.shape.max_tokens >= grids.many_tokens(traffic.layout):
+    if routing.far.any() and routing.shape.max_tokens >= grids.streamed_tokens(traffic.layout)[1]:
         # The rows for the own node are stored after the posting, while the others fly.
         far_rows = (rows * routing.far).sum(1)
         own_rows = (rows * routing.same_node).sum(1)
