@@ -63,11 +63,10 @@ DEVICE void describe_sums(const Rank& me, const CombineRelay& args, const Stream
   const int served = served_index(peer, node);
   const RelayedSource& source = *at<RelayedSource>(args.plan, plan::RELAYED, served);
   const u32 begin = *at<u32>(args.plan, plan::SUM_STARTS, served), end = begin + source.by_node;
-  const OutputRange range = {source.node_place, begin, end, stride_of(args.mode),
-                             order.head_of(begin, end)};
-  outbox(me, COMBINE, peer) = message_of(me, combine_inbox(me, me.heap, me.index, epoch),
-                                         staging(me, me.regions.staged_sums, epoch), range,
-                                         tag | combine_tag::JOINT.mask(), epoch);
+  const OutputRange range = {source.node_place, begin, end, stride_of(args.mode)};
+  outbox(me, COMBINE, peer) = message_of(
+      me, combine_inbox(me, me.heap, me.index, epoch), staging(me, me.regions.staged_sums, epoch),
+      range, order.head_of(begin, end), tag | combine_tag::JOINT.mask(), epoch);
 }
 
 // It begins with the node before this one. A sum takes several rows across NVLink, so the head is

@@ -69,15 +69,15 @@ struct OutputTargets {
     });
     wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch) {
       if (is_overwritten) halt(me, me.index, SLOT_OVERWRITTEN);
-      OutputRange range = ranges[peer / MIN_THREADS];
-      range.head = order.head_of(range.begin, range.end);
+      const OutputRange& range = ranges[peer / MIN_THREADS];
       // The peer would otherwise sum whatever an earlier combine has left in its inbox.
       const Withheld withheld = args.failed || is_overwritten ? EXPERTS_FAILED
                                 : range.first_place == ABSENT ? DISPATCH_MISSED
                                                               : NOT_WITHHELD;
       const u32 joint = combine_tag::JOINT.pack(offers && path.SHARES_MEMORY && !withheld);
       const u32 tag = tag_of(args.mode, serial, withheld) | joint;
-      if (block() == 0) path.describe_combine(epoch, tag, range);
+      if (block() == 0)
+        path.describe_combine(epoch, tag, range, order.head_of(range.begin, range.end));
       if constexpr (IN_PLACE && path.SHARES_MEMORY) {
         if (args.mode.input) {
           row_numbers[peer] =

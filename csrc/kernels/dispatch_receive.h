@@ -169,13 +169,13 @@ DEVICE void record_expert(const Rank& me, const DispatchReceive& args, const Man
 // only the manifests, but a row's record needs the routes that travel with it.
 DEVICE void record_experts_and_rows(const Rank& me, const DispatchReceive& args,
                                     const Manifests& manifests, const u32* firsts, Chunks chunks) {
-  const u32 experts = chunks.are_first() ? experts_on(me.index) : 0;
+  const u32 experts = experts_on(me.index);
   const bool has_rows = chunks.are_last() && args.layout != RANK_LAYOUT;
   const u32 rows = has_rows ? manifests.starts[BY_ENTRY][WORLD] : 0;
   ROLLED
   for (u32 job = spare_thread() / WAVE; job < experts + rows; job += grid_threads() / WAVE) {
     if (job < experts) {
-      record_expert(me, args, manifests, firsts, job);
+      if (chunks.are_first()) record_expert(me, args, manifests, firsts, job);
     } else {
       ReceivedRow{me, args, manifests, job - experts}.record(firsts);
     }

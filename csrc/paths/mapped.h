@@ -36,7 +36,7 @@ struct MappedPath {
     return combine_inbox(me, heap, sender(), epoch) + range.first_place * range.stride;
   }
 
-  DEVICE void describe_combine(u32 epoch, u32 tag, const OutputRange&) const {
+  DEVICE void describe_combine(u32 epoch, u32 tag, const OutputRange&, u32) const {
     set_tag(COMBINE, epoch, tag);
   }
 

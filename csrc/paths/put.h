@@ -20,11 +20,12 @@ DEVICE void count_put(const Rank& me, u64 bytes) {
 
 DEVICE void count_word(const Rank& me) { add_to_flag(at<u64>(me.heap, heap::TRAFFIC, 2), 1); }
 
-// Takes a range of the outputs in staging to its place in a combine inbox.
+// Takes a range of the outputs in staging to its place in a combine inbox. The last `head` of them
+// are staged first.
 DEVICE Message message_of(const Rank& me, const u8* inbox, const u8* staged,
-                          const OutputRange& range, u32 tag, u32 epoch) {
+                          const OutputRange& range, u32 head, u32 tag, u32 epoch) {
   const u64 bytes = (range.end - range.begin) * range.stride;
-  const u64 later_bytes = range.head > 0 ? bytes - range.head * range.stride : 0;
+  const u64 later_bytes = head > 0 ? bytes - head * range.stride : 0;
   return {u64(inbox - me.heap) + range.first_place * range.stride,
           u64(staged - me.heap) + range.begin * range.stride,
           bytes,
@@ -32,7 +33,7 @@ DEVICE Message message_of(const Rank& me, const u8* inbox, const u8* staged,
           later_bytes,
           tag,
           epoch,
-          range.head > 0};
+          head > 0};
 }
 
 struct PutPath {
@@ -79,10 +80,10 @@ struct PutPath {
     return staging(me, me.regions.staged_outputs, epoch) + range.begin * range.stride;
   }
 
-  DEVICE void describe_combine(u32 epoch, u32 tag, const OutputRange& range) const {
+  DEVICE void describe_combine(u32 epoch, u32 tag, const OutputRange& range, u32 head) const {
     const u8* inbox = combine_inbox(me, me.heap, me.index, epoch);
     const u8* staged = staging(me, me.regions.staged_outputs, epoch);
-    outbox(me, COMBINE, peer) = message_of(me, inbox, staged, range, tag, epoch);
+    outbox(me, COMBINE, peer) = message_of(me, inbox, staged, range, head, tag, epoch);
   }
 
   DEVICE void signal_arrival(Kind, u32, u32) const {}  // the put does

@@ -36,7 +36,6 @@ struct OutputRange {
   u32 first_place;  // where the peer wants them
   u32 begin, end;   // among all that this rank sends
   u64 stride;
-  u32 head = 0;  // how many of the last ones are staged first
 };
 
 }  // namespace ll_ep

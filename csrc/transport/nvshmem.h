@@ -14,8 +14,9 @@ DEVICE void set(const Rank&, const Peer& peer, u64* word, u64 value) {
 DEVICE void put_with_signal(const Rank&, const Peer& peer, u8* to, const u8* from, u64 bytes,
                             Signal signal) {
   // An add would take the network even to a peer that NVSHMEM has mapped.
-  const int operation = peer.heap ? NVSHMEM_SIGNAL_SET : NVSHMEM_SIGNAL_ADD;
-  const u64 operand = peer.heap ? signal.sum : signal.amount;
+  const bool adds = !peer.heap;
+  const int operation = adds ? NVSHMEM_SIGNAL_ADD : NVSHMEM_SIGNAL_SET;
+  const u64 operand = adds ? signal.amount : signal.sum;
   NvshmemWord* word = (NvshmemWord*)signal.word;
   if (bytes > 0) {
     nvshmemx_putmem_signal_nbi_warp(to, from, bytes, word, operand, operation, peer.pe);

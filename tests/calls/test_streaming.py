@@ -99,7 +99,8 @@ def test_chunks_add_messages_but_no_rows(streaming, rng):
 @pytest.mark.parametrize("streams", [True, False], ids=["streams", "awaits all"])
 def test_chunks_land_in_any_order(streaming, rng, streams):
     buffers = streaming()
-    tune(buffers[0], streamed_tokens=(4 if streams else NEVER, 4))
+    # On the CPU only the first block meets the late chunks, and the others find all there.
+    tune(buffers[0], streamed_tokens=(4 if streams else NEVER, 4), budget=3)
     recipes = [Recipe("fp8"), Recipe(layout="packed", reduce="local"), Recipe(layout="rank")]
     for order, how in zip([(1, 2, 3), (3, 1, 2), (2, 3, 1)], recipes, strict=True):
         late = LateChunks(buffers, NODES, rng, SOURCE, how)

@@ -39,11 +39,6 @@ SABOTAGE = {
         {},
         ("sync/landing.h", "shared_min(&landed, chunks);", ""),
     ),
-    "a head that is posted before it is staged": (
-        DIRECT,
-        {},
-        ("routing/turns.h", "head - lesser(head, earlier)", "end - begin"),
-    ),
     "no flush": (DIRECT, HIDDEN, ("kernels/completion.h", "transport::flush(me);", ";")),
     "no flush by a relay": (
         RELAY,

@@ -38,6 +38,8 @@ from helpers import (
 from rig_ibgda import *  # noqa: F403 (more jobs)
 
 import ll_ep
+from ll_ep._abi.shape import Shape
+from ll_ep._cli.soak import Burst
 from ll_ep._jit.base import CSRC, Program
 from ll_ep._testing.checks import Recipe
 from ll_ep._transports import nvshmem_settings
@@ -142,10 +144,54 @@ def signals_add_and_then_set(group, rng):
     with tempfile.TemporaryDirectory() as folder:
         csrc = shutil.copytree(CSRC, Path(folder, "csrc"))
         header = csrc / "transport/nvshmem.h"
-        header.write_text(header.read_text().replace("return !peer.heap;", "return false;"))
+        header.write_text(header.read_text().replace("adds = !peer.heap;", "adds = false;"))
         ll_ep._comm.programs.Program = partial(Program, csrc=csrc)
         setting = count_wrong_round_trips(group, rng)
     print(f"wrong round trips: {adding} by adding, {setting} by setting")
+
+
+SOAKED = Shape(world_size=4, num_experts=16, hidden=512, top_k=4, max_tokens=16)
+# Both spoil only a combine's rows. A wrong manifest could crash the ranks, and MPS with them.
+SABOTAGE = {
+    "a head that stands for all chunks": (
+        "paths/put.h",
+        "landed_chunks(signal, epoch) < chunks",
+        "landed_chunks(signal, epoch) < (kind == COMBINE ? 1 : chunks)",
+    ),
+    "one slot for staged outputs": (
+        "heap.h",
+        "(region, slot_of(epoch))",
+        "(region, &region == &me.regions.staged_outputs ? 0 : slot_of(epoch))",
+    ),
+}
+
+
+def sabotaged(folder, name):
+    csrc, (file, old, new) = shutil.copytree(CSRC, Path(folder, name)), SABOTAGE[name]
+    text = (csrc / file).read_text()
+    assert text.count(old) == 1
+    (csrc / file).write_text(text.replace(old, new))
+    return csrc
+
+
+def soak_finds_a_fault(group, rng, route):
+    with join(group, SOAKED, "cuda", transport="nvshmem", route=route) as buffer:
+        tune(buffer, streamed_tokens=(8, 8))
+        burst = Burst([buffer], SOAKED, 32, int(rng.integers(2**31)) + buffer.rank, "node")
+        for number in range(100):
+            faults = torch.tensor(int(burst.run(number) is not None))
+            dist.all_reduce(faults, group=group)
+            if faults:
+                return True
+    return False
+
+
+def soaks_notice_sabotage(group, rng):
+    for name in SABOTAGE:
+        with tempfile.TemporaryDirectory() as folder:
+            ll_ep._comm.programs.Program = partial(Program, csrc=sabotaged(folder, name))
+            for route in ("direct", "relay"):
+                assert soak_finds_a_fault(group, rng, route), (name, route)
 
 
 def without_a_nic(group, rng):

@@ -53,13 +53,20 @@ def test_survivors_outlive_a_peer_that_dies_as_staging_overflows(seed):
 
 
 @both_ways
-@pytest.mark.parametrize("flags", [[], ["--route=relay", "--reduce=node"]], ids=["direct", "relay"])
+@pytest.mark.parametrize(
+    "flags", [["--route=direct"], ["--route=relay", "--reduce=node"]], ids=["direct", "relay"]
+)
 def test_a_soak_on_a_rough_network(seed, flags, way):
     shape = ["--experts=16", "--hidden=512", "--top-k=4", "--max-tokens=16", "--tokens=256"]
     job = ["--transport=nvshmem", "--ranks=4", "--timeout=10", f"--seed={seed}", "--soak=2000"]
     command = [sys.executable, "-m", "ll_ep", "verify", *shape, *job, *flags]
     result = on_rig(4, 2, *command, **ROUGH, **way)
     assert "4 of 6 pairs by puts" in result.stdout and "digest" in result.stdout
+
+
+@both_ways
+def test_the_soak_fails_with_sabotaged_protocols_on_both_routes(seed, way):
+    assert_job("soaks_notice_sabotage", 2, [0] * 4, seed, **ROUGH, **way)
 
 
 @pytest.mark.parametrize("is_relaxed", [False, True], ids=["default", "relaxed ordering"])
