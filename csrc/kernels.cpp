@@ -71,6 +71,7 @@ TREE_HALF(combine_receive_leaves_fp8, combine_tree_receive<0, ll_ep::FP8>)
 #endif
 
 #if LL_EP_HAS_PUT_PEERS
+HALF(dispatch_receive_chunks, DISPATCH, dispatch_receive<ll_ep::ANY_LAYOUT, true>)
 SIDE_STEP(flush_arrivals)
 KERNEL(finish_puts, finish_puts)
 #endif

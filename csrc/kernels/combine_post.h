@@ -63,7 +63,7 @@ RARE void post_in_rounds(const Rank& me, const CombineSend& args, int posting) {
       stage_outputs_for<Output>(me, args, peer, me.heap + delivery.source);
       release_fence();  // the NIC reads what this block has written
     }
-    delivery.post(LAST_PASS, posting, /*as_block=*/true);
+    delivery.post(0, LAST_PASS, posting, /*as_block=*/true);
   }
 }
 

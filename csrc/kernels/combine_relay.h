@@ -96,15 +96,16 @@ DEVICE void sum_for_node(const Rank& me, const CombineRelay& args, Joining joini
     }
   }
   ROLLED
-  for (int pass = args.streams ? HEAD_PASS : LAST_PASS; pass <= LAST_PASS; ++pass) {
-    while (may_join && cursor.row < (pass == HEAD_PASS ? order.head : order.outputs)) {
+  for (bool is_head = args.streams;; is_head = false) {
+    while (may_join && cursor.row < (is_head ? order.head : order.outputs)) {
       sum.stage(me, joining.epoch(), order.listed(cursor.row), cursor.piece);
       cursor.advance();
       sum.look_up(me, args.plan, order.listed(cursor.row));
     }
-    sync_block();
-    end_pass(me, COMBINE, pass);
+    if (!is_head) break;
+    end_head_pass(me);
   }
+  end_pass(me, COMBINE, LAST_PASS);
 }
 
 DEVICE void combine_relay(const Rank& me, const CombineRelay& args) {

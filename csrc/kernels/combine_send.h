@@ -186,8 +186,6 @@ struct SumOutput {
   }
 
   DEVICE void store(u8* row, int piece) const {
-    const bool is_short = tree.count == 1 || tree.count == 2;
-    if (is_short) return tree.store_short_sum<RowOctet<PLAIN>, BITS>(row, cut, piece);
     tree.store_sum<RowOctet<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
   }
 };
@@ -229,8 +227,7 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
       if (is_wanted()) piece.load(args, cursor.piece);
     }
     if (!is_head) break;
-    sync_block();
-    end_pass(me, COMBINE, HEAD_PASS);
+    end_head_pass(me);
     end = order.outputs;
     if (is_wanted()) piece.load(args, cursor.piece);
   }
@@ -272,11 +269,11 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   const bool copies = !in_place || HAS_PUT_PEERS;
   const int copy_blocks = copies ? send_outputs<Output>(me, args, targets, order) : 0;
   if (has_left()) return;
+  if (!offers) end_pass(me, COMBINE, LAST_PASS);
   if (offers && block() == 0) targets.offer_to_relays(me);
   if (block() == 0 && is_bookkeeping_thread()) check_turn(me, args, targets.send);
   signal_arrival(me, COMBINE, targets.send,
                  in_place && !targets.is_cut_off() ? blocks() : copy_blocks);
-  if (!offers) end_pass(me, COMBINE, LAST_PASS);
   if (IN_PLACE && args.held_slots && block() == 0 && thread() == 0) {
     clear_marks(me, args.held_slots);
   }

@@ -211,23 +211,23 @@ DEVICE void unpack(const Rank& me, const DispatchReceive& args, const Manifests&
   if (chunks.are_first()) record_relayed(me, args.plan, manifests.recv);
 }
 
-template <Layouts LAYOUTS>
+// One that streams is a kernel of its own: its loop would cost the other registers, and 1 us.
+template <Layouts LAYOUTS, bool STREAMS = false>
 DEVICE void dispatch_receive(const Rank& me, const DispatchReceive& args) {
   SHARED Manifests manifests;
   SHARED Landing landing;
   SHARED u32 firsts[LOCAL_EXPERTS + 1];  // the first row of each expert, if packed
-  const bool streams = HAS_PUT_PEERS && args.streams;
   wait_for_earlier_kernels();
 
   if (IN_PLACE && args.waits_for_readers && is_readers_block()) wait_for_readers(me);
-  manifests.wait(me, streams ? 1 : CHUNKS);
+  manifests.wait(me, STREAMS ? 1 : CHUNKS);
   if (!stays_after_wait()) return;
   if (LAYOUTS != BY_RANK_ONLY && is_packed(args)) pack_experts(me, args, manifests, firsts);
   ROLLED
-  for (Chunks chunks = streams ? landing.first(me, manifests.recv) : Chunks{};;
+  for (Chunks chunks = STREAMS ? landing.first(me, manifests.recv) : Chunks{};;
        chunks = landing.after(me, manifests.recv, chunks)) {
     unpack<LAYOUTS>(me, args, manifests, firsts, chunks);
-    if (!HAS_PUT_PEERS || chunks.are_last()) break;
+    if (!STREAMS || chunks.are_last()) break;
   }
   return_credit(me, DISPATCH);
 }

@@ -233,8 +233,8 @@ DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {
   send_routing(me, args, targets, sorter);
   if (block() >= args.first_copy_block) send_tokens(me, args, targets);
   if (has_left()) return;
-  signal_arrival(me, DISPATCH, targets.send, blocks());
   end_pass(me, DISPATCH, LAST_PASS);
+  signal_arrival(me, DISPATCH, targets.send, blocks());
 }
 
 }  // namespace ll_ep

@@ -47,8 +47,8 @@ DEVICE void dispatch_totals_send(const Rank& me, const TotalsSend& args) {
       if (lane() == 0) path.describe_dispatch(send.epoch, sizes_tag(0, 0), manifest, {});
     });
   }
-  signal_arrival(me, DISPATCH, send, blocks());
   end_pass(me, DISPATCH, LAST_PASS);
+  signal_arrival(me, DISPATCH, send, blocks());
 }
 
 // Runs as one block.

@@ -66,20 +66,23 @@ struct Delivery {
     return {me, peer, is_due, message, message.source, sent, announcement};
   }
 
-  // Posts those chunks that a pass has staged. With `as_block` the whole block calls.
-  DEVICE void post(int pass, int posting, bool as_block) {
-    if (as_block ? sync_block_or(!is_due) : wave_or(!is_due)) return;
+  // Posts a chunk, if this is the pass that has staged it. Returns whether another one follows. With
+  // `as_block` the whole block calls.
+  DEVICE bool post(u32 chunk, int pass, int posting, bool as_block) const {
+    if (as_block ? sync_block_or(!is_due) : wave_or(!is_due)) return false;
+    const bool has_more = chunk + 1 < CHUNKS && has_chunk(chunk + 1);
+    const bool is_head = KIND == COMBINE && chunk == 0 && message.has_head;
+    if (is_head != (pass == HEAD_PASS)) return has_more && pass == LAST_PASS;
+    const Put put = put_of(chunk);
     u8* const heap = posting == BY_BLOCK ? me.peers[recipient].heap : nullptr;
-    if (as_block && !heap && wave() != 0) return;
-    const u32 early = message.has_head;
-    ROLLED
-    for (u32 chunk = pass == HEAD_PASS ? 0 : early;
-         chunk < (pass == HEAD_PASS ? early : CHUNKS) && has_chunk(chunk); ++chunk) {
-      const Put put = put_of(chunk);
-      heap ? put.copy_by_block(heap) : put.post_by_wave(posting != SIGNAL_ONLY);
-      sent = put.signal.sum;
-      if ((as_block ? thread() : lane()) == 0) record(put);
+    if ((as_block ? thread() : lane()) == 0) record(put);
+    if (heap) {
+      put.copy_by_block(heap);
+    } else if (!as_block || wave() == 0) {
+      put.post_by_wave(posting != SIGNAL_ONLY);
     }
+    sync_wave();  // all its lanes read the record for the next chunk
+    return has_more && !is_head;
   }
 
  private:
@@ -107,7 +110,7 @@ struct Delivery {
   }
 
   DEVICE void record(const Put& put) const {
-    store_flag(sent_signal_word(me, KIND, recipient, message.epoch), sent);
+    store_flag(sent_signal_word(me, KIND, recipient, message.epoch), put.signal.sum);
     if (put.bytes > 0) count_put(me, put.bytes);
     count_word(me);
   }
@@ -115,18 +118,22 @@ struct Delivery {
 
 // Each rank begins with the node after its own, so that not all aim at one receiver together.
 template <Kind KIND>
-DEVICE void post_pass(const Rank& me, int pass, int posting) {
+DEVICE void post_pass(Rank me, int pass, int posting) {
+  forget(me.heap), forget(me.peers), forget(me.index), forget(pass), forget(posting);
   constexpr int MESSAGES = Delivery<KIND>::MESSAGES;
   const int own = KIND == DISPATCH ? node_of(me.index) : me.index;
   const bool by_block = posting == BY_BLOCK;
   const int first = by_block ? block() : block() * waves() + wave();
   ROLLED
   for (int turn = first; turn < MESSAGES; turn += by_block ? blocks() : blocks() * waves()) {
-    Delivery<KIND>::of(me, (own + 1 + turn) % MESSAGES).post(pass, posting, by_block);
+    // Each chunk looks its message up again, since holding it through a put would spill registers.
+    const int index = (own + 1 + turn) % MESSAGES;
+    ROLLED
+    for (u32 chunk = 0; Delivery<KIND>::of(me, index).post(chunk, pass, posting, by_block);) ++chunk;
   }
 }
 
-// Waits for each pass, and posts it if that is `wanted`. Returns false if the block has left.
+// Waits for each pass, and posts it if that is `wanted`. Returns false if the block has stopped.
 template <Kind KIND>
 DEVICE bool post_passes(const Rank& me, int posting, bool has_head, bool wanted = true) {
   const int first = has_head ? HEAD_PASS : LAST_PASS;
@@ -134,6 +141,7 @@ DEVICE bool post_passes(const Rank& me, int posting, bool has_head, bool wanted 
   for (int pass = first; pass <= LAST_PASS; ++pass) {
     if (!wait_for_pass(me, KIND, pass, /*may_leave=*/pass == first)) return false;
     if (wanted) post_pass<KIND>(me, pass, posting);
+    note_posted(me, KIND, pass);
   }
   return true;
 }

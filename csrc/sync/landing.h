@@ -69,7 +69,8 @@ class Landing {
 
   DEVICE u32 listen(const Rank& me, u32 done) const {
     u64 told;
-    wait_for_blocks([&] { return (told = load_flag(news(me))) > base + done; });
+    const auto has_news = [&] { return (told = load_flag(news(me))) > base + done; };
+    if (!wait_for_blocks(me, DISPATCH, has_news)) return CUT_SHORT;
     acquire_fence();  // makes the rows visible to the block, by way of the next barrier
     return told - base;
   }

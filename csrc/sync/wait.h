@@ -158,16 +158,30 @@ DEVICE void wait_as_grid(const Rank& me, Kind kind, IsReady is_ready, Drops drop
   wait_for_peers(me, is_ready, drops, leaves, awaits);
 }
 
-// One thread's wait for blocks that have started. It needs no bound, since all their waits have
-// one.
+// All waits of the other blocks are bounded, so they fail to come only if something has overwritten
+// the heap under the kernel. That must not hang it.
+RARE bool gives_up_on_blocks(const Rank& me, Kind kind, WaitClock& clock, u64 elapsed_ns) {
+  constexpr u64 SLACK_NS = 10000000000;  // for their work, even under a debugger
+  const u64 timeout_ns = load_flag(at<u64>(me.status, status::TIMEOUT_NS));
+  clock.advance(elapsed_ns, timeout_ns);
+  if (clock.waited_ns < MAX_TIMEOUTS * timeout_ns + SLACK_NS) return false;
+  store_flag(at<u64>(me.heap, heap::HALTED), 1);
+  give_up_on(me, kind, me.index, me.index);
+  return true;
+}
+
+// One thread's wait for other blocks of its kernel. Returns false if it has left, or given up.
 template <class IsOver, class Leaves = NeverLeaves>
-DEVICE void wait_for_blocks(IsOver is_over, Leaves leaves = {}) {
+DEVICE bool wait_for_blocks(const Rank& me, Kind kind, IsOver is_over, Leaves leaves = {}) {
+  WaitClock clock = {};
   ROLLED
   for (const u64 start_ns = now_ns(); !is_over();) {
     const u64 elapsed_ns = greater(now_ns(), start_ns) - start_ns;
-    if (elapsed_ns >= CHORE_PERIOD_NS && leaves(elapsed_ns)) return;
     relax(elapsed_ns);
+    if (__builtin_expect(elapsed_ns < clock.last_chore_ns + CHORE_PERIOD_NS, 1)) continue;
+    if (leaves(elapsed_ns) || gives_up_on_blocks(me, kind, clock, elapsed_ns)) return false;
   }
+  return true;
 }
 
 }  // namespace ll_ep

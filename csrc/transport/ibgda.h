@@ -33,7 +33,7 @@ RARE void get(const Rank& me, const Peer& peer, u64* to, const u64* word) {
   mlx5::get(connection_to(me, peer), to, word);
 }
 
-RARE void copy_with_signal(u8* to, const u8* from, u64 bytes, u64* word, u64 sum) {
+DEVICE void copy_with_signal(u8* to, const u8* from, u64 bytes, u64* word, u64 sum) {
   copy_bytes(to, from, bytes, lane(), WAVE);
   sync_wave();
   if (lane() != 0) return;

@@ -331,7 +331,6 @@ class DispatchReceive:
     first_load: U32  # of the counters in the heap to which it adds its experts' rows
     waits_for_readers: Flag
     records_ranges: Flag
-    streams: Flag  # it begins with the first chunks of the puts
 
 
 @struct
@@ -575,6 +574,7 @@ FP8_KERNELS = {
     "combine_receive_leaves_fp8": CombineReceive,
 }
 PUT_KERNELS = {
+    "dispatch_receive_chunks": DispatchReceive,
     "flush_arrivals": FlushArrivals,
     "finish_puts": FinishPuts,
 }

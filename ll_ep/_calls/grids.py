@@ -26,6 +26,9 @@ _LONE_BLOCK_SIZES = (640, BLOCK_SIZES[-1])  # a processor has registers for only
 _TREE_BLOCK_SIZES = (BLOCK_SIZES[0], TREE_THREADS)
 _SLOW_LINK_BYTES_PER_NS = 16
 _NIC_BYTES_PER_NS = 50
+_NVLINK_BYTES_PER_NS = 360
+_COPIED_BYTES_PER_NS = 1600  # within a GPU
+_NEWS_NS = 5000  # from a chunk's landing until a receive has copied its first rows
 _POSTING_BYTES = 2500 * _NIC_BYTES_PER_NS  # that leave while a wave posts one put
 _LEAST_PUT_BYTES = 400 * _NIC_BYTES_PER_NS  # or while a proxy thread passes one on
 
@@ -142,14 +145,17 @@ def few_tokens(layout: HeapLayout) -> int:
 def streamed_tokens(layout: HeapLayout) -> tuple[int, int]:
     """From how many tokens a dispatch and a combine stream, reckoned for even routing.
 
-    A dispatch's chunks must each keep the NIC busy for as long as the next takes to post. A combine
-    must have so many rows that its head is staged well before them all.
+    A dispatch's chunks must each keep the NIC busy for as long as the next takes to post, and its
+    rows must take longer to copy than the news of a chunk takes. A combine must have so many rows
+    that its head is staged well before them all.
     """
-    shape, nodes = layout.shape, layout.topology.nodes(layout.shape.world_size)
+    shape, topology = layout.shape, layout.topology
+    nodes = topology.nodes(shape.world_size)
     to_one_node = shape.hidden * (1 - (1 - 1 / nodes) ** shape.top_k)  # a token's bytes, in FP8
     chunk = max(_LEAST_PUT_BYTES, _POSTING_BYTES / max(nodes - 1, 1))
-    combine = ceil_div(_MANY_BYTES, shape.top_k * shape.row_bytes)
-    return math.ceil(CHUNKS * chunk / to_one_node), combine
+    copied = _NEWS_NS * (_NVLINK_BYTES_PER_NS if topology.relays else _COPIED_BYTES_PER_NS)
+    dispatch = max(CHUNKS * chunk / to_one_node, copied / (shape.top_k * shape.hidden))
+    return math.ceil(dispatch), ceil_div(_MANY_BYTES, shape.top_k * shape.row_bytes)
 
 
 def spread_sums(layout: HeapLayout, tokens: int) -> Work:

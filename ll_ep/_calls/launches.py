@@ -117,7 +117,7 @@ def dispatch_launches(
         # A batch has its rounds instead. A masked peer's rows must be there whole, or not at all.
         streams = _streams(kernels, DISPATCH, tokens) and not (part or comm.flushes or comm.masking)
         if streams:
-            send.streams = receive.streams = True
+            send.streams, name = True, "dispatch_receive_chunks"
         messages = heap.topology.nodes(heap.shape.world_size)
         sends.append(_send(kernels, DISPATCH, send_name, send_work, send_budget, messages, send))
         send_blocks = send.posters.first_block or sends[0].blocks

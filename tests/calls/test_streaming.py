@@ -135,7 +135,7 @@ def test_with_masks_such_a_peer_has_sent_nothing(local, device, rng):
     assert buffers[0].masked_ranks() == [SOURCE]
 
 
-@pytest.mark.parametrize(("world", "tokens"), [(16, 71), (64, 18), (256, 50)])
+@pytest.mark.parametrize(("world", "tokens"), [(16, 71), (64, 32), (256, 50)])
 def test_where_deepseeks_calls_begin_to_stream(world, tokens):
     """docs/protocol.md gives these."""
     layout = HeapLayout(Shape(world, 256, 7168, 8, 128), relayed(8))
