@@ -52,18 +52,18 @@ RARE void post_in_rounds(const Rank& me, const CombineSend& args, int posting) {
   for (int peer = 0; peer < WORLD; ++peer) {
     auto delivery = Delivery<COMBINE>::of(me, peer);
     if (sync_block_or(!delivery.is_due)) continue;
-    const Message& message = delivery.message;
+    Message& message = delivery.message;
     const u64 begin = staging(me, me.regions.staged_outputs, message.epoch) - me.heap;
     if (message.bytes > 0 && message.source + message.bytes > begin + room) {
       if (used + message.bytes > room) {
         wait_for_puts(me);
         used = 0;
       }
-      delivery.source = begin + used, used += message.bytes;
-      stage_outputs_for<Output>(me, args, peer, me.heap + delivery.source);
+      message.source = begin + used, used += message.bytes;
+      stage_outputs_for<Output>(me, args, peer, me.heap + message.source);
       release_fence();  // the NIC reads what this block has written
     }
-    delivery.post(0, LAST_PASS, posting, /*as_block=*/true);
+    delivery.post_by_block(0, posting);
   }
 }
 
@@ -73,7 +73,7 @@ DEVICE void combine_post(const Rank& me, const LoneCombineSend& args) {
   const CombineSend& send = args.send;
   if (offers_outputs(me, send)) return;  // the relay's kernel posts them
   const bool fits = fits_staging(me, send.plan, send.mode);
-  const bool stays = post_passes<COMBINE>(me, args.posters.posting, send.streams, fits);
+  const bool stays = post_passes<COMBINE>(me, args.posters.posting, streams(send), fits);
   if constexpr (MAY_OVERFLOW) {
     if (__builtin_expect(!fits, 0) && stays && block() == 0)
       post_in_rounds<Output>(me, send, args.posters.posting);
@@ -84,7 +84,7 @@ DEVICE void combine_relay_post(const Rank& me, const CombineRelay& args) {
   begin_posting();
   // Outputs that have overflowed went with the send, which had y.
   const bool fits = fits_staging(me, args.plan, args.mode);
-  post_passes<COMBINE>(me, args.posters.posting, args.streams, fits);
+  post_passes<COMBINE>(me, args.posters.posting, args.head_rows > 0, fits);
 }
 
 }  // namespace ll_ep

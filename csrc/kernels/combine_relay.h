@@ -10,7 +10,6 @@
 #include "routing/combine_mode.h"
 #include "routing/nodes.h"
 #include "routing/placement.h"
-#include "routing/turns.h"
 #include "rows/tree.h"
 #include "sync/handover.h"
 #include "sync/joining.h"
@@ -29,6 +28,12 @@ struct NodeSum {
   DEVICE void look_up(const Rank& me, u8* plan, u32 listed) {
     const u32 first = TOP_K * lesser(listed, RELAYED_SOURCES * me.max_tokens - 1);
     terms.each([&](int k, NodeTerm& term) { term = *at(plan, me.plan.node_terms, first + k); });
+  }
+
+  // Among the sums for the same source.
+  DEVICE u32 place(u8* plan, u32 listed) const {
+    const Address address = from_lane(terms.mine[0].address, 0);
+    return listed - *at<u32>(plan, plan::SUM_STARTS, rank_in(address));
   }
 
   DEVICE void stage(const Rank& me, u32 epoch, u32 listed, int piece) {
@@ -52,8 +57,7 @@ struct NodeSum {
 };
 
 // One message stands for the whole node, so a peer whose relay is another rank gets none from here.
-DEVICE void describe_sums(const Rank& me, const CombineRelay& args, const StreamOrder& order,
-                          u32 epoch, u32 tag, int peer) {
+DEVICE void describe_sums(const Rank& me, const CombineRelay& args, u32 epoch, u32 tag, int peer) {
   const int node = node_of(me.index);
   if (node_of(peer) == node) return;
   if (relay_for(peer, node) != me.index) {
@@ -64,45 +68,38 @@ DEVICE void describe_sums(const Rank& me, const CombineRelay& args, const Stream
   const RelayedSource& source = *at<RelayedSource>(args.plan, plan::RELAYED, served);
   const u32 begin = *at<u32>(args.plan, plan::SUM_STARTS, served), end = begin + source.by_node;
   const OutputRange range = {source.node_place, begin, end, stride_of(args.mode)};
-  outbox(me, COMBINE, peer) = message_of(
-      me, combine_inbox(me, me.heap, me.index, epoch), staging(me, me.regions.staged_sums, epoch),
-      range, order.head_of(begin, end), tag | combine_tag::JOINT.mask(), epoch);
-}
-
-// It begins with the node before this one. A sum takes several rows across NVLink, so the head is
-// larger than a send's.
-DEVICE StreamOrder order_of_sums(const Rank& me, const CombineRelay& args) {
-  const u32 sums = *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES);
-  const u32 start =
-      *at<u32>(args.plan, plan::SUM_STARTS, lesser(node_of(me.index), RELAYED_SOURCES));
-  return {sums, start, args.streams ? sums / 4 : 0};
+  outbox(me, COMBINE, peer) = message_of(me, combine_inbox(me, me.heap, me.index, epoch),
+                                         staging(me, me.regions.staged_sums, epoch), range,
+                                         args.head_rows, tag | combine_tag::JOINT.mask(), epoch);
 }
 
 // Sums that are not wanted do no harm. So once the node's outputs are there, only one wave waits
 // for the verdict, which takes a trip across the link.
 DEVICE void sum_for_node(const Rank& me, const CombineRelay& args, Joining joining) {
-  const StreamOrder order = order_of_sums(me, args);
+  const u32 sums = *at<u32>(args.plan, plan::SUM_STARTS, RELAYED_SOURCES);
   const u32 tag = tag_of(args.mode, *at<u32>(args.plan, plan::SERIAL), NOT_WITHHELD);
-  NodeSum sum = {args.mode.bits, OctetPieces::for_rows(order.outputs)};
-  PieceCursor cursor(sum.cut.count());
-  sum.look_up(me, args.plan, order.listed(cursor.row));  // in flight during the wait
+  NodeSum sum = {args.mode.bits, OctetPieces::for_rows(sums)};
+  const PieceCursor first(sum.cut.count());
+  sum.look_up(me, args.plan, first.row);  // in flight during the wait
   const bool is_last_wave = wave() == waves() - 1;
   const bool may_join = sync_block_or(is_last_wave && joining.wait(tag, args.patience_ns));
   let_next_kernel_start();
   if (may_join && is_last_wave && block() == blocks() - 1 && joining.propose(true)) {
     ROLLED
     for (int peer = lane(); peer < WORLD; peer += WAVE) {
-      describe_sums(me, args, order, joining.epoch(), tag, peer);
+      describe_sums(me, args, joining.epoch(), tag, peer);
     }
   }
   ROLLED
-  for (bool is_head = args.streams;; is_head = false) {
-    while (may_join && cursor.row < (is_head ? order.head : order.outputs)) {
-      sum.stage(me, joining.epoch(), order.listed(cursor.row), cursor.piece);
+  for (Pass pass = args.head_rows ? HEAD_PASS : LAST_PASS;; pass = LAST_PASS) {
+    for (PieceCursor cursor = first; may_join && cursor.row < sums;) {
+      const bool is_head = args.head_rows && sum.place(args.plan, cursor.row) < args.head_rows;
+      if (is_head == (pass == HEAD_PASS)) sum.stage(me, joining.epoch(), cursor.row, cursor.piece);
       cursor.advance();
-      sum.look_up(me, args.plan, order.listed(cursor.row));
+      sum.look_up(me, args.plan, cursor.row);
     }
-    if (!is_head) break;
+    if (pass == LAST_PASS) break;
+    sum.look_up(me, args.plan, first.row);
     end_head_pass(me);
   }
   end_pass(me, COMBINE, LAST_PASS);

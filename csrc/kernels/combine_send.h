@@ -5,7 +5,6 @@
 #include "platform/grid.h"
 #include "routing/combine_mode.h"
 #include "routing/placement.h"
-#include "routing/turns.h"
 #include "rows/movers.h"
 #include "rows/tree.h"
 #include "sync/credits.h"
@@ -32,15 +31,11 @@ DEVICE bool offers_outputs(const Rank& me, const CombineSend& args) {
   return RELAYS && args.mode.by_node && fits_staging(me, args.plan, args.mode);
 }
 
-DEVICE bool streams(const CombineSend& args) { return HAS_PUT_PEERS && args.streams; }
+DEVICE bool streams(const CombineSend& args) { return HAS_PUT_PEERS && args.head_rows > 0; }
 
-// It begins with the rank that is farthest away, and so most likely on another node. An eighth of
-// the rows keep a NIC busy for as long as the others take to store, even across NVLink.
-DEVICE StreamOrder stream_order(const Rank& me, const CombineSend& args, u32 outputs) {
-  if (!streams(args)) return {outputs};
-  const int first_peer = (me.index + WORLD / 2) % WORLD;
-  const u32 start = *at<u32>(args.plan, plan::STARTS, args.mode.listing, first_peer + 1);
-  return {outputs, start, fits_staging(me, args.plan, args.mode) ? outputs / 8 : 0};
+// Of each message. Outputs that overflow staging are posted whole.
+DEVICE u32 head_rows(const Rank& me, const CombineSend& args) {
+  return streams(args) && fits_staging(me, args.plan, args.mode) ? args.head_rows : 0;
 }
 
 // A block's view of where the outputs go, in shared memory.
@@ -51,7 +46,7 @@ struct OutputTargets {
 
   // A barrier and stays_after_wait() must follow.
   template <class Output>
-  DEVICE void open(const Rank& me, const CombineSend& args, const StreamOrder& order) {
+  DEVICE void open(const Rank& me, const CombineSend& args) {
     const int listing = args.mode.listing;
     const bool offers = offers_outputs(me, args);
     u32 serial = 0;
@@ -76,8 +71,7 @@ struct OutputTargets {
                                                               : NOT_WITHHELD;
       const u32 joint = combine_tag::JOINT.pack(offers && path.SHARES_MEMORY && !withheld);
       const u32 tag = tag_of(args.mode, serial, withheld) | joint;
-      if (block() == 0)
-        path.describe_combine(epoch, tag, range, order.head_of(range.begin, range.end));
+      if (block() == 0) path.describe_combine(epoch, tag, range, head_rows(me, args));
       if constexpr (IN_PLACE && path.SHARES_MEMORY) {
         if (args.mode.input) {
           row_numbers[peer] =
@@ -186,6 +180,8 @@ struct SumOutput {
   }
 
   DEVICE void store(u8* row, int piece) const {
+    const bool is_short = tree.count == 1 || tree.count == 2;
+    if (is_short) return tree.store_short_sum<RowOctet<PLAIN>, BITS>(row, cut, piece);
     tree.store_sum<RowOctet<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
   }
 };
@@ -193,45 +189,40 @@ struct SumOutput {
 // Returns how many blocks had rows. The others need not signal, which spares the peers atomics.
 template <class Output>
 DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTargets& targets,
-                        const StreamOrder& order) {
+                        u32 outputs, Pass pass) {
   Output piece(args);
   PieceCursor cursor(piece.pieces());
-  u32 end = streams(args) ? order.head : order.outputs;  // of the pass
-  const auto look_up = [&] {
-    const u32 row = cursor.row;
-    piece.look_up(me, args, streams(args) ? turn_of(me, order.listed(row), order.outputs) : row);
+  const auto is_in_pass = [&] {
+    if (cursor.row >= outputs) return false;
+    const Address address = piece.planned.address;
+    if (!streams(args)) return true;
+    const bool is_head =
+        u32(place_in(address)) < args.head_rows && is_put_peer(me, rank_in(address));
+    return is_head == (pass == HEAD_PASS);
   };
-  const auto is_wanted = [&] {
-    return cursor.row < end && !stays_in_y(me, args, rank_in(piece.planned.address));
+  const auto load = [&] {
+    const bool is_wanted = is_in_pass() && !stays_in_y(me, args, rank_in(piece.planned.address));
+    if (is_wanted) piece.load(args, cursor.piece);
+    return is_wanted;
   };
-  look_up();
-  if (is_wanted()) piece.load(args, cursor.piece);  // in flight while the wait ends
+  piece.look_up(me, args, cursor.row);
+  bool is_loaded = load();  // in flight while the wait ends
   sync_block();
-  if (!stays_after_wait()) return 0;
-  if (targets.is_cut_off()) {
-    if (streams(args)) end_pass(me, COMBINE, HEAD_PASS);
-    return 0;
-  }
-  ROLLED
-  for (bool is_head = streams(args);; is_head = false) {
-    while (cursor.row < end) {
-      const Address address = piece.planned.address;
-      const int current = cursor.piece;
-      cursor.advance();
-      look_up();
-      if (u8* rows = targets.rows[rank_in(address)]) {
-        u8* row = rows + u64(place_in(address)) * Output::STRIDE;
-        piece.store(row, current);
-        if (crosses_wire(rank_in(address))) piece.store(across_wire(me, row), current);
-      }
-      if (is_wanted()) piece.load(args, cursor.piece);
+  if (!stays_after_wait() || targets.is_cut_off()) return 0;
+  while (cursor.row < outputs) {
+    const Address address = piece.planned.address;
+    const int current = cursor.piece;
+    cursor.advance();
+    piece.look_up(me, args, cursor.row);
+    u8* rows = targets.rows[rank_in(address)];
+    if (rows && (is_loaded || !HAS_PUT_PEERS)) {
+      u8* row = rows + u64(place_in(address)) * Output::STRIDE;
+      piece.store(row, current);
+      if (crosses_wire(rank_in(address))) piece.store(across_wire(me, row), current);
     }
-    if (!is_head) break;
-    end_head_pass(me);
-    end = order.outputs;
-    if (is_wanted()) piece.load(args, cursor.piece);
+    is_loaded = load();
   }
-  return lesser<u64>(blocks(), greater<u64>(u64(order.outputs) * piece.pieces(), 1));
+  return lesser<u64>(blocks(), greater<u64>(u64(outputs) * piece.pieces(), 1));
 }
 
 // Tells the peers that read the combine input in place which rows to read.
@@ -260,15 +251,20 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   wait_for_earlier_kernels();
 
   const u32 outputs = args.failed ? 0 : *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
-  const StreamOrder order = stream_order(me, args, outputs);
   const bool offers = offers_outputs(me, args);
-  targets.open<Output>(me, args, order);
+  targets.open<Output>(me, args);
   const bool in_place = IN_PLACE && Output::IS_AS_IN_Y && args.mode.input;
   // By rank, a reader knows the rows of its tokens already.
   if (in_place) send_row_numbers(me, args, targets, args.mode.by_rank ? 0 : outputs);
-  const bool copies = !in_place || HAS_PUT_PEERS;
-  const int copy_blocks = copies ? send_outputs<Output>(me, args, targets, order) : 0;
-  if (has_left()) return;
+  int copy_blocks = 0;
+  ROLLED
+  for (Pass pass = streams(args) ? HEAD_PASS : LAST_PASS;; pass = LAST_PASS) {
+    if (!in_place || HAS_PUT_PEERS)
+      copy_blocks = send_outputs<Output>(me, args, targets, outputs, pass);
+    if (has_left()) return;
+    if (pass == LAST_PASS) break;
+    end_head_pass(me);
+  }
   if (!offers) end_pass(me, COMBINE, LAST_PASS);
   if (offers && block() == 0) targets.offer_to_relays(me);
   if (block() == 0 && is_bookkeeping_thread()) check_turn(me, args, targets.send);

@@ -10,6 +10,7 @@
 #include "platform/grid.h"
 #include "routing/nodes.h"
 #include "rows/bytes.h"
+#include "sync/chunks.h"
 #include "sync/failures.h"
 #include "sync/handover.h"
 #include "sync/optional_rounds.h"
@@ -19,29 +20,6 @@
 
 namespace ll_ep {
 
-// A chunk of a message, and its signal. A whole wave or block holds the same one.
-struct Put {
-  const Rank& me;
-  int recipient;
-  u8 *target, *source;
-  u64 bytes;
-  transport::Signal signal;
-
-  DEVICE void post_by_wave(bool with_bytes) const {
-    transport::put_with_signal(me, me.peers[recipient], target, source, with_bytes ? bytes : 0,
-                               signal);
-  }
-
-  // A put to a peer that has an address here is really a copy, which needs more than one wave.
-  DEVICE void copy_by_block(u8* heap) const {
-    copy_bytes(heap + (target - me.heap), source, bytes, thread(), threads());
-    sync_block();
-    if (thread() != 0) return;
-    release_fence();  // covers the stores of the whole block, by way of the barrier
-    MappedPath{me, recipient, heap}.notify(signal.word, signal.sum);
-  }
-};
-
 // One message of the outbox, ready to go. A whole wave or block holds the same one.
 template <Kind KIND>
 struct Delivery {
@@ -49,63 +27,70 @@ struct Delivery {
   const Rank& me;
   int recipient;
   bool is_due;
-  const Message& message;
-  u64 source;        // that of the message, unless it has been staged anew
+  Message message;
   u64 sent;          // what the signals to the peer have added up to
   u64 announcement;  // and what they will, once all chunks have gone
 
   static DEVICE Delivery of(const Rank& me, int index) {
     const int peer = KIND == DISPATCH ? relay_for(me.index, index) : index;
-    const Message& message = outbox(me, KIND, index);
+    const Message message = outbox(me, KIND, index);
     const u64 sent = SlotPair(sent_signal_word(me, KIND, peer, 0)).of(message.epoch);
     // A kernel on another stream may have lost a peer since the staging. Losing is final, so if the
     // send has skipped anything that this message needs, the message is skipped too.
     const bool is_cut_off = RELAYS ? has_lost_any(me) : is_lost(me, peer);
     const bool is_due = (me.peers[peer].path == PUT_PATH) & !is_cut_off & (message.tag != ABSENT);
     const u64 announcement = RemotePath{PutPath{me, peer}}.next_signal(KIND, message, sent);
-    return {me, peer, is_due, message, message.source, sent, announcement};
+    return {me, peer, is_due, message, sent, announcement};
   }
 
-  // Posts a chunk, if this is the pass that has staged it. Returns whether another one follows. With
-  // `as_block` the whole block calls.
-  DEVICE bool post(u32 chunk, int pass, int posting, bool as_block) const {
-    if (as_block ? sync_block_or(!is_due) : wave_or(!is_due)) return false;
-    const bool has_more = chunk + 1 < CHUNKS && has_chunk(chunk + 1);
-    const bool is_head = KIND == COMBINE && chunk == 0 && message.has_head;
-    if (is_head != (pass == HEAD_PASS)) return has_more && pass == LAST_PASS;
+  // These post one chunk, if it is there, and return whether another follows.
+  DEVICE bool post_by_wave(u32 chunk, bool with_bytes) const {
+    if (wave_or(!is_due || chunk >= message.chunks)) return false;
     const Put put = put_of(chunk);
-    u8* const heap = posting == BY_BLOCK ? me.peers[recipient].heap : nullptr;
-    if ((as_block ? thread() : lane()) == 0) record(put);
-    if (heap) {
-      put.copy_by_block(heap);
-    } else if (!as_block || wave() == 0) {
-      put.post_by_wave(posting != SIGNAL_ONLY);
-    }
+    if (lane() == 0) record(put);
+    transport::put_with_signal(me, me.peers[recipient], put.target, put.source,
+                               with_bytes ? put.bytes : 0, put.signal);
     sync_wave();  // all its lanes read the record for the next chunk
-    return has_more && !is_head;
+    return chunk + 1 < message.chunks;
+  }
+
+  // A put to a peer that has an address here is really a copy, which needs more than one wave.
+  DEVICE bool post_by_block(u32 chunk, int posting) const {
+    if (sync_block_or(!is_due || chunk >= message.chunks)) return false;
+    if (u8* heap = me.peers[recipient].heap; heap && posting == BY_BLOCK) {
+      const Put put = put_of(chunk);
+      copy_bytes(heap + (put.target - me.heap), put.source, put.bytes, thread(), threads());
+      sync_block();
+      if (thread() == 0) {
+        release_fence();  // covers the stores of the whole block, by way of the barrier
+        MappedPath{me, recipient, heap}.notify(put.signal.word, put.signal.sum);
+        record(put);
+      }
+    } else if (wave() == 0) {
+      post_by_wave(chunk, posting != SIGNAL_ONLY);
+    }
+    sync_block();
+    return chunk + 1 < message.chunks;
   }
 
  private:
-  // The first chunk is the highest part of a message, and each later one lies below the one before.
-  DEVICE u64 begin_of(u32 chunk) const {
-    return message.later_bytes - lesser(message.later_bytes, chunk * message.chunk_bytes);
-  }
-  DEVICE u64 end_of(u32 chunk) const { return chunk == 0 ? message.bytes : begin_of(chunk - 1); }
-  DEVICE bool has_chunk(u32 chunk) const { return chunk == 0 || end_of(chunk) > 0; }
+  struct Put {
+    u8 *target, *source;
+    u64 bytes;
+    transport::Signal signal;
+  };
 
+  // A dispatch's chunks follow each other downwards, as its rows do, and a combine's upwards.
   DEVICE Put put_of(u32 chunk) const {
-    u64 sum = chunk == 0 ? announcement : sent;
-    UNROLLED
-    for (u32 later = 1; later < CHUNKS; ++later) {
-      sum = with_missing(sum, later, later > chunk && has_chunk(later));
-    }
-    const u64 begin = begin_of(chunk);
+    const u64 reach = message.first_bytes + u64(chunk) * message.chunk_bytes;
+    const u64 begin = chunk == 0 ? 0 : reach - message.chunk_bytes;
+    const u64 end = chunk + 1 == message.chunks ? message.bytes : reach;
+    const u64 offset = KIND == DISPATCH ? message.bytes - end : begin;
+    const u64 sum = with_missing(chunk == 0 ? announcement : sent, chunk + 1, message.chunks);
     u64* word = RemotePath{PutPath{me, recipient}}.word_to_signal(KIND, message.epoch);
-    return {me,
-            recipient,
-            me.heap + message.target + begin,
-            me.heap + source + begin,
-            end_of(chunk) - begin,
+    return {me.heap + message.target + offset,
+            me.heap + message.source + offset,
+            end - begin,
             {word, sum, sum - sent}};
   }
 
@@ -116,21 +101,36 @@ struct Delivery {
   }
 };
 
-// Each rank begins with the node after its own, so that not all aim at one receiver together.
-template <Kind KIND>
-DEVICE void post_pass(Rank me, int pass, int posting) {
-  forget(me.heap), forget(me.peers), forget(me.index), forget(pass), forget(posting);
+// Calls post(delivery, chunk) for some chunks of every `step`th message. Each rank begins with the
+// node after its own, so that not all aim at one receiver together.
+template <Kind KIND, class Post>
+DEVICE void each_chunk(const Rank& me, int first, int step, Chunks chunks, Post post) {
   constexpr int MESSAGES = Delivery<KIND>::MESSAGES;
   const int own = KIND == DISPATCH ? node_of(me.index) : me.index;
-  const bool by_block = posting == BY_BLOCK;
-  const int first = by_block ? block() : block() * waves() + wave();
   ROLLED
-  for (int turn = first; turn < MESSAGES; turn += by_block ? blocks() : blocks() * waves()) {
+  for (int turn = first; turn < MESSAGES; turn += step) {
     // Each chunk looks its message up again, since holding it through a put would spill registers.
-    const int index = (own + 1 + turn) % MESSAGES;
     ROLLED
-    for (u32 chunk = 0; Delivery<KIND>::of(me, index).post(chunk, pass, posting, by_block);) ++chunk;
+    for (u32 chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+      if (!post(Delivery<KIND>::of(me, (own + 1 + turn) % MESSAGES), chunk)) break;
+    }
   }
+}
+
+template <Kind KIND>
+RARE void post_by_blocks(const Rank& me, Chunks chunks) {
+  each_chunk<KIND>(me, block(), blocks(), chunks, [](const Delivery<KIND>& delivery, u32 chunk) {
+    return delivery.post_by_block(chunk, BY_BLOCK);
+  });
+}
+
+template <Kind KIND>
+DEVICE void post_chunks(const Rank& me, Chunks chunks, int posting) {
+  if (__builtin_expect(posting == BY_BLOCK, 0)) return post_by_blocks<KIND>(me, chunks);
+  each_chunk<KIND>(me, block() * waves() + wave(), blocks() * waves(), chunks,
+                   [&](const Delivery<KIND>& delivery, u32 chunk) {
+                     return delivery.post_by_wave(chunk, posting == BY_WAVE);
+                   });
 }
 
 // Waits for each pass, and posts it if that is `wanted`. Returns false if the block has stopped.
@@ -140,7 +140,8 @@ DEVICE bool post_passes(const Rank& me, int posting, bool has_head, bool wanted 
   ROLLED
   for (int pass = first; pass <= LAST_PASS; ++pass) {
     if (!wait_for_pass(me, KIND, pass, /*may_leave=*/pass == first)) return false;
-    if (wanted) post_pass<KIND>(me, pass, posting);
+    if (wanted)
+      post_chunks<KIND>(me, pass == HEAD_PASS ? Chunks{0, 1} : Chunks{has_head, CHUNKS}, posting);
     note_posted(me, KIND, pass);
   }
   return true;

@@ -20,20 +20,19 @@ DEVICE void count_put(const Rank& me, u64 bytes) {
 
 DEVICE void count_word(const Rank& me) { add_to_flag(at<u64>(me.heap, heap::TRAFFIC, 2), 1); }
 
-// Takes a range of the outputs in staging to its place in a combine inbox. The last `head` of them
-// are staged first.
+// Takes a range of the outputs in staging to its place in a combine inbox. If it has more than
+// `head` rows, and that is not 0, the others are a second chunk.
 DEVICE Message message_of(const Rank& me, const u8* inbox, const u8* staged,
                           const OutputRange& range, u32 head, u32 tag, u32 epoch) {
-  const u64 bytes = (range.end - range.begin) * range.stride;
-  const u64 later_bytes = head > 0 ? bytes - head * range.stride : 0;
+  const u32 rows = range.end - range.begin;
   return {u64(inbox - me.heap) + range.first_place * range.stride,
           u64(staged - me.heap) + range.begin * range.stride,
-          bytes,
-          later_bytes,
-          later_bytes,
+          rows * range.stride,
+          head * range.stride,
+          0,
+          head > 0 && rows > head ? 2u : 1u,
           tag,
-          epoch,
-          head > 0};
+          epoch};
 }
 
 struct PutPath {
@@ -158,14 +157,15 @@ struct PutPath {
     if (index_in_node(peer) != ranks_in(node) - 1) return;
     const u8* begin = head_in_message(me, target.head, -index_in_node(peer)) - rows.bytes();
     const u8* end = (u8*)(target.entries + size_in(tag, BY_ENTRY));
+    const u64 bytes = u64(end - begin + 15) / 16 * 16;
     outbox(me, DISPATCH, node) = {message_offset(me, sender, epoch) - rows.bytes(),
                                   u64(begin - me.heap),
-                                  u64(end - begin + 15) / 16 * 16,
-                                  rows.bytes() - rows.chunk_bytes(),
+                                  bytes,
+                                  bytes - rows.bytes() + rows.chunk_bytes(),
                                   rows.chunk_bytes(),
+                                  rows.chunks(),
                                   tag,
-                                  epoch,
-                                  false};
+                                  epoch};
   }
 
  private:

@@ -28,7 +28,8 @@ struct MessageRows {
 
   static DEVICE u32 in_chunk(u32 count) { return (count + CHUNKS - 1) / CHUNKS; }
   DEVICE u64 bytes() const { return u64(count) * stride; }
-  DEVICE u64 chunk_bytes() const { return u64(streams ? in_chunk(count) : count) * stride; }
+  DEVICE u32 chunk_bytes() const { return in_chunk(count) * stride; }
+  DEVICE u32 chunks() const { return streams && count > 0 ? ceil_div(count, in_chunk(count)) : 1; }
 };
 
 // One peer's rows of a combine.

@@ -59,8 +59,6 @@ DEVICE void wait_for_earlier_kernels() {}
 DEVICE void let_next_kernel_start() {}
 template <class T>
 DEVICE void prefetch_argument(const T&) {}
-template <class T>
-DEVICE void forget(T&) {}
 
 DEVICE void sync_block() {}
 DEVICE bool sync_block_or(bool value) { return value; }

@@ -54,15 +54,6 @@ DEVICE void prefetch_argument(const T& argument) {
   sink = mixed;
 }
 
-// Keeps the compiler from working out what follows from a value any earlier than here. Results that
-// it holds through a wait are spilled, and the wait's fence then evicts them from the cache.
-template <class T>
-DEVICE void forget(T& value) {
-  u64 bits = u64(value);
-  asm volatile("" : "+l"(bits));
-  value = T(bits);
-}
-
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE bool sync_block_or(bool value) { return __syncthreads_or(value); }
 DEVICE void sync_wave() { __syncwarp(); }

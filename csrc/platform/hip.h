@@ -28,8 +28,6 @@ DEVICE void wait_for_earlier_kernels() {}
 DEVICE void let_next_kernel_start() {}
 template <class T>
 DEVICE void prefetch_argument(const T&) {}
-template <class T>
-DEVICE void forget(T&) {}
 
 // A fence waits only for its own wave's accesses, and the protocol lets one thread fence for a
 // whole block. So each wave first waits for its own.

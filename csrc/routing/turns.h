@@ -16,21 +16,6 @@ DEVICE u32 turn_of(const Rank& me, u32 listed, u32 outputs) {
   return pass * (outputs / PASSES) + lesser(pass, outputs % PASSES) + place / PASSES;
 }
 
-// The order in which a combine that streams takes its list of outputs: backwards and round, from
-// where the rows for some peer end. So the head is whole messages and the last rows of one more,
-// and ranks that begin with different peers aim at different receivers.
-struct StreamOrder {
-  u32 outputs, start, head;
-
-  DEVICE u32 listed(u32 taken) const { return (taken < start ? 0 : outputs) + start - 1 - taken; }
-
-  // How many of one peer's rows are in the head.
-  DEVICE u32 head_of(u32 begin, u32 end) const {
-    const u32 earlier = (end <= start ? 0 : outputs) + start - end;
-    return lesser(end - begin, head - lesser(head, earlier));
-  }
-};
-
 // The order in which a dispatch serves the ranks with one token. Each token begins elsewhere.
 struct RankOrder {
   u32 first;

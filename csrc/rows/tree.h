@@ -96,6 +96,32 @@ struct Tree {
     });
   }
 
+  // The same for one term or a pair, which is what most of a rank's sums have. No sum waits, so
+  // there are registers to load each octet while the one before is summed. On 14 SMs of an H200
+  // that takes a fifth off a combine of 128 tokens, though on all it gains little.
+  template <class Term, int BITS>
+  DEVICE void store_short_sum(u8* row, const OctetPieces& pieces, int piece) const {
+    constexpr int SECOND = lesser(1, TOP_K - 1);
+    const u8 *const first_row = rows[0], *const second_row = rows[SECOND];
+    const float first_weight = weights[0], second_weight = weights[SECOND];
+    const int end = pieces.end_octet(piece);
+    Term first, second;
+    const auto load = [&](int index) {
+      first = second = Term{};  // a row may end within its last octet
+      if (index < end) first.load(first_row, index);
+      if (index < end && count > 1) second.load(second_row, index);
+    };
+    load(pieces.first_octet(piece) + lane());
+    ROLLED
+    for (int index = pieces.first_octet(piece) + lane(); index < end; index += WAVE) {
+      const Term one = first, other = second;
+      load(index + WAVE);
+      Octet sum = one.weighted(first_weight);  // a block rounds what it is given
+      if (count > 1) sum = added(rounded(sum, BITS), other.term(second_weight, BITS));
+      Block<BITS>::of(sum).store(row, index);
+    }
+  }
+
  private:
   static constexpr int WAITING = greater(1, bits_for(MOST + 1) - 1);
 

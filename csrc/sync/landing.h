@@ -7,25 +7,12 @@
 
 #include "paths/path.h"
 #include "sync/arrivals.h"
+#include "sync/chunks.h"
 #include "sync/failures.h"
 #include "sync/signals.h"
 #include "sync/wait.h"
 
 namespace ll_ep {
-
-// In place of the number of chunks that have landed: all that ever will, since a peer is lost.
-constexpr u32 CUT_SHORT = CHUNKS + 1;
-
-// Those chunks of every message that have landed since a block last asked.
-struct Chunks {
-  u32 begin = 0, end = CHUNKS;
-
-  DEVICE bool are_first() const { return begin == 0; }
-  DEVICE bool are_last() const { return end >= CHUNKS; }
-  DEVICE bool are_all() const { return are_first() && are_last(); }
-  DEVICE bool are_cut_short() const { return end == CUT_SHORT; }
-  DEVICE bool include(u32 chunk) const { return chunk >= begin && chunk < end; }
-};
 
 // In shared memory. All threads of a block ask together, and each question includes barriers.
 class Landing {

@@ -53,9 +53,11 @@ DEVICE bool announces(u64 signal, u32 epoch) {
 // too soon borrows only from higher bits. So once the call is announced, the bits are right.
 DEVICE u32 missing_in(u64 signal) { return put_signal::MISSING.in(count_in(signal)); }
 
-DEVICE u64 with_missing(u64 signal, u32 chunk, bool is_missing) {
-  const u64 bit = arrival_word(put_signal::MISSING.pack(1u << (chunk - 1)));
-  return is_missing ? signal | bit : signal & ~bit;
+// Once so many of its chunks have been `signalled`.
+DEVICE u64 with_missing(u64 signal, u32 signalled, u32 chunks) {
+  const u32 missing = low_bits(chunks - 1) & ~low_bits(signalled - 1);
+  const u64 others = signal & ~arrival_word(put_signal::MISSING.mask());
+  return others | arrival_word(put_signal::MISSING.pack(missing));
 }
 
 // How many have landed without a gap. CHUNKS stands for all, however few the message has.

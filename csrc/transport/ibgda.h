@@ -2,11 +2,10 @@
 // Nothing of NVSHMEM is linked in. copy.h describes each function.
 //
 // Each peer has one queue, so its messages are carried out in order. A peer that has an address
-// here gets stores instead.
+// here gets stores instead. It is never given bytes: a whole block copies those, in kernels/post.h.
 #pragma once
 
 #include "platform/wave.h"
-#include "rows/bytes.h"
 #include "transport/ibgda_links.h"
 #include "transport/signal.h"
 
@@ -33,23 +32,13 @@ RARE void get(const Rank& me, const Peer& peer, u64* to, const u64* word) {
   mlx5::get(connection_to(me, peer), to, word);
 }
 
-DEVICE void copy_with_signal(u8* to, const u8* from, u64 bytes, u64* word, u64 sum) {
-  copy_bytes(to, from, bytes, lane(), WAVE);
-  sync_wave();
-  if (lane() != 0) return;
-  release_fence();
-  store_flag(word, sum);
-}
-
 // It includes what the wave has stored so far.
 DEVICE void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* from, u64 bytes,
                             Signal signal) {
   sync_wave();
-  if (peer.heap) {
-    copy_with_signal(mapped(me, peer, to), from, bytes, mapped(me, peer, signal.word), signal.sum);
-  } else if (lane() == 0) {
-    mlx5::put_and_add(connection_to(me, peer), to, from, bytes, signal.word, signal.amount);
-  }
+  if (lane() != 0) return;
+  if (peer.heap) return store_flag(mapped(me, peer, signal.word), signal.sum);
+  mlx5::put_and_add(connection_to(me, peer), to, from, bytes, signal.word, signal.amount);
 }
 
 DEVICE bool is_busy(const Rank& me, const Peer& peer) {

@@ -150,29 +150,21 @@ class Posting {
   }
 };
 
-// Calls visit(offset, bytes) for each part of a copy that lies within one granule at either end.
-template <class Visit>
-DEVICE void each_part(const Connection& connection, const u8* to, const u8* from, u64 bytes,
-                      Visit visit) {
+// The add lands after the bytes, of which there may be none. A write must lie within one granule at
+// either end, so now and then it takes several.
+DEVICE void put_and_add(const Connection& connection, u8* to, const u8* from, u64 bytes, u64* word,
+                        u64 amount) {
   const u64 origin = connection.first_granule, granule = 1ull << connection.log2_granule;
   const auto room = [&](const u8* at) { return granule - ((u64(at) - origin) & (granule - 1)); };
   ROLLED
-  for (u64 done = 0, part; done < bytes; done += part) {
-    part = lesser(bytes - done, lesser(room(to + done), room(from + done)));
-    visit(done, part);
-  }
-}
-
-// The add lands after the bytes, of which there may be none.
-DEVICE void put_and_add(const Connection& connection, u8* to, const u8* from, u64 bytes, u64* word,
-                        u64 amount) {
-  u32 writes = 0;
-  each_part(connection, to, from, bytes, [&](u64, u64) { ++writes; });
-  Posting posting(connection, writes + 1);
-  each_part(connection, to, from, bytes,
-            [&](u64 offset, u64 part) { posting.copy(WRITE, to + offset, from + offset, part); });
-  posting.add(word, amount);
-  posting.ring();
+  do {
+    const u64 part = lesser(bytes, lesser(room(to), room(from)));
+    Posting posting(connection, (part > 0) + (part == bytes));
+    if (part > 0) posting.copy(WRITE, to, from, part);
+    if (part == bytes) posting.add(word, amount);
+    posting.ring();
+    to += part, from += part, bytes -= part;
+  } while (bytes > 0);
 }
 
 DEVICE void set(const Connection& connection, u64* word, u64 value) {

@@ -164,12 +164,11 @@ class Message:
     target: U64
     source: U64
     bytes: U64
-    later_bytes: U64  # the lowest ones, which follow the first chunk
-    chunk_bytes: U64  # the most of those in one
+    first_bytes: U64  # of the first chunk, unless that is the last, which takes all that is left
+    chunk_bytes: U32  # of each one between
+    chunks: U32
     tag: U32  # ABSENT if nothing is to be sent
     epoch: U32
-    has_head: Flag  # its first chunk is staged in a pass of its own
-    unused: U64
 
 
 @struct
@@ -429,9 +428,9 @@ class CombineSend:
     y: ConstBytes
     mode: CombineMode
     failed: Flag  # there is no y, and peers are told so
-    streams: Flag  # the head of its rows is staged and posted first
     tokens: U16  # that this rank has sent, as a guess at the work
     pitch: U32  # from one row of y to the next
+    head_rows: U32 = 0  # of each message, which are staged and posted first
     keeps_own_rows: Flag = False  # the receive reads them from y
     outstanding: Byte = 0  # earlier combines, as far as the host knows
     held_slots: Byte = 0  # in place, a bit for each that this combine gives back
@@ -510,7 +509,7 @@ class CombineRelay:
     mode: CombineMode
     patience_ns: U64  # with the node's other ranks
     posters: Posters
-    streams: Flag  # as a send does
+    head_rows: U32  # as in a send
 
 
 @struct

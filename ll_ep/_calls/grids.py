@@ -142,6 +142,11 @@ def few_tokens(layout: HeapLayout) -> int:
     return _FEW_BYTES // layout.shape.row_bytes
 
 
+def _chance_of_node(layout: HeapLayout) -> float:
+    """That a token goes to a given node, with even routing."""
+    return 1 - (1 - 1 / layout.topology.nodes(layout.shape.world_size)) ** layout.shape.top_k
+
+
 def streamed_tokens(layout: HeapLayout) -> tuple[int, int]:
     """From how many tokens a dispatch and a combine stream, reckoned for even routing.
 
@@ -151,11 +156,31 @@ def streamed_tokens(layout: HeapLayout) -> tuple[int, int]:
     """
     shape, topology = layout.shape, layout.topology
     nodes = topology.nodes(shape.world_size)
-    to_one_node = shape.hidden * (1 - (1 - 1 / nodes) ** shape.top_k)  # a token's bytes, in FP8
+    to_one_node = shape.hidden * _chance_of_node(layout)  # a token's bytes, in FP8
     chunk = max(_LEAST_PUT_BYTES, _POSTING_BYTES / max(nodes - 1, 1))
     copied = _NEWS_NS * (_NVLINK_BYTES_PER_NS if topology.relays else _COPIED_BYTES_PER_NS)
     dispatch = max(CHUNKS * chunk / to_one_node, copied / (shape.top_k * shape.hidden))
     return math.ceil(dispatch), ceil_div(_MANY_BYTES, shape.top_k * shape.row_bytes)
+
+
+def _least_head(layout: HeapLayout, streamed_tokens: int) -> float:
+    """The rows that leave while the rest are posted: a third of the smallest call that streams."""
+    return streamed_tokens * layout.shape.top_k / 3
+
+
+def head_of_outputs(layout: HeapLayout, tokens: int, streamed_tokens: int, put_peers: int) -> int:
+    """The rows of each message that a combine posts first. They must keep the NIC busy while the
+    others are stored, which across NVLink takes as long as an eighth of all would on the NIC."""
+    rows = _least_head(layout, streamed_tokens) + tokens * layout.shape.top_k / 8
+    return math.ceil(rows / max(put_peers, 1))
+
+
+def head_of_sums(layout: HeapLayout, tokens: int, streamed_tokens: int) -> int:
+    """The same for a relay, whose sums take several rows each. It is 0 if few would be left."""
+    sums = tokens * _chance_of_node(layout)
+    sources = layout.topology.relayed_sources(layout.shape.world_size)
+    head = math.ceil(_least_head(layout, streamed_tokens) / max(sources, 1) + sums / 4)
+    return head if head < 3 / 4 * sums else 0
 
 
 def spread_sums(layout: HeapLayout, tokens: int) -> Work:

@@ -262,7 +262,9 @@ def combine_launches(
         return CombineLaunches([], [], [fused], both.send, both.receive)
 
     # With node sums it is the relay's kernel that posts, unless the outputs overflow staging.
-    send.streams = _streams(kernels, COMBINE, tokens) and not mode.by_node
+    if _streams(kernels, COMBINE, tokens) and not mode.by_node:
+        least, put_peers = kernels.streamed_tokens[COMBINE], list(comm.mapped).count(False)
+        send.head_rows = grids.head_of_outputs(heap, tokens, least, put_peers)
     messages = 1 if mode.by_node else heap.shape.world_size
     lone = structs.LoneCombineSend(send, structs.KeptChoices(), structs.Posters())
     name = "combine_send" + "_sums" * mode.in_blocks + format_
@@ -310,7 +312,7 @@ def _add_node_sums(
     heap, is_later = kernels.layout, bool(kernels.comm.order.siblings)
     table.relay_arguments = relay = structs.blank(structs.CombineRelay, mode=mode)
     relay.patience_ns = kernels.patience_ns[hurries and not is_later]
-    relay.streams = _streams(kernels, COMBINE, tokens)
+    relay.head_rows = grids.head_of_sums(heap, tokens, kernels.streamed_tokens[COMBINE])
     work, messages = grids.node_sums(heap, tokens), heap.shape.world_size
     launch = _send(kernels, COMBINE, "combine_relay", work, budget, messages, relay)
     (table.relay if is_later else table.send).append(launch)

@@ -8,8 +8,8 @@ from stress import SUCCESS, stress
 
 DIRECT, HIDDEN = {"unmapped": True}, {"HOSTILE_HIDES_PUTS": "1"}
 SUMMING = {"ranks_per_node": 2, "route": "relay"}  # relays sum only for nodes that are subtrees
-PUT = "transport::put_with_signal(me, me.peers[recipient], target, source,"
-APART = f"{PUT} bytes, {{signal.word}}); with_bytes = false; {PUT}"
+PUT = "transport::put_with_signal(me, me.peers[recipient], put.target, put.source,"
+APART = f"{PUT} put.bytes, {{put.signal.word}}); with_bytes = false; {PUT}"
 ADD = "ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);  // after the put"
 # The buffers' options, the transport's, and the edit.
 SABOTAGE = {

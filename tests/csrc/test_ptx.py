@@ -194,7 +194,7 @@ def assert_ordered(kernels, has_puts):
             assert_receive(steps)
         if has_puts and ("send" in name or name == "combine_relay"):
             assert_post(steps)
-        if has_puts and name == "dispatch_receive":
+        if has_puts and name == "dispatch_receive_chunks":
             assert_lands(steps)
         if name == "dispatch_fetch":
             assert_fetches(steps)
@@ -232,16 +232,16 @@ WEAKENINGS = {
     "a credit without a barrier": ("sync/arrivals.h", "sync_block();", ""),
     "a copy without a barrier": (
         "kernels/post.h",
-        "sync_block();\n    if (thread() != 0)",
-        "if (thread())",
+        "threads());\n      sync_block();",
+        "threads());",
     ),
     "a put without a barrier": ("transport/copy.h", "sync_wave();", ""),
     "a pass without a barrier": (
-        "kernels/combine_relay.h",
-        "sync_block();\n    end_pass",
-        "end_pass",
+        "sync/passes.h",
+        "return;\n  sync_block();",
+        "return;",
     ),
-    "a posting without a barrier": ("sync/passes.h", "  sync_block();\n", ""),
+    "a posting without a barrier": ("sync/passes.h", "!sync_block_or(stops)", "!stops"),
     "news without a barrier": ("sync/landing.h", "drops);\n    sync_block();", "drops);"),
     "a fetch without a barrier": ("kernels/dispatch_fetch.h", "sync_block();", ""),
     "a verdict without a release": ("sync/joining.h", "release_fence();", ""),
@@ -251,7 +251,7 @@ WEAKENINGS = {
 
 # These have every fence between them, and compile in a fraction of the time that all take.
 FEW_KERNELS = {
-    RELAYED: ["dispatch_receive", "dispatch_fetch", "dispatch_relay", "combine_relay"],
+    RELAYED: ["dispatch_receive_chunks", "dispatch_fetch", "dispatch_relay", "combine_relay"],
     WITH_PUTS: ["combine_send", "combine_receive_few", "combine_await_readers"],
     MAPPED: ["dispatch_whole", "dispatch_totals_receive"],
 }

@@ -64,7 +64,7 @@ def test_threads_share_a_queue_that_fills_wraps_and_fails(tmp_path, seed):
     ("old", "new"),
     [
         ("latest.incomplete(end) > connection.depth", "false"),
-        ("lesser(room(to + done), room(from + done))", "room(from + done)"),
+        ("lesser(room(to), room(from))", "room(from)"),
         ("*(volatile u32*)record = big_endian(u16(end));", ""),
     ],
     ids=["no wait for room", "no split at the target's granule", "no record"],
