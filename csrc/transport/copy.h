@@ -23,7 +23,7 @@ DEVICE void put_with_signal(const Rank& me, const Peer& peer, u8* to, const u8* 
   copy_bytes(peer.heap + (to - me.heap), from, bytes, lane(), WAVE);
   sync_wave();
   if (lane() != 0) return;
-  release_fence();
+  if (bytes > 0) release_fence();
   set(me, peer, signal.word, signal.sum);
 }
 

@@ -229,14 +229,14 @@ SETUPS = {
         SMALL,
         {"unmapped": [1], "on_timeout": "mask"},
         [*COMMON, overflowing_staging, flushed_and_reset, with_a_silent_rank],
-        (*HALVES, *structs.PUT_KERNELS),
+        (*HALVES, "flush_arrivals", "finish_puts"),
         usual_arch="gfx950",
     ),
     "relays": Setup(  # nodes of three are no subtrees, so "tree" has the relays' sums
         SMALL,
         RELAY,
         [in_halves, in_batches, summed_by_node, flushed_and_reset, streamed],
-        ("dispatch_fetch", "dispatch_relay"),
+        ("dispatch_fetch", "dispatch_relay", "dispatch_receive_chunks"),
         "gfx942",
     ),
     "tree": Setup(
