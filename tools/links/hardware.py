@@ -24,7 +24,7 @@ class Transport(NamedTuple):
 
 
 IBGDA = Transport(latency_us=1.5 + 4.8, messages_per_us=50)
-PROXY = Transport(latency_us=2.3 + 7.3, messages_per_us=5)
+PROXY = Transport(latency_us=4.6 + 7.3, messages_per_us=5)
 
 
 class Kernel(NamedTuple):

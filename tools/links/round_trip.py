@@ -1,16 +1,20 @@
 """ll_ep's round trip: the kernels of ll_ep/_calls/launches.py, and the messages between them.
 
-Nothing streams. A send ends before its puts are posted, and a receive begins when all have landed.
-Each call takes the times at which the ranks begin it, and returns those at which they end.
+A small call's puts are posted when its send ends, and its receive begins when all have landed. Large
+ones stream, where the library's would. Each call takes the times at which the ranks begin it, and returns those at which they end.
 """
 
 import numpy as np
 
+from ll_ep._abi.constants import CHUNKS, COMBINE, DISPATCH
 from ll_ep._calls import grids
 
-from .hardware import Hardware, Kernel, last_of
+from .hardware import Hardware, Kernel, Messages, last_of
 from .reports import Halves
 from .traffic import Traffic
+
+# From the landing of a dispatch's last chunk to the receive's end, less the rows' own time.
+LAST_CHUNK_US = 4.0
 
 
 def round_trip(hardware: Hardware, traffic: Traffic, dispatch: Halves, combine: Halves) -> float:
@@ -20,38 +24,71 @@ def round_trip(hardware: Hardware, traffic: Traffic, dispatch: Halves, combine: 
     return float(steps(hardware, traffic, combine, received).max())
 
 
+def _streamed_tokens(traffic: Traffic, kind: int) -> int:
+    return grids.streamed_tokens(traffic.layout)[kind]
+
+
 def _dispatch(
     hardware: Hardware, traffic: Traffic, halves: Halves, start: np.ndarray
 ) -> np.ndarray:
     routing = traffic.routing
     stores = routing.tokens * routing.near * traffic.token_bytes
     sent = hardware.run(halves.send, start, nvlink=stores)
-    landed = hardware.deliver(traffic.dispatch, sent)
-    reads = None
-    if traffic.relays:
-        # A rank fetches its manifests from all relays of its node, and reads a row for each entry.
-        landed = last_of(landed, routing.same_node) + hardware.hop_us
-        reads = routing.between_relays_and_ranks(routing.entries) * traffic.token_bytes
-    arrived = np.maximum(landed, last_of(sent, routing.same_node))
-    return hardware.run(halves.receive, arrived, routing.entries.sum(0), reads)
+    # With relays a rank fetches its manifests from them all, and reads a row there for each entry.
+    reads = routing.between_relays_and_ranks(routing.entries) * traffic.token_bytes * traffic.relays
+
+    def received(messages: Messages, kernel: Kernel, part: float = 1) -> np.ndarray:
+        landed = hardware.deliver(messages, sent)
+        if traffic.relays:
+            landed = last_of(landed, routing.same_node) + hardware.hop_us
+        arrived = np.maximum(landed, last_of(sent, routing.same_node))
+        return hardware.run(kernel, arrived, routing.entries.sum(0), reads * part)
+
+    messages = traffic.dispatch
+    if routing.shape.max_tokens < _streamed_tokens(traffic, DISPATCH):
+        return received(messages, halves.receive)
+    # The receive begins with the first chunks, and cannot end before it has copied the last.
+    first = messages._replace(bytes=messages.bytes / CHUNKS)
+    every = Messages(messages.bytes, CHUNKS * messages.puts, CHUNKS * messages.signals)
+    last = Kernel(LAST_CHUNK_US, halves.receive.rows_us / CHUNKS)
+    return np.maximum(received(first, halves.receive), received(every, last, 1 / CHUNKS))
+
+
+def _staged_and_landed(
+    hardware: Hardware,
+    traffic: Traffic,
+    kernel: Kernel,
+    start: np.ndarray,
+    rows: np.ndarray,  # that each rank's kernel stores
+    nvlink: np.ndarray,
+    head_rows: int,  # of each message, which are staged and posted first
+) -> tuple[np.ndarray, np.ndarray]:
+    """When the kernel that posts a combine ends, and when the messages for each rank are there."""
+    messages, staged = traffic.combine, hardware.run(kernel, start, rows, nvlink)
+    if not head_rows or not messages.bytes.any():
+        return staged, hardware.deliver(messages, staged)
+    head = np.minimum(messages.bytes, head_rows * traffic.output_bytes)
+    has_rest = (messages.bytes > head).astype(int)
+    rest = Messages(messages.bytes - head, has_rest, has_rest)
+    both = Messages(messages.bytes, messages.puts + has_rest, messages.signals + has_rest)
+
+    part = head.sum() / (rows.sum() * traffic.output_bytes)
+    reads = nvlink * part * traffic.sums_by_node  # a send's head has no rows for its own node
+    posted = hardware.run(Kernel(kernel.fixed_us, kernel.rows_us * part), start, nvlink=reads)
+    return staged, np.maximum(hardware.deliver(both, posted), hardware.deliver(rest, staged))
 
 
 def _combine_straight_home(
     hardware: Hardware, traffic: Traffic, halves: Halves, start: np.ndarray
 ) -> np.ndarray:
-    routing, send = traffic.routing, halves.send
-    rows = routing.entries.T
+    routing, head_rows = traffic.routing, 0
+    tokens, least = routing.shape.max_tokens, _streamed_tokens(traffic, COMBINE)
+    if tokens >= least:
+        head_rows = grids.head_of_outputs(traffic.layout, tokens, least, routing.far[0].sum())
     stores = traffic.outputs * routing.near * traffic.output_bytes
-    if routing.far.any() and routing.shape.max_tokens >= grids.streamed_tokens(traffic.layout)[1]:
-        # The rows for the own node are stored after the posting, while the others fly.
-        far_rows = (rows * routing.far).sum(1)
-        own_rows = (rows * routing.same_node).sum(1)
-        far_us = send.rows_us * far_rows.sum() / rows.sum()
-        posted = hardware.run(Kernel(send.fixed_us, far_us), start, far_rows)
-        stored = hardware.run(Kernel(0, send.rows_us - far_us), posted, own_rows, stores)
-    else:
-        posted = stored = hardware.run(send, start, rows.sum(1), stores)
-    landed = hardware.deliver(traffic.combine, posted)
+    stored, landed = _staged_and_landed(
+        hardware, traffic, halves.send, start, traffic.outputs.sum(1), stores, head_rows
+    )
     return hardware.run(halves.receive, np.maximum(landed, last_of(stored, routing.same_node)))
 
 
@@ -72,6 +109,9 @@ def _combine_by_node(
 
     # The node's verdict takes a hop too, but at the same time as these reads.
     reads = routing.between_relays_and_ranks(routing.tokens).T * traffic.output_bytes
-    posted = hardware.run(halves.receive.part(relay_part), offered, sums, reads)
-    landed = hardware.deliver(traffic.combine, posted)
+    least = _streamed_tokens(traffic, COMBINE)
+    head_rows = grids.head_of_sums(traffic.layout, routing.shape.max_tokens, least)
+    posted, landed = _staged_and_landed(
+        hardware, traffic, halves.receive.part(relay_part), offered, sums, reads, head_rows
+    )
     return hardware.run(halves.receive.part(1 - relay_part), np.maximum(landed, posted))
