@@ -1,6 +1,7 @@
 """Large calls by puts go in chunks, which leave as they are staged and are used as they land."""
 
 import pytest
+import torch
 from chunks import LateChunks
 from helpers import (
     IN_PLACE,
@@ -16,6 +17,7 @@ from helpers import (
     round_trip,
     send_all,
     tune,
+    unguarded,
     wait_all,
 )
 
@@ -126,6 +128,19 @@ def test_a_peer_whose_last_chunk_never_lands_is_named_and_spoils_the_call(
     round_trip(buffers, batches(NODES, rng))
 
 
+@pytest.mark.slow
+def test_a_send_whose_heap_is_overwritten_does_not_hang(local, rng):
+    """Its posters would wait for ever for a pass that they have counted already."""
+    buffers = unguarded(local(NODES, "cpu", ranks_per_node=3, in_place=IN_PLACE, timeout=0.1))
+    comm = buffers[0]._comm
+    posted = comm.regions["passes"].offset_of(1) + 8  # of a dispatch's last pass
+    comm.memory[posted : posted + 8].view(torch.int64).fill_(2**40)
+    with pytest.raises(ll_ep.PeerTimeout, match="rank 0 in dispatch"):
+        send_all(buffers[:1], batches(NODES, rng))
+        buffers[0].check()
+    assert comm.region("traffic")[0] == 0  # no put
+
+
 def test_with_masks_such_a_peer_has_sent_nothing(local, device, rng):
     buffers = local(NODES, device, ranks_per_node=3, on_timeout="mask", timeout=0.5)
     for buffer in buffers:
@@ -135,8 +150,9 @@ def test_with_masks_such_a_peer_has_sent_nothing(local, device, rng):
     assert buffers[0].masked_ranks() == [SOURCE]
 
 
-@pytest.mark.parametrize(("world", "tokens"), [(16, 71), (64, 32), (256, 50)])
-def test_where_deepseeks_calls_begin_to_stream(world, tokens):
+@pytest.mark.parametrize(("world", "tokens", "sums"), [(16, 71, 104), (64, 32, 25), (256, 50, 18)])
+def test_where_deepseeks_calls_begin_to_stream(world, tokens, sums):
     """docs/protocol.md gives these."""
     layout = HeapLayout(Shape(world, 256, 7168, 8, 128), relayed(8))
     assert grids.streamed_tokens(layout) == (tokens, 19)
+    assert next(count for count in range(1, 129) if grids.head_of_sums(layout, count, 19)) == sums

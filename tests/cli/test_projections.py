@@ -72,12 +72,6 @@ def times_in(name, kind="round_trip"):
     return {result["tokens"]: result["us"][kind]["p50"] for result in report_of(name)["results"]}
 
 
-def documented(label, tokens):
-    """A row of measurements that has no report."""
-    (row,) = (row for row in ROWS if row and row[0].startswith(label))
-    return dict(zip(tokens, map(float, row[1:]), strict=True))
-
-
 def error(predicted, measured):
     percent = round(100 * (predicted / measured - 1))
     return f"{percent:+}%" if percent else "0%"
@@ -89,19 +83,18 @@ def assert_documented(*cells):
 
 # The tool gets only kernels that were timed in one process, with no network.
 TWO = (REPORTS / "kernels-2.json", "--emulated", "--ranks=2", "--ranks-per-node=1", "--gbps=45")
-TWO_HOSTS = ("--emulated", "--ranks=8", "--ranks-per-node=4", "--gbps=6", "--proxy")
+TWO_HOSTS = ("--emulated", "--ranks=8", "--ranks-per-node=4", "--gbps=6")
 EIGHT = (*NODES, *TWO_HOSTS)
 RUNS = {
-    "2 ranks, IBGDA": (TWO, (2, DIRECT), documented("IBGDA", (1, 8, 32, 128))),
-    "2 ranks, proxy": ((*TWO, "--proxy"), (2, DIRECT), documented("The proxy", (1, 8, 32, 128))),
-    "2 ranks, proxy, 0.1.0": ((*TWO, "--proxy"), (2, DIRECT), times_in("emulated-2")),
+    "2 ranks, IBGDA": (TWO, (2, DIRECT), times_in("emulated-2")),
+    "2 ranks, proxy": ((*TWO, "--proxy"), (2, DIRECT), times_in("emulated-2-proxy")),
+    "8 ranks, relays": (EIGHT, (8, DEFAULT), times_in("emulated-8-relay")),
+    "8 ranks, node sums": (EIGHT, (8, NODE_SUMS), times_in("emulated-8-node")),
     "8 ranks, direct": (EIGHT, (8, DIRECT), times_in("emulated-8-direct")),
-    "8 ranks, relays": (EIGHT, (8, DEFAULT), documented("`--route relay`", (1, 32, 128))),
-    "8 ranks, node sums": (EIGHT, (8, NODE_SUMS), times_in("emulated-8-relay")),
 }
-TOO_LOW = {("2 ranks, proxy", 1), ("8 ranks, direct", 1), ("8 ranks, node sums", 1)}
+TOO_LOW = {("8 ranks, node sums", 1)}
 too_low = pytest.mark.xfail(
-    reason="the simulation is too low for one token through the proxy",
+    reason="the simulation is too low for node sums of one token on a shared GPU",
     raises=AssertionError,
     strict=True,
 )
@@ -120,20 +113,18 @@ def test_it_predicts_the_emulated_network(run, tokens):
     assert project(*arguments)[row][tokens] == pytest.approx(measured[tokens], rel=LIMIT)
 
 
-@pytest.mark.parametrize(("route", "design"), [("direct", DIRECT), ("relay", NODE_SUMS)])
-def test_it_predicts_what_the_bytes_add_to_eight_ranks(route, design, tmp_path):
-    """Here it is given the same run's time with free puts, which leaves only the NICs' queues."""
-    name = f"emulated-8-{route}"
+@pytest.mark.parametrize(("run", "design"), [("direct", DIRECT), ("node", NODE_SUMS)])
+def test_it_predicts_what_the_bytes_add_to_eight_ranks(run, design, tmp_path):
+    """Here it is given the same run's time with free puts, which leaves only the NICs' queues. That
+    does not say how much of the kernels hides under the wire, so the bytes must be many."""
+    name = f"emulated-8-{run}"
     report = report_of(name)
     for result in report["results"]:
         result["us"] = {"round_trip": result["us"]["free_puts"]}
     (tmp_path / "free.json").write_text(json.dumps(report))
-    predicted = project(tmp_path / "free.json", *TWO_HOSTS)[8, design]
-    free, measured = times_in(name, "free_puts"), times_in(name)
-    assert predicted == pytest.approx(measured, rel=LIMIT)
-    for tokens in (32, 128):  # the bytes of one token take only a few microseconds
-        added = measured[tokens] - free[tokens]
-        assert predicted[tokens] - free[tokens] == pytest.approx(added, rel=LIMIT)
+    predicted = project(tmp_path / "free.json", *TWO_HOSTS)[8, design][128]
+    free, measured = times_in(name, "free_puts")[128], times_in(name)[128]
+    assert predicted - free == pytest.approx(measured - free, rel=LIMIT)
 
 
 @pytest.mark.parametrize("source", DEEP_EP_US)

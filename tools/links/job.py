@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ll_ep._cli.workload import random_tokens
+
 from . import deep_ep
 from .hardware import Hardware
 from .reports import Calls, Reports, Sums, Timings
@@ -61,7 +63,11 @@ class Job:
         for count in tokens:
             shape = reports.shape(ranks, count)
             rng = np.random.default_rng(0)
-            draws = (uniform_choices(shape, rng) for _ in range(DRAWS))
+            if hardware.is_emulated:  # a run on it has one routing: that of `ll-ep bench`
+                choices = random_tokens(shape, ranks * count, rng, skewed=False).topk_idx
+                draws = [choices.numpy().reshape(ranks, count, -1)]
+            else:
+                draws = [uniform_choices(shape, rng) for _ in range(DRAWS)]
             self.routings[count] = [Routing(shape, node_ranks, ids) for ids in draws]
 
     def ll_ep(self, design: Design) -> dict[int, float]:

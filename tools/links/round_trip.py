@@ -1,7 +1,8 @@
 """ll_ep's round trip: the kernels of ll_ep/_calls/launches.py, and the messages between them.
 
-A small call's puts are posted when its send ends, and its receive begins when all have landed. Large
-ones stream, where the library's would. Each call takes the times at which the ranks begin it, and returns those at which they end.
+A small call's puts are posted as its send ends, and its receive begins when all have landed. Large
+ones stream where the library's would. Each call takes the times at which the ranks begin it, and
+returns those at which they end.
 """
 
 import numpy as np
