@@ -31,6 +31,16 @@ class Client:
             time.sleep(0.3)
         raise OSError(f"the server has not started; its exit status is {server.poll()}")
 
+    def metrics_of_ll_ep(self) -> list[str]:
+        """Workers write them only now and then."""
+        for _ in range(8):
+            with self._opener.open(f"{self._url}/metrics", timeout=5) as reply:
+                lines = reply.read().decode().splitlines()
+            if own := [line for line in lines if line.startswith("ll_ep_")]:
+                return own
+            time.sleep(1)
+        return []
+
     def post(self, path: str, **body: Any) -> bytes:
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self._url + path, json.dumps(body).encode(), headers)

@@ -14,7 +14,7 @@ from lanes import LANES
 from transformers import AutoModelForCausalLM
 
 # Of the mean error of a log-probability. One token alone can be far off, at a near tie in a router.
-LIMITS = {"bf16": 0.15, "fp8": 0.4}
+LIMITS = {"bf16": 0.15, "fp8": 0.4, "wide": 0.15}
 
 
 @torch.no_grad()
@@ -40,6 +40,14 @@ def _faults_of(name: str, result: dict[str, Any], model: Any) -> Iterator[str]:
         yield f"{len(result['announcements'])} lines say that ll_ep is active"
     if unseen := set(lane.shows) - set(result["saw"]):
         yield f"never saw {', '.join(sorted(unseen))}"
+    if "metrics" in result and not result["metrics"]:
+        yield "/metrics has nothing of ll_ep"
+    if steps := result.get("timed"):
+        step_us, exchange_us = map(statistics.median, zip(*steps, strict=True))
+        share = f"{exchange_us:.0f} us of it, or {exchange_us / step_us:.0%}"
+        print(f"  a decode step's graph takes {step_us:.0f} us, and the exchange {share}")
+    elif lane.is_timed:
+        yield "no step was timed; run this lane alone"
     for step, answers in result["answers"].items():
         mean = statistics.fmean(_errors(model, answers))
         print(f"  {step}: mean error {mean:.3f}")
@@ -60,15 +68,15 @@ def _faults_of_invariance(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _faults_of_judges(results: dict[str, Any], judges: dict[str, Any]) -> Iterator[str]:
-    """The control, which spoils the judges: one that lacks an expert must object."""
+    """The control, which spoils the judges: one that lacks every 16th expert must object."""
     batches = {LANES[n].model: r["answers"]["batch"] for n, r in results.items() if r["answers"]}
     for kind, answers in batches.items():
         for layer in judges[kind].model.layers:
-            layer.mlp.experts.down_proj.data[3] = 0
+            layer.mlp.experts.down_proj.data[3::16] = 0
         mean = statistics.fmean(_errors(judges[kind], answers))
-        print(f"control in {kind}, with one expert fewer: mean error {mean:.3f}")
+        print(f"control in {kind}, with fewer experts: mean error {mean:.3f}")
         if mean <= LIMITS[kind]:
-            yield f"the judge of {kind} does not miss an expert"
+            yield f"the judge of {kind} does not miss those experts"
 
 
 def judge(folders: Sequence[Path]) -> int:
@@ -77,9 +85,10 @@ def judge(folders: Sequence[Path]) -> int:
     for folder in folders:
         results |= json.loads((folder / "results.json").read_text())
     with tempfile.TemporaryDirectory() as saved:
-        models.write(Path(saved), dequantized=True)
+        kinds = {LANES[name].model for name in results}
+        models.write(Path(saved), kinds, dequantized=True)
         judges = {
-            k: AutoModelForCausalLM.from_pretrained(Path(saved, k), dtype="float32") for k in LIMITS
+            k: AutoModelForCausalLM.from_pretrained(Path(saved, k), dtype="float32") for k in kinds
         }
     faults = [
         f"{name}: {fault}"

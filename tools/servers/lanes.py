@@ -70,6 +70,7 @@ class Lane:
     ranks: int = 2
     environment: dict[str, str] = field(default_factory=dict)
     hosts: int = 1  # more are emulated, on one GPU
+    is_timed: bool = False
 
     @property
     def sleeps(self) -> bool:
@@ -81,6 +82,8 @@ class Lane:
         flags += f" {self.flags} {engine.one_gpu_flags * one_gpu}"
         if self.hosts > 1:  # without MPS, where a small share of a GPU makes GEMMs go wrong
             rig = [TOOLS / "softnet/with-softnet", self.ranks, self.ranks // self.hosts]
+        elif self.is_timed and one_gpu:  # or each rank would wait for the other's time slice
+            rig = [TOOLS / "with-mps", self.ranks]
         return [*map(str, rig), python, *engine.program.split(), *shlex.split(flags)]
 
     def variables(self, ports: Sequence[int], one_gpu: bool) -> dict[str, str]:
@@ -88,6 +91,8 @@ class Lane:
         own = {name: value.format(ports=ports) for name, value in engine.environment.items()}
         if one_gpu:
             own |= engine.one_gpu_environment | {"SERVERS_ONE_GPU": "1"}
+        if self.is_timed:
+            own["SERVERS_TIME_STEPS"] = "1"
         return os.environ | _EVERYWHERE | own | self.environment
 
 
@@ -106,18 +111,28 @@ _LOW, _HIGH, _V2 = (
 )
 _EAGER = "--enforce-eager"
 _GRAPHS = """-cc '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","cudagraph_capture_sizes":[1,8]}'"""
+_USUAL_GRAPHS = """-cc '{"cudagraph_capture_sizes":[1,8,64]}'"""  # only fewer, to start sooner
 _DBO = "--enable-dbo --dbo-decode-token-threshold 2 --dbo-prefill-token-threshold 16"
 _EPLB = """--enable-eplb --eplb-config '{"num_redundant_experts":2,"window_size":4,
     "step_interval":8,"communicator":"torch_gloo","use_async":false}'"""
 _WHOLE_PROMPTS = "--max-num-batched-tokens 4096"
 _SMALL_HEAP = {"VLLM_DEEPEP_BUFFER_SIZE_MB": "32"}
 _INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
-_NODE_SUMS = {"LL_EP_TRANSPORT": "nvshmem", "LL_EP_REDUCE": "node"}
 _AUTO = "--moe-a2a-backend deepep"
 _NO_GRAPHS = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
 
 LANES = {
     "vllm-graphs": Lane("vllm", f"{_LOW} {_GRAPHS}", ["replay", "dispatch_whole", "hidden 1152"]),
+    "vllm-compiled": Lane("vllm", f"{_LOW} {_USUAL_GRAPHS}", ["replay", "compiled pieces"]),
+    "vllm-breakable": Lane(
+        "vllm",
+        f"{_LOW} {_USUAL_GRAPHS}",
+        ["replay", "broken graph"],
+        environment={"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"},
+    ),
+    "vllm-wide": Lane(
+        "vllm", f"{_LOW} {_GRAPHS}", ["replay", "hidden 2048"], "wide", is_timed=True
+    ),
     "vllm-fp8": Lane("vllm", f"{_LOW} {_GRAPHS}", ["replay", "fp8 rows"], "fp8"),
     "vllm-overlap": Lane("vllm", f"{_LOW} {_GRAPHS} {_DBO}", ["overlapped replay", "overlap"]),
     "vllm-eplb": Lane(
@@ -148,7 +163,7 @@ LANES = {
         f"{_LOW} {_GRAPHS}",
         ["replay", "node sums", "combine_relay"],
         ranks=4,
-        environment=_NODE_SUMS,
+        environment={"LL_EP_TRANSPORT": "nvshmem"},
         hosts=2,
     ),
     "sglang-auto": Lane("sglang", _AUTO, ["replay", "batch", "fp8 rows"], "fp8"),

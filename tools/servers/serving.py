@@ -45,13 +45,14 @@ class Site:
         return os.pathsep.join(str(path) for path in paths if path)
 
 
-def _prepare(work: Path, packed: Path | None) -> None:
+def _prepare(work: Path, names: list[str], packed: Path | None) -> None:
     """Writes the models, and installs the plug-in in `inside` beside any bundle."""
     (plugin := work / "packages/servers-0.dist-info").mkdir(parents=True)
     (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: servers\nVersion: 0\n")
     (plugin / "entry_points.txt").write_text(_ENTRY_POINTS)
     (work / "logs").mkdir()
-    with subprocess.Popen([sys.executable, HERE / "models.py", work / "models"]) as writer:
+    kinds = {LANES[name].model for name in names}
+    with subprocess.Popen([sys.executable, HERE / "models.py", work / "models", *kinds]) as writer:
         if packed:
             bundle.unpack(packed, work / "packages")
     if writer.returncode:
@@ -98,15 +99,23 @@ def _question(
 def _drive(name: str, site: Site, others: Sequence[Future[Any]]) -> dict[str, Any]:
     port, log = _FIRST_PORT + _PORTS * list(LANES).index(name), site.work / f"logs/{name}.log"
     client, start_up, result = Client(port, site.deadline), 0, {"answers": {}}
+    is_alone = False
     with _server(name, site, port, log) as server:
         try:
             client.await_start(server)
+            if LANES[name].is_timed:  # other lanes on the GPU would spoil the times
+                is_alone = not wait(others, client.seconds_left() - 20).not_done
             start_up = log.stat().st_size
             _question(client, name, result["answers"], others)
+            if LANES[name].engine == "vllm":
+                result["metrics"] = client.metrics_of_ll_ep()
         except (OSError, ValueError, KeyError) as error:
             result["error"] = repr(error)
     text = log.read_bytes()
-    sightings = re.findall(r"SAW ([\w ]+);", text[start_up:].decode(errors="replace"))
+    serving = text[start_up:].decode(errors="replace")
+    sightings = re.findall(r"SAW ([\w ]+);", serving)
+    times = re.findall(r"TIMED ([\d.]+) ([\d.]+);", serving) if is_alone else []
+    result["timed"] = [[*map(float, pair)] for pair in times]
     result["saw"] = dict(collections.Counter(sightings))
     result["announcements"] = re.findall(r"ll_ep \S+ serves .*", text.decode(errors="replace"))
     print(f"{name}: {result.get('error', 'answered')}, {client.seconds_left():.0f} s left")
@@ -124,10 +133,10 @@ def run(names: list[str], results: Path, seconds: float, parallel: int, packed: 
     with tempfile.TemporaryDirectory() as work:
         with ThreadPoolExecutor(parallel) as pool:
             gpus = pool.submit(_count_gpus)
-            _prepare(Path(work), packed)
+            _prepare(Path(work), names, packed)
             site = Site(Path(work), gpus.result(), deadline)
             print(f"The logs are in {work}/logs until the end.")
-            for name in sorted(names, key=lambda name: LANES[name].sleeps):
+            for name in sorted(names, key=lambda name: LANES[name].sleeps or LANES[name].is_timed):
                 jobs[name] = pool.submit(_drive, name, site, list(jobs.values()))
         shutil.make_archive(str(results / "logs"), "gztar", Path(work, "logs"))
     outcomes = {name: job.result() for name, job in jobs.items()}

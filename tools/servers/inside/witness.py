@@ -16,7 +16,7 @@ def saw(*sightings: str | bool) -> None:
     print(" ".join(f"SAW {each};" for each in sightings if each), flush=True)
 
 
-def around(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Decorates a function that takes the original method, and then its arguments."""
     original = getattr(owner, name)
 
