@@ -11,7 +11,7 @@ from .._abi.layout import HeapLayout
 from .._abi.regions import Region
 from .._comm import Comm
 from .._jit import Kernel, Runtime
-from . import grids
+from . import grids, streaming
 
 
 class Launch(NamedTuple):
@@ -41,7 +41,7 @@ class Kernels:
         # A fused kernel has the blocks of both halves, which would be more than `max_sms`.
         self.can_fuse = layout.has_whole_calls and sms >= runtime.processors
         self.few_tokens = grids.few_tokens(layout)
-        self.streamed_tokens = grids.streamed_tokens(layout)  # for each kind
+        self.streamed_tokens = streaming.streamed_tokens(layout)  # for each kind
         # How long a rank waits for its node's sums, and how long if it hurries.
         self.patience_ns = (grids.long_wait_ns(layout), grids.short_wait_ns(layout))
 

@@ -23,7 +23,7 @@ from .._abi.constants import (
 from .._abi.outputs import Form, OutputSpec
 from .._abi.shape import ceil_div
 from .._abi.tree import COMBINE_QUANTS, block_bits
-from . import grids
+from . import grids, streaming
 from .kernels import Kernels, Launch
 from .options import CombineOptions, DispatchOptions, merging_for
 
@@ -264,7 +264,7 @@ def combine_launches(
     # With node sums it is the relay's kernel that posts, unless the outputs overflow staging.
     if _streams(kernels, COMBINE, tokens) and not mode.by_node:
         least, put_peers = kernels.streamed_tokens[COMBINE], list(comm.mapped).count(False)
-        send.head_rows = grids.head_of_outputs(heap, tokens, least, put_peers)
+        send.head_rows = streaming.head_of_outputs(heap, tokens, least, put_peers)
     messages = 1 if mode.by_node else heap.shape.world_size
     lone = structs.LoneCombineSend(send, structs.KeptChoices(), structs.Posters())
     name = "combine_send" + "_sums" * mode.in_blocks + format_
@@ -312,7 +312,7 @@ def _add_node_sums(
     heap, is_later = kernels.layout, bool(kernels.comm.order.siblings)
     table.relay_arguments = relay = structs.blank(structs.CombineRelay, mode=mode)
     relay.patience_ns = kernels.patience_ns[hurries and not is_later]
-    relay.head_rows = grids.head_of_sums(heap, tokens, kernels.streamed_tokens[COMBINE])
+    relay.head_rows = streaming.head_of_sums(heap, tokens, kernels.streamed_tokens[COMBINE])
     work, messages = grids.node_sums(heap, tokens), heap.shape.world_size
     launch = _send(kernels, COMBINE, "combine_relay", work, budget, messages, relay)
     (table.relay if is_later else table.send).append(launch)

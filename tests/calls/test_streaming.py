@@ -26,7 +26,7 @@ from ll_ep._abi.constants import CHUNKS, Posting
 from ll_ep._abi.layout import HeapLayout
 from ll_ep._abi.shape import Shape
 from ll_ep._abi.topology import relayed
-from ll_ep._calls import grids
+from ll_ep._calls import streaming as policy
 from ll_ep._testing.checks import Recipe, distinct
 
 NEVER = 10**6
@@ -154,5 +154,5 @@ def test_with_masks_such_a_peer_has_sent_nothing(local, device, rng):
 def test_where_deepseeks_calls_begin_to_stream(world, tokens, sums):
     """docs/protocol.md gives these."""
     layout = HeapLayout(Shape(world, 256, 7168, 8, 128), relayed(8))
-    assert grids.streamed_tokens(layout) == (tokens, 19)
-    assert next(count for count in range(1, 129) if grids.head_of_sums(layout, count, 19)) == sums
+    assert policy.streamed_tokens(layout) == (tokens, 19)
+    assert next(count for count in range(1, 129) if policy.head_of_sums(layout, count, 19)) == sums

@@ -8,7 +8,7 @@ returns those at which they end.
 import numpy as np
 
 from ll_ep._abi.constants import CHUNKS, COMBINE, DISPATCH
-from ll_ep._calls import grids
+from ll_ep._calls import streaming
 
 from .hardware import Hardware, Kernel, Messages, last_of
 from .reports import Halves
@@ -26,7 +26,7 @@ def round_trip(hardware: Hardware, traffic: Traffic, dispatch: Halves, combine: 
 
 
 def _streamed_tokens(traffic: Traffic, kind: int) -> int:
-    return grids.streamed_tokens(traffic.layout)[kind]
+    return streaming.streamed_tokens(traffic.layout)[kind]
 
 
 def _dispatch(
@@ -85,7 +85,7 @@ def _combine_straight_home(
     routing, head_rows = traffic.routing, 0
     tokens, least = routing.shape.max_tokens, _streamed_tokens(traffic, COMBINE)
     if tokens >= least:
-        head_rows = grids.head_of_outputs(traffic.layout, tokens, least, routing.far[0].sum())
+        head_rows = streaming.head_of_outputs(traffic.layout, tokens, least, routing.far[0].sum())
     stores = traffic.outputs * routing.near * traffic.output_bytes
     stored, landed = _staged_and_landed(
         hardware, traffic, halves.send, start, traffic.outputs.sum(1), stores, head_rows
@@ -111,7 +111,7 @@ def _combine_by_node(
     # The node's verdict takes a hop too, but at the same time as these reads.
     reads = routing.between_relays_and_ranks(routing.tokens).T * traffic.output_bytes
     least = _streamed_tokens(traffic, COMBINE)
-    head_rows = grids.head_of_sums(traffic.layout, routing.shape.max_tokens, least)
+    head_rows = streaming.head_of_sums(traffic.layout, routing.shape.max_tokens, least)
     posted, landed = _staged_and_landed(
         hardware, traffic, halves.receive.part(relay_part), offered, sums, reads, head_rows
     )
