@@ -104,10 +104,10 @@ def dispatch_launches(
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     if send_budget >= kernels.runtime.processors:
         send_budget *= grids.send_blocks_per_processor(heap, tokens)
-    send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
     sends, relays, receives = [], [], []
 
     if variant.is_fused:
+        send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
         both = structs.WholeDispatch(send_blocks, send, receive)
         send, receive = both.send, both.receive
         name = "dispatch_whole_by_rank" if spec.by_rank else "dispatch_whole"

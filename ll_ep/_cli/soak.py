@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import random
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .._buffer import Buffer
 from .._calls import Pending, Received
 from .._testing import checks
 from .._testing.clock import delay
+from .._testing.tuning import tuned
 from .job import Job
 from .output import progress_bar
 from .workload import Tokens
@@ -183,24 +184,10 @@ def _peak_memory(device: torch.device) -> tuple[int, int]:
     return host, torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
-@contextlib.contextmanager
-def _streaming_from(tokens: int, buffer: Buffer) -> Iterator[None]:
-    kernels = buffer._exchange.kernels
-    dispatch, combine = usual = kernels.streamed_tokens
-    kernels.streamed_tokens = (min(dispatch, tokens), min(combine, tokens))
-    buffer._exchange.prepared.clear()  # their launches follow from it
-    try:
-        yield
-    finally:
-        kernels.streamed_tokens = usual
-        buffer._exchange.prepared.clear()
-
-
 def soak(job: Job, buffers: Sequence[Buffer], shape: Shape) -> tuple[str, list[str]]:
     """A summary, and the faults of all ranks. Fuller calls stream, however small the shape is."""
-    with contextlib.ExitStack() as stack:
-        for buffer in buffers:
-            stack.enter_context(_streaming_from(shape.max_tokens // 2, buffer))
+    usual = buffers[0]._exchange.kernels.streamed_tokens
+    with tuned(buffers, streamed_tokens=tuple(min(each, shape.max_tokens // 2) for each in usual)):
         return _soak(job, buffers, shape)
 
 

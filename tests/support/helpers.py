@@ -5,6 +5,7 @@ from ll_ep import reference
 from ll_ep._abi.shape import Shape
 from ll_ep._testing.checks import Recipe, checked_round_trip, differences, distinct
 from ll_ep._testing.tokens import Tokens
+from ll_ep._testing.tuning import tune
 
 # Tests share this shape where they can, because each new one has to be compiled.
 SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)
@@ -145,15 +146,6 @@ def launched_by(buffer, monkeypatch):
         for name, kernel in kernels.items():
             monkeypatch.setitem(kernels, name, spy(name, kernel))
     return names
-
-
-def tune(buffer, **values):
-    """Changes what a buffer's launches are made from: fields of its kernels, or of its comm."""
-    for name, value in values.items():
-        kernels = buffer._exchange.kernels
-        (owner,) = (each for each in (kernels, buffer._comm) if hasattr(each, name))
-        setattr(owner, name, value)
-    buffer._exchange.prepared.clear()
 
 
 def unguarded(buffers):

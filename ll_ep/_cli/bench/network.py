@@ -1,13 +1,14 @@
 """Round trips that tell the network's time from the kernels'."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from ..._abi.constants import Posting
 from ..._abi.shape import round_up
 from ..._buffer import Buffer
+from ..._testing.tuning import tuned
 from ..job import Job
 from .timing import GraphClock, HostClock, Step, percentiles
 from .trips import RoundTrip
@@ -16,23 +17,10 @@ from .volume import Volume
 _GEMM_WEIGHTS, _GEMM_TILE = (256, 1024), 128
 
 
-@contextlib.contextmanager
-def free_puts(buffers: Sequence[Buffer]) -> Iterator[None]:
+def free_puts(buffers: Sequence[Buffer]) -> contextlib.AbstractContextManager[None]:
     """Puts are posted as to a NIC, but bring only their signals. The results stay right as long as
     both slots hold the same calls from before."""
-    postings = [buffer._comm.posting for buffer in buffers]
-    for buffer in buffers:
-        _set_posting(buffer, Posting.SIGNAL_ONLY)
-    try:
-        yield
-    finally:
-        for buffer, posting in zip(buffers, postings, strict=True):
-            _set_posting(buffer, posting)
-
-
-def _set_posting(buffer: Buffer, posting: Posting) -> None:
-    buffer._comm.posting = posting
-    buffer._exchange.prepared.clear()  # their launches have the old one
+    return tuned(buffers, posting=Posting.SIGNAL_ONLY)
 
 
 def _gemm_lasting(microseconds: float, clock: GraphClock | HostClock, job: Job) -> Step:
