@@ -4,20 +4,19 @@ python rig.py JOB RANKS          prints each rank's exit status
 """
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from batch_trips import assert_batch_trip
+from edits import edited_csrc
 from helpers import (
     IN_PLACE,
     PAIR,
@@ -40,7 +39,7 @@ from rig_ibgda import *  # noqa: F403 (more jobs)
 import ll_ep
 from ll_ep._abi.shape import Shape
 from ll_ep._cli.soak import Burst
-from ll_ep._jit.base import CSRC, Program
+from ll_ep._jit.base import Program
 from ll_ep._testing.checks import Recipe
 from ll_ep._transports import nvshmem_settings
 
@@ -142,9 +141,7 @@ def count_wrong_round_trips(group, rng):
 def signals_add_and_then_set(group, rng):
     adding = count_wrong_round_trips(group, rng)
     with tempfile.TemporaryDirectory() as folder:
-        csrc = shutil.copytree(CSRC, Path(folder, "csrc"))
-        header = csrc / "transport/nvshmem.h"
-        header.write_text(header.read_text().replace("adds = !peer.heap;", "adds = false;"))
+        csrc = edited_csrc(folder, "transport/nvshmem.h", "adds = !peer.heap;", "adds = false;")
         ll_ep._comm.programs.Program = partial(Program, csrc=csrc)
         setting = count_wrong_round_trips(group, rng)
     print(f"wrong round trips: {adding} by adding, {setting} by setting")
@@ -166,14 +163,6 @@ SABOTAGE = {
 }
 
 
-def sabotaged(folder, name):
-    csrc, (file, old, new) = shutil.copytree(CSRC, Path(folder, name)), SABOTAGE[name]
-    text = (csrc / file).read_text()
-    assert text.count(old) == 1
-    (csrc / file).write_text(text.replace(old, new))
-    return csrc
-
-
 def soak_finds_a_fault(group, rng, route):
     with join(group, SOAKED, "cuda", transport="nvshmem", route=route) as buffer:
         tune(buffer, streamed_tokens=(8, 8))
@@ -187,9 +176,9 @@ def soak_finds_a_fault(group, rng, route):
 
 
 def soaks_notice_sabotage(group, rng):
-    for name in SABOTAGE:
+    for name, edit in SABOTAGE.items():
         with tempfile.TemporaryDirectory() as folder:
-            ll_ep._comm.programs.Program = partial(Program, csrc=sabotaged(folder, name))
+            ll_ep._comm.programs.Program = partial(Program, csrc=edited_csrc(folder, *edit))
             for route in ("direct", "relay"):
                 assert soak_finds_a_fault(group, rng, route), (name, route)
 

@@ -2,16 +2,15 @@
 
 import logging
 import os
-import shutil
 import tempfile
 import time
 from functools import partial
 from logging.handlers import BufferingHandler
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from edits import edited_csrc
 from helpers import (
     IN_PLACE,
     PAIR,
@@ -32,7 +31,6 @@ from helpers import (
 import ll_ep
 from ll_ep._comm import comm
 from ll_ep._jit import nvrtc
-from ll_ep._jit.base import CSRC
 from ll_ep._transports import ibgda
 
 __all__ = ["one_cannot_ring", "one_dies_and_is_masked", "own_entries_are_checked"]
@@ -59,9 +57,8 @@ def own_entries_are_checked(group, rng):
         patch.setattr(ibgda, "KNOWN_RELEASES", [])
         assert_puts(group, rng, "nvshmem", "does not know the queues of NVSHMEM 3.")
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        csrc = shutil.copytree(CSRC, Path(folder, "csrc"))
-        header = csrc / "transport/mlx5.h"  # one bit, which the emulated NIC would not even read
-        header.write_text(header.read_text().replace("COMPLETION = 0x08", "COMPLETION = 0x0a"))
+        # One bit, which the emulated NIC would not even read.
+        csrc = edited_csrc(folder, "transport/mlx5.h", "COMPLETION = 0x08", "COMPLETION = 0x0a")
         patch.setattr(nvrtc, "build_ibgda_setup", partial(nvrtc.build_ibgda_setup, csrc=csrc))
         assert_puts(group, rng, "nvshmem", "queue entries differ")
     with pytest.MonkeyPatch.context() as patch:

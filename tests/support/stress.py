@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from batch_trips import assert_batch_trip
+from edits import replace_once
 from helpers import (
     IN_PLACE,
     SMALL,
@@ -51,9 +52,7 @@ def stress(folder, options, seed, hostile=False, edit=None, **variables):
         shutil.copy(Path(__file__).with_name("hostile.h"), csrc / "transport" / "copy.h")
     if edit:
         name, old, new = edit
-        text = (csrc / name).read_text()
-        assert text.count(old) == 1
-        (csrc / name).write_text(text.replace(old, new))
+        replace_once(csrc / name, old, new)
     if "LD_PRELOAD" in variables:  # which only a new program reads
         return run([sys.executable, __file__, csrc, json.dumps(options), seed], **variables)
     return run_function(main, csrc, options, seed, **variables)
