@@ -70,8 +70,6 @@ def _steps(body, files):
         elif instruction := _INSTRUCTION.match(line):
             guard, opcode, operands = instruction.groups()
             kind = next((kind for kind, start in KINDS.items() if re.match(start, opcode)), "other")
-            if kind == "row store" and not "".join(call_site[:1]).startswith("rows/"):
-                kind = "data store"  # a record that is as wide
             step, is_jump = Step(opcode, kind, *call_site), opcode.startswith("bra")
             ends_path = not guard and (is_jump or kind == "end")
             if is_jump:
