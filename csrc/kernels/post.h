@@ -1,8 +1,8 @@
 // The last blocks of a send by puts. They wait for the others to stage its messages, and then hand
 // those to the transport. Nothing waits for them to arrive, so the GPU is free while the bytes fly.
 //
-// Blocks start in their order, so these need no other to be resident beside them. They are at most
-// half of a grid, and in a long wait most leave; see sync/handover.h.
+// Blocks start in their order, so these need no other to be resident beside them. They take at most
+// half of a budget, and in a long wait most leave; see sync/handover.h.
 #pragma once
 
 #include "heap.h"

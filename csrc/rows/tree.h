@@ -98,7 +98,7 @@ struct Tree {
 
   // The same for one term or a pair, which is what most of a rank's sums have. No sum waits, so
   // there are registers to load each octet while the one before is summed. On 14 SMs of an H200
-  // that takes a fifth off a combine of 128 tokens, though on all it gains little.
+  // that takes 7% off a round trip of 128 tokens by node, though on all it gains little.
   template <class Term, int BITS>
   DEVICE void store_short_sum(u8* row, const OctetPieces& pieces, int piece) const {
     constexpr int SECOND = lesser(1, TOP_K - 1);

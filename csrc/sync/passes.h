@@ -31,7 +31,7 @@ DEVICE void end_pass(const Rank& me, Kind kind, Pass pass) {
   add_to_flag(&counters_of(me, kind, pass).staged, share_of(blocks()));
 }
 
-// The same for a combine's head. Posting it takes three times as long while the other rows keep the
+// The same for a combine's head. Posting it takes about twice as long while the other rows keep the
 // memory busy, so they wait for that. They do so only briefly, as the posters may not have started.
 DEVICE void end_head_pass(const Rank& me) {
   constexpr u64 PATIENCE_NS = 8000;
