@@ -9,7 +9,6 @@ from helpers import SMALL, tokens
 from safetensors.torch import save_file
 
 from ll_ep._cli import build, doctor, main
-from ll_ep._cli.bench.peers import FlashInfer, Unsuitable
 from ll_ep._engines import ENGINES
 
 CONTROLS = "\x1b[2J\x9b1m\r\x07\u202e[/bold]\ndigest 0"
@@ -70,9 +69,3 @@ def test_doctor_reads_lists_of_plugins_as_engines_do(
     lines = capsys.readouterr().out.splitlines()
     (line,) = [line for line in lines if line.startswith(f"{verdict:<5}{engine.title}")]
     assert words in line
-
-
-def test_flashinfer_is_not_timed_with_the_blocks_of_a_larger_size(rng, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    with pytest.raises(Unsuitable, match="time --tokens 8 in a run of its own"):
-        FlashInfer(SMALL, [tokens(SMALL, 8, rng)], None, streams=[None], most=128)

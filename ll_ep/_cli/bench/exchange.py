@@ -21,8 +21,8 @@ from ..job import Job
 from ..output import announce
 from ..setting import setting_of
 from ..workload import Tokens
-from . import baseline, elastic, mirror, network, pcie, peers, report
-from .model import Calling, ModelTrips, both_halves, each_half, whole
+from . import baseline, elastic, flashinfer, mirror, network, pcie, peers, report
+from .model import Calling, ModelClock, ModelTrips, both_halves, each_half, whole
 from .timing import (
     Clock,
     ColdClock,
@@ -76,6 +76,9 @@ class Measurement:
         clock = self._clock(self.streams)
         return ColdClock(clock, self.job.device) if self.args.cold else clock
 
+    def _model_clock(self, buffer: Buffer) -> ModelClock:
+        return ModelClock(buffer, self.own_tokens.x, self.args.iterations, self.args.repeats)
+
     def _percentiles(self, samples: Sequence[float], divisor: int = 1) -> dict[str, float]:
         return percentiles(self.job.group, samples, divisor)
 
@@ -102,11 +105,11 @@ class Measurement:
         return result | {"floor_us": self._floor(buffers[0], volume.memory_bytes())}
 
     def _one_rank(self, buffers: Sequence[Buffer]) -> dict[str, Any]:
-        trips = ModelTrips(buffers, self.batches, self.recipe)
+        trips = ModelTrips(self._model_clock(buffers[0]), buffers, self.batches, self.recipe)
         over_pcie = self.args.method == "pcie"
 
         def timed(calling: Calling) -> np.ndarray:
-            parts = trips.samples(calling, self.args.iterations, self.args.repeats)
+            parts = trips.samples(calling)
             self._require_right(trips.faults())
             return parts
 
@@ -206,17 +209,21 @@ class Measurement:
         return exchange.name, self._percentiles(clock.total([exchange.round_trip]))
 
     def _time_peer(
-        self, peer: peers.FlashInfer | peers.DeepEP | elastic.ElasticTrip
+        self, peer: flashinfer.AllRanks | peers.DeepEP | elastic.ElasticTrip
     ) -> dict[str, float]:
         return self._percentiles(
             self._trip_clock().total([peer.dispatch], [peer.combine]), self.divisor
         )
 
     def _flashinfer(self) -> dict[str, float]:
-        if self.job.communicator is not None:
-            raise peers.Unsuitable("it is timed with --method phased, solo or concurrent")
-        parts = (self.shape, self.batches, self.recipe.quant, self.streams, max(self.args.tokens))
-        return self._time_peer(peers.FlashInfer(*parts))
+        if self.args.method not in ("mirror", "phased", "solo", "concurrent"):
+            raise peers.Unsuitable("it is timed with --method mirror, phased, solo or concurrent")
+        parts = (self.shape, [tokens.to(self.job.device) for tokens in self.batches])
+        if self.args.method != "mirror":
+            return self._time_peer(flashinfer.AllRanks(*parts, self.recipe.quant, self.streams))
+        with self.job.buffers(self.shape, **_ARRANGEMENTS["mirror"]) as (buffer,):
+            clock = self._model_clock(buffer)
+            return self._percentiles(flashinfer.in_lock_step(clock, *parts, self.recipe.quant))
 
     def _time_deep_ep(self, buffers: Sequence[Any]) -> dict[str, float]:
         batches = [self.batches[buffer.rank].to(self.job.device) for buffer in buffers]
@@ -259,7 +266,6 @@ class Measurement:
             if (
                 self.on_gpu
                 and not self.args.batch
-                and self.args.method not in report.ONE_RANK_METHODS
                 and all(self.job.group.all_gather(peers.installed(module)))
             ):
                 try:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ _INNER = 2048
 
 # A way to make a call of the timed rank under the clock. It returns the call's result.
 Calling = Callable[[Timed, Callable[..., Any]], Any]
+Output = TypeVar("Output")
 
 
 def whole(timed: Timed, call: Callable[..., Any]) -> Any:
@@ -36,7 +37,7 @@ def each_half(timed: Timed, call: Callable[..., Any]) -> Any:
     return timed(timed(functools.partial(call, async_op=True)).wait)
 
 
-def _token_sets(batches: Sequence[Tokens]) -> list[list[Tokens]]:
+def token_sets(batches: Sequence[Tokens]) -> list[list[Tokens]]:
     """In each set a rank has the routing of another, and the channels have moved on by one."""
     sets = [list(batches)]
     while len(sets) < _SETS:
@@ -45,16 +46,35 @@ def _token_sets(batches: Sequence[Tokens]) -> list[list[Tokens]]:
     return sets
 
 
-class _OtherLayers:
-    """Leaves the caches, those for code too, as cold as the rest of a model does."""
+class ModelClock:
+    """Times calls between a model's other layers. `buffer` lends the kernel that reads the time."""
 
-    def __init__(self, x: torch.Tensor) -> None:
+    def __init__(self, buffer: Buffer, x: torch.Tensor, iterations: int, repeats: int) -> None:
+        self._buffer, self._iterations, self._repeats = buffer, iterations, repeats
         self._x, self._weights = x, x.new_ones(x.shape[1], _INNER)
         self._source, self._target = x.new_ones((2, _COPIED_BYTES), dtype=torch.uint8)
 
-    def run(self) -> None:
+    def run_other_layers(self) -> None:
+        """Leaves the caches, those for code too, as cold as the rest of a model does."""
         self._target.copy_(self._source)
         torch.nn.functional.silu(self._x @ self._weights)
+
+    def time(self, round_trip: Callable[[Timed, int], Output]) -> tuple[np.ndarray, list[Output]]:
+        """Microseconds for each timed step, and in that for each repeat; and the output of each
+        iteration of the last one. `round_trip` is given the number of a set of tokens."""
+        outputs: list[Output] = []
+
+        def iterate(timed: Timed, token_set: int) -> Output:
+            self.run_other_layers()
+            timed(lambda: None)  # what the clock's own kernels take
+            return round_trip(timed, token_set)
+
+        def run(timed: Timed) -> None:
+            outputs[:] = [iterate(timed, i % _SETS) for i in range(self._iterations)]
+
+        times = spans(self._buffer, run, self._repeats)
+        times = times.reshape(self._repeats, self._iterations, -1).mean(1).T
+        return times[1:] - times[0], outputs
 
 
 class _Experts:
@@ -97,31 +117,28 @@ class ModelTrips:
     """Rank 0 is timed. Any other buffers send before it does."""
 
     def __init__(
-        self, buffers: Sequence[Buffer], batches: Sequence[Tokens], recipe: Recipe
+        self,
+        clock: ModelClock,
+        buffers: Sequence[Buffer],
+        batches: Sequence[Tokens],
+        recipe: Recipe,
     ) -> None:
-        self._buffers, self._recipe = buffers, recipe
-        self.token_sets, device = _token_sets(batches), buffers[0].device
+        self._clock, self._buffers, self._recipe = clock, buffers, recipe
+        self.token_sets, device = token_sets(batches), buffers[0].device
         self._inputs = [
             [recipe.dispatch_arguments(tokens, device) for tokens in token_set[: len(buffers)]]
             for token_set in self.token_sets
         ]
         self._experts = [_Experts(buffer, recipe) for buffer in buffers]
-        self._other_layers = _OtherLayers(batches[0].x.to(device))
         self._outputs: list[list[torch.Tensor]] = []  # of each iteration, on each rank
 
-    def samples(self, calling: Calling, iterations: int, repeats: int) -> np.ndarray:
+    def samples(self, calling: Calling) -> np.ndarray:
         """Microseconds for each call or half, and in that for each repeat."""
+        samples, self._outputs = self._clock.time(functools.partial(self._round_trip, calling))
+        return samples
 
-        def run(timed: Timed) -> None:
-            self._outputs = [self._iteration(calling, timed, i % _SETS) for i in range(iterations)]
-
-        times = spans(self._buffers[0], run, repeats).reshape(repeats, iterations, -1).mean(1).T
-        return times[1:] - times[0]
-
-    def _iteration(self, calling: Calling, timed: Timed, token_set: int) -> list[torch.Tensor]:
+    def _round_trip(self, calling: Calling, timed: Timed, token_set: int) -> list[torch.Tensor]:
         buffers, options = self._buffers, self._recipe.combine_arguments()
-        self._other_layers.run()
-        timed(lambda: None)  # what the clock's own kernels take
         inputs = zip(buffers, self._inputs[token_set], strict=True)
         dispatches = [functools.partial(buffer.dispatch, **each) for buffer, each in inputs]
         received = self._call(calling, timed, dispatches)
@@ -137,7 +154,7 @@ class ModelTrips:
         """Makes one call on each rank, and returns their results."""
         own, *others = calls
         sent = [call(async_op=True) for call in others]
-        self._other_layers.run()
+        self._clock.run_other_layers()
         return [calling(timed, own), *(pending.wait() for pending in sent)]
 
     def faults(self) -> list[str]:
