@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -63,6 +64,9 @@ mlx5::Connection connect() {
 
 void play_nic() {
   const softnet::Ring ring = {(softnet::Segment*)entries, 0, 1, NUMBER, LOG_DEPTH};
+  // It starts late, or some schedules would never fill the queue.
+  while (load_flag(&counters.reserved) <= START + (1 << LOG_DEPTH)) continue;
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
   for (u16 index = START; !peer_is_dead;) {
     const u64 rung = load_flag(&doorbell);
     if (!rung || index == u16(be32toh(rung) >> 8)) continue;
