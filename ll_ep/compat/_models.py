@@ -28,7 +28,8 @@ def experts_in(model: nn.Module) -> list[Any]:
     if not found:
         raise ValueError(
             f"model is a {type(model).__name__}, which has no experts that use transformers' "
-            "ExpertsInterface; pass one that has, such as Mixtral, Qwen3-MoE or DeepSeek-V3"
+            "ExpertsInterface; pass one that has, such as Mixtral, Qwen3-MoE or DeepSeek-V3, or "
+            "upgrade transformers, whose newer versions give it to more models"
         )
     return found
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import PAIR
 from models import assert_same_logits, transformers
+from packaging.version import Version
 from processes import check_ranks
 from published import E, loaded, saved
 
@@ -38,7 +39,7 @@ CASES = [
     ("mixtral", 8, {"format_": formats.gptq8}),
     ("kimi_k25", 4, {"format_": formats.packed}),
 ]
-if not transformers.__version__.startswith("5.17."):  # where it lacks ExpertsInterface
+if Version(transformers.__version__) >= Version("5.25"):  # which gave it ExpertsInterface
     CASES.append(("step3p7", 8, {"format_": formats.fp8_blocks}))
 
 
