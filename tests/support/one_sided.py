@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from ll_ep import reference
+from ll_ep._abi.shape import round_up
 
 FIELDS = [
     "FLAG_VAL_OFFSET",
@@ -23,9 +24,7 @@ ALIGNMENT = 256
 
 
 def aligned_offsets(first, sizes):
-    return list(
-        itertools.accumulate((-(-n // ALIGNMENT) * ALIGNMENT for n in sizes), initial=first)
-    )
+    return list(itertools.accumulate((round_up(n, ALIGNMENT) for n in sizes), initial=first))
 
 
 def field(layout, name):

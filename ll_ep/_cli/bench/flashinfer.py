@@ -28,9 +28,8 @@ class Workspace:
     """The memory of all ranks, and each one's calls. Every batch is like `example`."""
 
     def __init__(
-        self, shape: Shape, example: Tokens, quant: str | None, starts_early: bool
+        self, shape: Shape, example: Tokens, quant: str | None, is_concurrent: bool = False
     ) -> None:
-        """`starts_early`: a kernel may start before the previous one ends, as by default."""
         try:
             kernels = importlib.import_module(_KERNELS)
         except ModuleNotFoundError as error:
@@ -39,8 +38,12 @@ class Workspace:
         if self._module.moe_a2a_sentinel_available():
             raise Unsuitable("on this GPU it defaults to a protocol that one process cannot time")
         self._index, self._shape, self._quant = kernels.layout_constants(), shape, quant
-        self._tokens, self._starts_early = len(example.x), starts_early
+        self._tokens = len(example.x)
         self._example = self.payloads(example)
+        # By default its kernels start before the previous ones end, where the GPU can do that.
+        # They would take the room of those of concurrent ranks.
+        is_able = example.x.is_cuda and torch.cuda.get_device_capability(example.x.device) >= (9, 0)
+        self._starts_early = is_able and not is_concurrent
 
         ranks, rows = shape.world_size, shape.world_size * self._tokens
         padding = self._index.WORKSPACE_ALIGNMENT
@@ -152,7 +155,7 @@ class AllRanks:
                 f"its concurrent ranks would starve each other with {len(batches[0].x)} tokens; "
                 f"pass --tokens {_MOST_WAITING_BLOCKS // len(batches)} or fewer"
             )
-        self._workspace = Workspace(shape, batches[0], quant, _can_start_early(batches, streams))
+        self._workspace = Workspace(shape, batches[0], quant, is_concurrent=bool(streams))
         self._payloads = [self._workspace.payloads(batch) for batch in batches]
         self._streams: Streams = ()
         self.dispatch()
@@ -176,12 +179,6 @@ class AllRanks:
         return on_each(len(self._payloads), self._streams, self._workspace.combine)
 
 
-def _can_start_early(batches: Sequence[Tokens], streams: Streams = ()) -> bool:
-    """Kernels that start early would take the room of those of concurrent ranks."""
-    x = batches[0].x
-    return not streams and x.is_cuda and torch.cuda.get_device_capability(x.device) >= (9, 0)
-
-
 def in_lock_step(
     clock: ModelClock, shape: Shape, batches: Sequence[Tokens], quant: str | None
 ) -> list[float]:
@@ -190,8 +187,8 @@ def in_lock_step(
     Its peers' flags are set beforehand. But it signals itself together with them, and waits for
     that flag like any other, which takes as long as it would for mirrors.
     """
-    own = [batches[0] for batches in token_sets(batches)]
-    workspace = Workspace(shape, own[0], quant, _can_start_early(batches))
+    own = [token_set[0] for token_set in token_sets(batches)]
+    workspace = Workspace(shape, own[0], quant)
     payloads = [workspace.payloads(batch) for batch in own]
 
     def round_trip(timed: Timed, token_set: int) -> Tensor:
