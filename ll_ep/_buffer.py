@@ -29,6 +29,7 @@ from ._calls import (
     autograd,
     combine_weights,
     dispatch_again,
+    homes,
     maps,
     operators,
     sizes,
@@ -481,6 +482,18 @@ class Buffer(CommOwner):
             return recv.x.new_empty(handle.spec.y.size, dtype=self.dtype)
         return self._comm.access.run(COMBINE, exchange.in_place.combine_input, handle)
 
+    @traced.outside_graph
+    def combine_homes(self, y: Tensor, recv: Received) -> Tensor:
+        """int64, one for each row of `recv.x`: the address at which its output belongs.
+
+        A GEMM that stores its rows there sends them as it computes. Some addresses are in `y`, and
+        `combine(y, recv)` must be this buffer's next combine.
+        """
+        exchange, handle = self._open(), self._handle_of(recv)
+        if is_grad_enabled() and (recv._trace or needs_gradient(y)):
+            raise homes.no_gradient()
+        return homes.combine_homes(exchange, handle, y)
+
     @overload
     def combine(
         self,
@@ -538,6 +551,8 @@ class Buffer(CommOwner):
         if has_gradient or is_compiling():
             keywords = {"reduce": reduce, "quant": quant, "out": out, "async_op": async_op}
             again = functools.partial(self.combine, y, recv, weights, **keywords)
+            if has_gradient and self._comm.order.homes:
+                raise homes.no_gradient()
             if has_gradient:
                 return autograd.combine(exchange, again, y, recv, weights, quant, out, async_op)
             if handle.host_summary is not None:  # each exact size would be compiled anew

@@ -9,6 +9,7 @@ import torch
 from helpers import poison_allocators
 
 import ll_ep
+from ll_ep._jit import Runtime
 
 torch.set_num_threads(1)  # tests run side by side
 # The tests compile a hundred shapes, and optimising them would take longer than running them all.
@@ -55,6 +56,12 @@ def rng(seed):
 @pytest.fixture(autouse=True)
 def poison(monkeypatch):
     poison_allocators(monkeypatch.setattr)
+
+
+@pytest.fixture(autouse=True)
+def polling(monkeypatch):
+    """The CPU gains nothing by it, but stands in for the GPUs here."""
+    monkeypatch.setattr(Runtime, "polls", True)
 
 
 @pytest.fixture(autouse=True)

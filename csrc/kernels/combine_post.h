@@ -23,7 +23,7 @@ RARE void stage_outputs_for(const Rank& me, const CombineSend& args, int peer, u
   for (u32 item = wave(); item < (end - begin) * pieces; item += waves()) {
     piece.look_up(me, args, turn_of(me, begin + item / pieces, outputs));
     piece.load(args, item % pieces);
-    piece.store(to + item / pieces * Output::STRIDE, item % pieces);
+    piece.store(to + item / pieces * Output::STRIDE, item % pieces, typename Output::Way(0));
   }
 }
 

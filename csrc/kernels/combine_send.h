@@ -38,6 +38,16 @@ DEVICE u32 head_rows(const Rank& me, const CombineSend& args) {
   return streams(args) && fits_staging(me, args.plan, args.mode) ? args.head_rows : 0;
 }
 
+// What the plan says of one peer's outputs.
+struct PlannedOutputs {
+  const CombineMode& mode;
+  OutputRange range;
+  u32 serial, small_tokens;
+  StoredHome home;
+
+  DEVICE u32 small_lines() const { return small_combine_lines(mode, small_tokens); }
+};
+
 // A block's view of where the outputs go, in shared memory.
 struct OutputTargets {
   SendState send;
@@ -47,30 +57,37 @@ struct OutputTargets {
   // A barrier and stays_after_wait() must follow.
   template <class Output>
   DEVICE void open(const Rank& me, const CombineSend& args) {
+    using Way = typename Output::Way;
     const int listing = args.mode.listing;
     const bool offers = offers_outputs(me, args);
-    u32 serial = 0;
     bool is_overwritten = false;
-    OutputRange ranges[WATCHED];
-    each_watched_peer([&](int peer) {
+    const auto look_up = [&](int peer) {
       const u32* starts = at<u32>(args.plan, plan::STARTS, listing, peer);
-      serial = *at<u32>(args.plan, plan::SERIAL);
-      ranges[peer / MIN_THREADS] = {
-          *at<u32>(args.plan, plan::FIRST_PLACES, RELAYS ? listing : 0, peer), starts[0],
-          starts[!args.failed], Output::stride_in(args.mode)};
+      const u32 first_place = *at<u32>(args.plan, plan::FIRST_PLACES, RELAYS ? listing : 0, peer);
       if (IN_PLACE && block() == 0) is_overwritten = have_been_used(me, args.marked_slots);
       rows[peer] = nullptr;
       if (IN_PLACE) row_numbers[peer] = nullptr;
-    });
-    wait_for_credit(me, COMBINE, send, [&](int peer, auto path, u32 epoch) {
+      return PlannedOutputs{
+          args.mode,
+          {first_place, starts[0], starts[!args.failed], Output::stride_in(args.mode)},
+          *at<u32>(args.plan, plan::SERIAL),
+          Way::MAY_POLL ? *at<u32>(args.plan, plan::SMALL_TOKENS) : 0,
+          Output::IS_AS_IN_Y && args.has_homes ? *at<StoredHome>(args.plan, plan::HOMES, peer)
+                                               : StoredHome{}};
+    };
+    const auto opened = [&](int peer, auto path, u32 epoch, bool is_polled,
+                            const PlannedOutputs& planned) {
       if (is_overwritten) halt(me, me.index, SLOT_OVERWRITTEN);
-      const OutputRange& range = ranges[peer / MIN_THREADS];
+      const OutputRange& range = planned.range;
+      const bool is_elsewhere = planned.home.is_open && planned.home.epoch != epoch;
+      if (__builtin_expect(is_elsewhere, 0)) halt(me, me.index, OUT_OF_TURN);
       // The peer would otherwise sum whatever an earlier combine has left in its inbox.
-      const Withheld withheld = args.failed || is_overwritten ? EXPERTS_FAILED
-                                : range.first_place == ABSENT ? DISPATCH_MISSED
-                                                              : NOT_WITHHELD;
+      const Withheld withheld = args.failed || is_overwritten || is_elsewhere ? EXPERTS_FAILED
+                                : range.first_place == ABSENT                 ? DISPATCH_MISSED
+                                                                              : NOT_WITHHELD;
       const u32 joint = combine_tag::JOINT.pack(offers && path.SHARES_MEMORY && !withheld);
-      const u32 tag = tag_of(args.mode, serial, withheld) | joint;
+      const u32 tag =
+          tag_of(args.mode, planned.serial, withheld) | joint | combine_tag::POLLED.pack(is_polled);
       if (block() == 0) path.describe_combine(epoch, tag, range, head_rows(me, args));
       if constexpr (IN_PLACE && path.SHARES_MEMORY) {
         if (args.mode.input) {
@@ -79,8 +96,17 @@ struct OutputTargets {
           return;
         }
       }
-      if (!stays_in_y(me, args, peer)) rows[peer] = path.outputs_target(epoch, range);
-    });
+      if (stays_in_y(me, args, peer) || planned.home.is_open) return;
+      rows[peer] = path.outputs_target(epoch, range);
+    };
+    wait_for_credit<Way>(me, COMBINE, send, look_up, opened);
+  }
+
+  // All lanes of a wave ask together.
+  DEVICE bool wants_any_rows() const {
+    bool wants = false;
+    for (int peer = lane(); peer < WORLD; peer += WAVE) wants |= rows[peer] != nullptr;
+    return wave_or(wants);
   }
 
   // A relay takes this rank's arrival to mean that its outputs for all peers are there. So on that
@@ -107,9 +133,10 @@ DEVICE PlannedRow planned_row(const Rank& me, const CombineSend& args, u32 turn)
 }
 
 // One piece of an output that is a row of y.
-template <Format FORMAT>
+template <Format FORMAT, class WAY = Counted>
 struct RowOutput {
-  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, 8>>;
+  using Way = WAY;
+  using Mover = Choose<FORMAT == FP8, RowQuantizer, RowCopy<ROW_BYTES, Way::MAY_POLL ? 4 : 8>>;
   static constexpr bool IS_AS_IN_Y = FORMAT == PLAIN;
   static constexpr u64 STRIDE = row_layout(FORMAT).stride;
   Mover mover;
@@ -128,15 +155,20 @@ struct RowOutput {
     mover.load(args.y + u64(planned.row) * args.pitch, piece);
   }
 
-  DEVICE void store(u8* row, int piece) {
+  DEVICE int largest() const { return mover.largest(); }
+
+  DEVICE void store(u8* row, int piece, Way way) {
     mover.encode(1);
-    mover.store(row, row + row_layout(FORMAT).scales_at, piece);
+    mover.store(row, row + row_layout(FORMAT).scales_at, piece, way);
   }
 };
+
+using PolledOutput = RowOutput<PLAIN, Polled>;
 
 // One piece of an output that is this rank's subtree for a token. By rank that is one row of y.
 template <int BITS>
 struct SumOutput {
+  using Way = Counted;
   static constexpr int WORDS_IN_FLIGHT = 12;  // few sums have more than three terms
   static constexpr bool IS_AS_IN_Y = false;
   static constexpr u64 STRIDE = block_stride(BITS);
@@ -179,7 +211,9 @@ struct SumOutput {
     tree = Tree<TOP_K>::of<choice_key_bits(LOCAL_EXPERTS)>(rows, weights, keys);
   }
 
-  DEVICE void store(u8* row, int piece) const {
+  DEVICE int largest() const { return 0; }  // sums are never polled
+
+  DEVICE void store(u8* row, int piece, Way) const {
     const bool is_short = tree.count == 1 || tree.count == 2;
     if (is_short) return tree.store_short_sum<RowOctet<PLAIN>, BITS>(row, cut, piece);
     tree.store_sum<RowOctet<PLAIN>, WORDS_IN_FLIGHT, BITS>(row, cut, piece);
@@ -187,10 +221,10 @@ struct SumOutput {
 };
 
 // Returns how many blocks had rows. The others need not signal, which spares the peers atomics.
+// `piece` has looked up the wave's first output.
 template <class Output>
 DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTargets& targets,
-                        u32 outputs, Pass pass) {
-  Output piece(args);
+                        Output& piece, u32 outputs, Pass pass) {
   PieceCursor cursor(piece.pieces());
   const auto is_in_pass = [&] {
     if (cursor.row >= outputs) return false;
@@ -205,10 +239,10 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
     if (is_wanted) piece.load(args, cursor.piece);
     return is_wanted;
   };
-  piece.look_up(me, args, cursor.row);
   bool is_loaded = load();  // in flight while the wait ends
   sync_block();
   if (!stays_after_wait() || targets.is_cut_off()) return 0;
+  if (Output::IS_AS_IN_Y && args.has_homes && !targets.wants_any_rows()) return 1;
   while (cursor.row < outputs) {
     const Address address = piece.planned.address;
     const int current = cursor.piece;
@@ -217,8 +251,11 @@ DEVICE int send_outputs(const Rank& me, const CombineSend& args, const OutputTar
     u8* rows = targets.rows[rank_in(address)];
     if (rows && (is_loaded || !HAS_PUT_PEERS)) {
       u8* row = rows + u64(place_in(address)) * Output::STRIDE;
-      piece.store(row, current);
-      if (crosses_wire(rank_in(address))) piece.store(across_wire(me, row), current);
+      const auto store = [&](auto way) {
+        piece.store(row, current, way);
+        if (crosses_wire(rank_in(address))) piece.store(across_wire(me, row), current, way);
+      };
+      typename Output::Way(targets.send.shift).send([&] { return piece.largest(); }, store);
     }
     is_loaded = load();
   }
@@ -252,6 +289,9 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
 
   const u32 outputs = args.failed ? 0 : *at<u32>(args.plan, plan::STARTS, args.mode.listing, WORLD);
   const bool offers = offers_outputs(me, args);
+  Output piece(args);
+  const auto look_up_first = [&] { piece.look_up(me, args, PieceCursor(piece.pieces()).row); };
+  look_up_first();  // in flight with the credits
   targets.open<Output>(me, args);
   const bool in_place = IN_PLACE && Output::IS_AS_IN_Y && args.mode.input;
   // By rank, a reader knows the rows of its tokens already.
@@ -260,16 +300,17 @@ DEVICE void combine_send(const Rank& me, const CombineSend& args) {
   ROLLED
   for (Pass pass = streams(args) ? HEAD_PASS : LAST_PASS;; pass = LAST_PASS) {
     if (!in_place || HAS_PUT_PEERS)
-      copy_blocks = send_outputs<Output>(me, args, targets, outputs, pass);
+      copy_blocks = send_outputs(me, args, targets, piece, outputs, pass);
     if (has_left()) return;
     if (pass == LAST_PASS) break;
     end_head_pass(me);
+    look_up_first();
   }
   if (!offers) end_pass(me, COMBINE, LAST_PASS);
   if (offers && block() == 0) targets.offer_to_relays(me);
   if (block() == 0 && is_bookkeeping_thread()) check_turn(me, args, targets.send);
-  signal_arrival(me, COMBINE, targets.send,
-                 in_place && !targets.is_cut_off() ? blocks() : copy_blocks);
+  signal_arrival<typename Output::Way>(me, COMBINE, targets.send,
+                                       in_place && !targets.is_cut_off() ? blocks() : copy_blocks);
   if (IN_PLACE && args.held_slots && block() == 0 && thread() == 0) {
     clear_marks(me, args.held_slots);
   }

@@ -145,12 +145,12 @@ DEVICE void record_round(const Rank& me, const RoundReceive& args, const Places&
 }
 
 DEVICE void dispatch_round_receive(const Rank& me, const RoundReceive& args) {
-  SHARED Manifests manifests;
+  SHARED ArrivedManifests arrived;
   SHARED u32 firsts[LOCAL_EXPERTS + 1];
   begin_overlap(args.overlaps);
 
-  manifests.wait(me);
-  if (!stays_after_wait()) return;
+  if (!wait_for_step(me, arrived)) return;
+  Manifests manifests(arrived);
   const Places places = {me, args, manifests, firsts};
   const bool is_last = places.is_last();  // in flight during the copies
   const bool sums_up = !args.summary && block() == blocks() - 1;

@@ -11,6 +11,7 @@
 #include "routing/packer.h"
 #include "routing/pairing.h"
 #include "routing/placement.h"
+#include "routing/polled_manifests.h"
 #include "routing/routes.h"
 #include "routing/sorter.h"
 #include "routing/turns.h"
@@ -63,11 +64,18 @@ DEVICE void record_choices(const Rank& me, const DispatchSend& args) {
 // A block's view of where a dispatch goes, in shared memory.
 struct DispatchTargets {
   SendState send;
-  Packer packer;  // used only if there are puts
+  Packer packer;          // used only if there are puts
+  PolledManifest polled;  // and this only if the call is polled
+
+  template <class Way>
+  DEVICE u32 shift() const {
+    return Way::MAY_POLL ? send.shift : 0;
+  }
 };
 
-DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
-                          const DispatchTargets& targets, Sorter& sorter) {
+template <class Way>
+DEVICE void write_manifest(const Rank& me, const DispatchSend& args, int peer,
+                           DispatchTargets& targets, Sorter& sorter) {
   const SendState& send = targets.send;
   CallIdentity identity = {};
   if (is_bookkeeping_thread()) identity = CallIdentity::load(me, args);  // in flight in the sort
@@ -75,7 +83,9 @@ DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
   const auto locate = [&] {
     if (!stays_after_wait()) return manifest;
     send.if_open(me, peer, [&](auto path) {
-      manifest = path.manifest_target(targets.packer, send.epoch, sorter.entries_before());
+      manifest = targets.shift<Way>()
+                     ? targets.polled.target(me)
+                     : path.manifest_target(targets.packer, send.epoch, sorter.entries_before());
     });
     return manifest;
   };
@@ -86,32 +96,49 @@ DEVICE void send_manifest(const Rank& me, const DispatchSend& args, int peer,
   if (!manifest.head) return;
   const u32 node_tokens = sorter.node_tokens(args.routes);
   send.if_open(me, peer, [&](auto path) {
+    if (targets.shift<Way>()) return;
     path.describe_dispatch(send.epoch, tag, manifest,
                            {node_tokens, args.row.token_stride, args.streams});
   });
   *header_of(manifest.head) = identity.header(me, args, sorter.first_place);
+  if (POLLS) {
+    const u32 bytes = me.entries.offset + 4 * size_in(tag, BY_ENTRY);
+    *small_header_of(manifest.head) = {args.small_lines, u32(args.routes.tokens), tag, bytes};
+  }
   RemotePath::describe_node(manifest.head,
                             {tag, node_tokens, sorter.node_place(), sorter.token_place()});
 }
 
+DEVICE void send_polled_manifest(const Rank& me, int peer, DispatchTargets& targets) {
+  const SendState& send = targets.send;
+  sync_block();
+  if (has_left() || !send.shift || send.peers[peer].path == NO_PATH) return;
+  const u64 inbox = dispatch_inbox_offset(me, index_at(me, peer), send.epoch);
+  targets.polled.send(send.peers[peer].heap + inbox, send.shift);
+}
+
 // This block's part of the routing: a job for each peer's manifest, and one for the plan.
 // The sorter must be clear.
-DEVICE void send_routing(const Rank& me, const DispatchSend& args, const DispatchTargets& targets,
+template <class Way>
+DEVICE void send_routing(const Rank& me, const DispatchSend& args, DispatchTargets& targets,
                          Sorter& sorter) {
   for (int job = block(); job < ROUTING_BLOCKS; job += blocks()) {
     if (job == WORLD) {
       record_choices(me, args);
     } else {
       if (job != block()) sync_block(), sorter.clear(args.routes);
-      send_manifest(me, args, job, targets, sorter);
+      write_manifest<Way>(me, args, job, targets, sorter);
+      if (Way::MAY_POLL) send_polled_manifest(me, job, targets);
     }
   }
 }
 
 // One piece of one token, on its way through a wave's registers.
-template <bool QUANTIZING>
+template <class Way, bool QUANTIZING>
 struct TokenPiece {
-  static constexpr int DEPTH = WAVE > 32 ? 2 : 4;  // more would spill on AMD's wider waves
+  static constexpr int DEPTH = Way::MAY_POLL ? 1
+                               : WAVE > 32   ? 2
+                                             : 4;  // more would spill on AMD's wider waves
   Choose<QUANTIZING, RowQuantizer, ScaledCopy<DEPTH>> mover;
   WaveArray<i64, TOP_K> ids = {};
   WaveArray<float, TOP_K> weights = {};
@@ -129,6 +156,12 @@ struct TokenPiece {
     });
   }
 
+  DEVICE int largest() {
+    int most = mover.largest();
+    weights.each([&](int, float weight) { most = greater(most, int(bits_of(weight))); });
+    return most;
+  }
+
   // The rank that gets a copy of the token for a choice, or NOBODY.
   static DEVICE int destination(const Rank& me, const SendState& send, u32 expert) {
     if (expert >= EXPERTS) return NOBODY;
@@ -137,9 +170,11 @@ struct TokenPiece {
   }
 
   // A row goes to the dispatch inbox, unless the result is read in place.
-  static DEVICE TokenOffsets offsets_of(const Rank& me, const DispatchSend& args, u32 epoch,
-                                        int sender, int token) {
-    const u64 inbox = dispatch_inbox_offset(me, sender, epoch) + u64(token) * args.row.token_stride;
+  static DEVICE TokenOffsets offsets_of(const Rank& me, const DispatchSend& args,
+                                        const DispatchTargets& targets, int sender, int token) {
+    const u32 manifest = targets.shift<Way>() ? SMALL_MANIFEST_BYTES : 0;
+    const u64 first = dispatch_inbox_offset(me, sender, targets.send.epoch) + manifest;
+    const u64 inbox = first + u64(token) * args.row.token_stride;
     if (!IN_PLACE || !args.data_in_place)
       return {inbox, inbox + args.row.scales_at, inbox + args.row.routes_at};
     const u64 row = sender * me.max_tokens + token;
@@ -150,8 +185,9 @@ struct TokenPiece {
   // The loop over the peers runs in one wave, step by step. So all that can be is settled before.
   DEVICE void store(const Rank& me, const DispatchSend& args, const DispatchTargets& targets,
                     int token, int piece) {
+    mover.encode(is_format(args.row.format, NVFP4) ? global_scale_of(args) : 1.0f);
     const SendState& send = targets.send;
-    const TokenOffsets offsets = offsets_of(me, args, send.epoch, me.index, token);
+    const TokenOffsets offsets = offsets_of(me, args, targets, me.index, token);
     const RankOrder order(me, token);
     WaveArray<u32, TOP_K> turns;
     WaveArray<Route, TOP_K> routes;
@@ -161,39 +197,41 @@ struct TokenPiece {
       turns.mine[k / WAVE] = rank == NOBODY ? ~0u : order.turn_of(rank);
       routes.mine[k / WAVE] = {RemotePath::expert_to_send(expert, rank), weights.mine[k / WAVE]};
     });
-    mover.encode(is_format(args.row.format, NVFP4) ? global_scale_of(args) : 1.0f);
 
-    const auto store_for = [&](u32 turn, auto path) {
+    const auto store_for = [&](u32 turn, auto path, Way way) {
       const TokenOffsets there =
-          PEERS == REAL_PEERS ? offsets : offsets_of(me, args, send.epoch, path.peer, token);
+          PEERS == REAL_PEERS ? offsets : offsets_of(me, args, targets, path.peer, token);
       const TokenTarget target =
           path.token_target(targets.packer, send.epoch, there, token, args.row);
       const bool stays = !QUANTIZING && args.keeps_own_rows && path.peer == me.index;
-      if (!stays) mover.store(target.data, target.scales, piece);
+      if (!stays) mover.store(target.data, target.scales, piece, way);
       if (crosses_wire(path.peer))
-        mover.store(across_wire(me, target.data), across_wire(me, target.scales), piece);
+        mover.store(across_wire(me, target.data), across_wire(me, target.scales), piece, way);
       routes.each([&](int k, Route route) {
-        const bool is_there = turns.mine[k / WAVE] == turn;
-        if (piece == 0) ((Route*)target.routes)[k] = RemotePath::route_to_send(route, is_there);
+        const Route sent = RemotePath::route_to_send(route, turns.mine[k / WAVE] == turn);
+        if (piece == 0) way.store(target.routes + k * sizeof sent, packet_of(sent));
       });
     };
-    for (u32 first = 0; first < WORLD; first += 32) {
-      u32 due = 0;
-      turns.each([&](int, u32 turn) { due |= turn - first < 32 ? 1u << (turn - first) : 0; });
-      ROLLED
-      for (due = wave_or(due); due; due &= due - 1) {
-        const u32 turn = first + lowest_bit(due);
-        const int peer = order.rank_at(turn);
-        with_path(me, peer, send.peers[peer], [&](auto path) { store_for(turn, path); });
+    const auto store_for_all = [&](Way way) {
+      for (u32 first = 0; first < WORLD; first += 32) {
+        u32 due = 0;
+        turns.each([&](int, u32 turn) { due |= turn - first < 32 ? 1u << (turn - first) : 0; });
+        ROLLED
+        for (due = wave_or(due); due; due &= due - 1) {
+          const u32 turn = first + lowest_bit(due);
+          const int peer = order.rank_at(turn);
+          with_path(me, peer, send.peers[peer], [&](auto path) { store_for(turn, path, way); });
+        }
       }
-    }
+    };
+    Way(send.shift).send([&] { return largest(); }, store_for_all);
   }
 };
 
-template <bool QUANTIZING>
+template <class Way, bool QUANTIZING>
 DEVICE void send_pieces(const Rank& me, const DispatchSend& args, DispatchTargets& targets) {
   const u32 tokens = args.routes.tokens;
-  TokenPiece<QUANTIZING> piece = {{args.row}};
+  TokenPiece<Way, QUANTIZING> piece = {{args.row}};
   PieceCursor at(piece.mover.pieces(args.row), args.first_copy_block);
   if (at.row < tokens) piece.load(args, at.row, at.piece);  // in flight while the wait ends
   sync_block();
@@ -211,16 +249,26 @@ DEVICE void send_pieces(const Rank& me, const DispatchSend& args, DispatchTarget
 }
 
 // This block's part of the rows. It does not depend on the manifests.
+template <class Way>
 DEVICE void send_tokens(const Rank& me, const DispatchSend& args, DispatchTargets& targets) {
   if constexpr (QUANTIZES) {
-    if (args.row.format != PLAIN && !args.scales) return send_pieces<true>(me, args, targets);
+    if (args.row.format != PLAIN && !args.scales) return send_pieces<Way, true>(me, args, targets);
   }
-  send_pieces<false>(me, args, targets);
+  send_pieces<Way, false>(me, args, targets);
 }
 
+// A dispatch has the same for every peer.
+struct DispatchSize {
+  u32 lines;
+
+  DEVICE u32 small_lines() const { return lines; }
+};
+
+template <class Way>
 DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {
   SHARED DispatchTargets targets;
   SHARED Sorter sorter;
+  if (Way::MAY_POLL && block() < WORLD) targets.polled.clear();
   if (block() < WORLD) sorter.clear(args.routes);
   if (HAS_PUT_PEERS) targets.packer.clear(args);
   wait_for_earlier_kernels();
@@ -229,12 +277,16 @@ DEVICE void dispatch_send(const Rank& me, const DispatchSend& args) {
     prefetch(args.routes.ids + thread() * args.routes.id_bytes);
   }
   if (HAS_PUT_PEERS) targets.packer.begin(args.routes);
-  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32) {});
-  send_routing(me, args, targets, sorter);
-  if (block() >= args.first_copy_block) send_tokens(me, args, targets);
+  const auto opened = [&](int, auto path, u32 epoch, bool is_polled, DispatchSize) {
+    if (is_polled && block() == 0) path.describe_dispatch(epoch, POLLED_DISPATCH, {}, {});
+  };
+  wait_for_credit<Way>(
+      me, DISPATCH, targets.send, [&](int) { return DispatchSize{args.small_lines}; }, opened);
+  send_routing<Way>(me, args, targets, sorter);
+  if (block() >= args.first_copy_block) send_tokens<Way>(me, args, targets);
   if (has_left()) return;
   end_pass(me, DISPATCH, LAST_PASS);
-  signal_arrival(me, DISPATCH, targets.send, blocks());
+  signal_arrival<Way>(me, DISPATCH, targets.send, blocks());
 }
 
 }  // namespace ll_ep

@@ -20,6 +20,7 @@ DEVICE void write_totals(const Rank& me, const TotalsSend& args, const Tally& ta
   if (lane() != 0) return;
   *header_of(head) = CallIdentity::load(me, args.empty).header(me, args.empty, tally.tokens);
   *at<u32>(head, manifest::ROUNDS) = ceil_div(args.routes.tokens, me.max_tokens);
+  if (POLLS) *small_header_of(head) = {};
   RemotePath::describe_node(head, {});
 }
 
@@ -33,7 +34,8 @@ DEVICE void dispatch_totals_send(const Rank& me, const TotalsSend& args) {
   if (block() == 0 && thread() == 0) {
     *at<float>(args.empty.plan, plan::GLOBAL_SCALE) = global_scale_of(args.empty);
   }
-  wait_for_credit(me, DISPATCH, targets.send, [](int, auto, u32) {});
+  wait_for_credit<Counted>(
+      me, DISPATCH, targets.send, [](int) { return DispatchSize{0}; }, [](auto...) {});
   sync_block();
   if (!stays_after_wait()) return;
   const SendState& send = targets.send;
@@ -53,12 +55,12 @@ DEVICE void dispatch_totals_send(const Rank& me, const TotalsSend& args) {
 
 // Runs as one block.
 DEVICE void dispatch_totals_receive(const Rank& me, const TotalsReceive& args) {
-  SHARED Manifests manifests;
+  SHARED ArrivedManifests arrived;
   SHARED u32 firsts[LOCAL_EXPERTS + 1];
   begin_overlap(args.overlaps);
 
-  manifests.wait(me);
-  if (!stays_after_wait()) return;
+  if (!wait_for_step(me, arrived)) return;
+  Manifests manifests(arrived);
   take_totals(me, manifests, args.signature);
   find_expert_starts(me, manifests, args.expert_alignment, firsts);
   record_first_rows(me, args.plan, manifests, firsts);

@@ -25,16 +25,21 @@ DEVICE void run_both_halves(const Rank& me, const Args& args) {
 
 // The receive waits for this rank's arrival as for any other. Results by rank have a kernel of
 // their own, since the code for all layouts would not fit in what a GPU fetches ahead.
-template <Layouts LAYOUTS>
+template <Layouts LAYOUTS, class Way>
 DEVICE void dispatch_whole(const Rank& me, const WholeDispatch& args) {
-  run_both_halves<DISPATCH, dispatch_send, dispatch_receive<LAYOUTS>>(me, args);
+  run_both_halves<DISPATCH, dispatch_send<Way>, dispatch_receive<LAYOUTS, Way>>(me, args);
 }
 
 // The receive reads this rank's own outputs from y, so it needs nothing of the send.
-template <int WIDTH>
+template <class Sum>
 DEVICE void combine_whole(const Rank& me, const WholeCombine& args) {
-  run_both_halves<COMBINE, combine_send<RowOutput<PLAIN>>,
-                  combine_receive<ExactSum<PLAIN, WIDTH>, OWN_IN_Y>>(me, args);
+  run_both_halves<COMBINE, combine_send<RowOutput<PLAIN>>, combine_receive<Sum, OWN_IN_Y>>(me,
+                                                                                           args);
+}
+
+// Polled outputs are sooner sent like any others than looked up in y.
+DEVICE void combine_whole_polled(const Rank& me, const WholeCombine& args) {
+  run_both_halves<COMBINE, combine_send<PolledOutput>, combine_receive<PolledSums>>(me, args);
 }
 
 }  // namespace ll_ep

@@ -47,6 +47,11 @@ struct MappedPath {
     add_to_flag(arrival_counter(heap, kind, sender(), epoch), arrival_word(share));
   }
 
+  // For a polled call, by one block and before its rows.
+  DEVICE void signal_ahead(Kind kind, u32 epoch) const {
+    add_to_flag(arrival_counter(heap, kind, sender(), epoch), arrival_word(EPOCH_TICKS));
+  }
+
   DEVICE u64 collect_arrival(Kind, u32, u64 counted, u64, u32) const { return counted; }
 
   DEVICE const u8* received_row(const Peer*, u32 epoch, const TokenBitmap*, int token,

@@ -65,6 +65,7 @@ DEVICE bool sync_block_or(bool value) { return value; }
 DEVICE void sync_wave() {}
 DEVICE u32 wave_sum(u32 value) { return value; }
 DEVICE u32 wave_or(u32 value) { return value; }
+DEVICE u32 wave_max(u32 value) { return value; }
 DEVICE u32 wave_votes(bool vote) { return vote; }
 template <class T>
 DEVICE T from_lane(T value, int) {

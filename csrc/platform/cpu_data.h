@@ -31,4 +31,14 @@ DEVICE void store_words(u8* to, const u32 (&word)[N]) {
   memcpy(to, word, sizeof word);
 }
 
+// For words that one rank reads while another stores them. Like flags, they need no fences here.
+template <int N>
+DEVICE void poll_words(u32 (&word)[N], const u8* from) {
+  for (int i = 0; i < N; ++i) word[i] = __atomic_load_n((const u32*)from + i, __ATOMIC_ACQUIRE);
+}
+template <int N>
+DEVICE void publish_words(u8* to, const u32 (&word)[N]) {
+  for (int i = 0; i < N; ++i) __atomic_store_n((u32*)to + i, word[i], __ATOMIC_RELEASE);
+}
+
 }  // namespace ll_ep

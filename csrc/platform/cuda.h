@@ -59,6 +59,7 @@ DEVICE bool sync_block_or(bool value) { return __syncthreads_or(value); }
 DEVICE void sync_wave() { __syncwarp(); }
 DEVICE u32 wave_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 DEVICE u32 wave_or(u32 value) { return __reduce_or_sync(~0u, value); }
+DEVICE u32 wave_max(u32 value) { return __reduce_max_sync(~0u, value); }
 DEVICE u32 wave_votes(bool vote) { return __ballot_sync(~0u, vote); }  // a bit for each lane
 template <class T>
 DEVICE T from_lane(T value, int lane) {

@@ -104,4 +104,33 @@ DEVICE void store_words(u8* to, const u32 (&word)[2]) {
   asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(word[0]), "r"(word[1]) : "memory");
 }
 
+// For words that one rank reads while another stores them. Each is relaxed, with system scope.
+DEVICE void poll_words(u32 (&word)[4], const u8* from) {
+  asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+               : "l"(from)
+               : "memory");
+}
+DEVICE void poll_words(u32 (&word)[2], const u8* from) {
+  asm volatile("ld.relaxed.sys.global.v2.u32 {%0, %1}, [%2];"
+               : "=r"(word[0]), "=r"(word[1])
+               : "l"(from)
+               : "memory");
+}
+DEVICE void poll_words(u32 (&word)[1], const u8* from) {
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(word[0]) : "l"(from) : "memory");
+}
+DEVICE void publish_words(u8* to, const u32 (&word)[4]) {
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]),
+               "r"(word[1]), "r"(word[2]), "r"(word[3])
+               : "memory");
+}
+DEVICE void publish_words(u8* to, const u32 (&word)[2]) {
+  asm volatile("st.relaxed.sys.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(word[0]), "r"(word[1])
+               : "memory");
+}
+DEVICE void publish_words(u8* to, const u32 (&word)[1]) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(word[0]) : "memory");
+}
+
 }  // namespace ll_ep

@@ -34,7 +34,10 @@ struct PieceCursor {
 
 template <class Visit>
 DEVICE void each_piece(u32 rows, u32 pieces, Visit visit) {
-  for (PieceCursor at(pieces); at.row < rows; at.advance()) visit(at.row, at.piece);
+  ROLLED
+  for (u32 job = wave() * blocks() + block(); job < rows * pieces; job += waves() * blocks()) {
+    visit(job / pieces, job % pieces);
+  }
 }
 
 // Numbers the grid's threads for side jobs, starting with the waves that get pieces last.
@@ -46,5 +49,6 @@ DEVICE u32 spare_thread() {
 // waves get rows first, and the last threads watch the peers.
 DEVICE int bookkeeping_thread() { return threads() / 2; }
 DEVICE bool is_bookkeeping_thread() { return thread() == bookkeeping_thread(); }
+DEVICE bool is_bookkeeping_wave() { return wave() == bookkeeping_thread() / WAVE; }
 
 }  // namespace ll_ep

@@ -60,6 +60,12 @@ DEVICE u32 wave_or(u32 value) {
   for (int step = 1; step < WAVE; step *= 2) value |= from_lane(value, thread() % WAVE ^ step);
   return value;
 }
+DEVICE u32 wave_max(u32 value) {
+  for (int step = 1; step < WAVE; step *= 2) {
+    value = greater(value, from_lane(value, thread() % WAVE ^ step));
+  }
+  return value;
+}
 DEVICE u32 wave_votes(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }  // of 32 lanes
 DEVICE bool sync_block_or(bool value) {
   SHARED bool by_wave[MAX_THREADS / WAVE];

@@ -59,4 +59,26 @@ DEVICE void store_words(u8* to, const u32 (&word)[N]) {
   }
 }
 
+// For words that one rank reads while another stores them. No such access is wider than a flag.
+template <int N>
+DEVICE void poll_words(u32 (&word)[N], const u8* from) {
+  if constexpr (N == 1) {
+    word[0] = __hip_atomic_load(GLOBAL(u32, from), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+  }
+  UNROLLED
+  for (int i = 0; i < N / 2; ++i) {
+    const u64 pair = load_flag((const u64*)from + i);
+    word[2 * i] = pair, word[2 * i + 1] = pair >> 32;
+  }
+}
+template <int N>
+DEVICE void publish_words(u8* to, const u32 (&word)[N]) {
+  if constexpr (N == 1) {
+    __hip_atomic_store(GLOBAL(u32, to), word[0], __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
+  }
+  UNROLLED
+  for (int i = 0; i < N / 2; ++i)
+    store_flag((u64*)to + i, word[2 * i] | u64(word[2 * i + 1]) << 32);
+}
+
 }  // namespace ll_ep

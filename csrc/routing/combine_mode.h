@@ -24,9 +24,15 @@ DEVICE u32 tag_of(const CombineMode& mode, u32 serial, Withheld withheld) {
 // From a rank of this node: it offers its outputs for the node's sums. From another: they are such.
 DEVICE bool is_joint(u32 tag) { return combine_tag::JOINT.in(tag); }
 
+// Its rank blanks the inbox for the next call in this slot.
+DEVICE bool is_small_combine(u32 tag) { return POLLS && combine_tag::SMALL.in(tag); }
+
+DEVICE bool is_polled(u32 tag) { return POLLS && tag != ABSENT && combine_tag::POLLED.in(tag); }
+
 DEVICE bool are_unlike(u32 tag, u32 other) {
   using namespace combine_tag;
-  return (tag ^ other) & ~(INPUT.mask() | WITHHELD.mask() | JOINT.mask());
+  return (tag ^ other) &
+         ~(INPUT.mask() | WITHHELD.mask() | JOINT.mask() | SMALL.mask() | POLLED.mask());
 }
 
 // The first argument of the combine in which two tags differ, or NO_FIELD.

@@ -15,6 +15,10 @@ DEVICE ManifestHeader* header_of(u8* manifest) {
   return at<ManifestHeader>(manifest, manifest::HEADER);
 }
 
+DEVICE SmallHeader* small_header_of(u8* manifest) {
+  return at<SmallHeader>(manifest, manifest::SMALL_HEADER);
+}
+
 DEVICE NodeHeader* node_header_of(u8* manifest) {
   return at<NodeHeader>(manifest, manifest::NODE_HEADER);
 }
@@ -57,6 +61,10 @@ DEVICE int nth_bit(u32 bits, int n) {
 DEVICE u32 sizes_tag(u32 entries, u32 tokens) {
   return dispatch_tag::TOKENS.pack(tokens) | dispatch_tag::ENTRIES.pack(entries);
 }
+
+// A polled one arrives before its sender has sorted, with sizes that no call can have.
+constexpr u32 POLLED_DISPATCH = dispatch_tag::TOKENS.mask();
+static_assert(dispatch_tag::TOKENS.in(POLLED_DISPATCH) > limit::MAX_TOKENS);
 
 DEVICE u32 size_in(u32 tag, int listing) {
   if (tag == ABSENT) return 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "platform/device.h"
+#include "rows/packet.h"
 
 namespace ll_ep {
 
@@ -21,6 +22,10 @@ DEVICE Route route_on(int rank, u32 expert, float weight) {
   const u32 local = expert - first_expert(rank);
   return local < experts_on(rank) ? Route{int(local), weight} : Route{-1, 0};
 }
+
+// As it travels.
+DEVICE Packet<8> packet_of(Route route) { return {u32(route.target), bits_of(route.weight)}; }
+DEVICE Route route_in(Packet<8> packet) { return {int(packet.word[0]), float_of(packet.word[1])}; }
 
 // Names an expert's output for a token by the other rank and a place in the combine inbox. Negative
 // values stand for choices that have no output.

@@ -97,7 +97,14 @@ DEVICE bool record_headers(const Rank& me, u8* plan, const Manifests& manifests)
 DEVICE void record_call(const Rank& me, u8* plan, const Manifests& manifests,
                         bool is_spoilt = false) {
   const u32 generation = *at<u64>(me.heap, heap::GENERATION);
-  const bool poisoned = record_headers(me, plan, manifests) || is_spoilt;
+  const bool is_cut_short = was_cut_short(me);
+  const bool poisoned = record_headers(me, plan, manifests) || is_spoilt || is_cut_short;
+  u32 small_tokens = 0;
+  if (manifests.may_poll) {
+    small_tokens = manifests.sources->promise_next_call(me, manifests.recv);
+  } else if (POLLS && lane() == 0) {
+    BlankLines::promise(me, DISPATCH, manifests.recv.epoch, 0);
+  }
   for (int peer = lane(); peer <= WORLD; peer += WAVE) {
     for (int listing = BY_ENTRY; listing <= BY_TOKEN; ++listing) {
       *at<u32>(plan, plan::STARTS, listing, peer) = poisoned ? 0 : manifests.starts[listing][peer];
@@ -110,6 +117,7 @@ DEVICE void record_call(const Rank& me, u8* plan, const Manifests& manifests,
   // A peer that has not seen the mismatch for itself learns of it from a wrong serial.
   *at<u32>(plan, plan::SERIAL) = poisoned ? ~serial : serial;
   *at<u32>(plan, plan::POISONED) = poisoned;
+  if (POLLS) *at<u32>(plan, plan::SMALL_TOKENS) = poisoned ? 0 : small_tokens;
 }
 
 }  // namespace ll_ep

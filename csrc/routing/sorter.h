@@ -27,6 +27,23 @@ struct TokenSet {
   DEVICE u32 index(u32 token) const { return index_of(bitmap(token / 32), token); }
 };
 
+// A thread goes over its choices several times. It seldom has more than one, which it keeps.
+struct OwnChoices {
+  const Routes& routes;
+  const u32 first = thread() < choices_in(routes) ? chosen_expert(routes, thread()) : 0;
+
+  // Calls visit(choice, expert).
+  template <class Visit>
+  DEVICE void each(Visit visit) const {
+    ROLLED
+    for (u32 choice = thread(), expert = first; choice < choices_in(routes);) {
+      visit(choice, expert);
+      choice += threads();
+      if (choice < choices_in(routes)) expert = chosen_expert(routes, choice);
+    }
+  }
+};
+
 // Each expert has a bitmap of tokens, and a token's place is the number of bits before its own.
 // Experts are taken a tile at a time, as many as there is room for. It lives in shared memory.
 struct Sorter {
@@ -115,19 +132,19 @@ struct Sorter {
   }
 
   // Counts the tokens of `size` of the peer's experts, from `first` on. The sorter must be clear.
-  DEVICE void count(const Routes& routes, int peer, u32 first, u32 size, u32 earlier_entries) {
+  DEVICE void count(const OwnChoices& own, int peer, u32 first, u32 size, u32 earlier_entries) {
+    const Routes& routes = own.routes;
     const u32 begin = first_expert(peer), experts = experts_on(peer);
     u32 lower = 0;
-    ROLLED
-    for (u32 choice = thread(); choice < choices_in(routes); choice += threads()) {
-      const u32 id = chosen_expert(routes, choice), expert = id - begin;
+    own.each([&](u32 choice, u32 id) {
+      const u32 expert = id - begin;
       const u32 word = choice / TOP_K / 32, bit = 1u << choice / TOP_K % 32;
       lower += id < begin;
       if (RELAYS) count_for_node(routes, peer, choice, id);
-      if (expert >= experts) continue;
+      if (expert >= experts) return;
       sent[FOR_PEER].add(choice / TOP_K);
       if (expert - first < size) shared_or(&bitmaps[(expert - first) * pitch(routes) + word], bit);
-    }
+    });
     lower = wave_sum(lower);
     if (!MASKING && lane() == 0 && lower > 0) shared_add(&first_place, lower);
     sync_block();
@@ -143,20 +160,20 @@ struct Sorter {
 
   // Notes in the plan where the output for each counted choice will arrive, and lists the choices
   // in the manifest, if there is one.
-  DEVICE void list(const Rank& me, const Routes& routes, int peer, u32 first, u32 size, u8* plan,
+  DEVICE void list(const Rank& me, const OwnChoices& own, int peer, u32 first, u32 size, u8* plan,
                    const ManifestTarget& manifest) const {
+    const Routes& routes = own.routes;
     const u32 begin = first_expert(peer) + first;
-    ROLLED
-    for (u32 choice = thread(); choice < choices_in(routes); choice += threads()) {
-      const u32 expert = chosen_expert(routes, choice) - begin, token = choice / TOP_K;
-      if (expert >= size) continue;
+    own.each([&](u32 choice, u32 id) {
+      const u32 expert = id - begin, token = choice / TOP_K;
+      if (expert >= size) return;
       const u32 entry = starts[expert] + tokens_before(routes, expert, token);
       const Address by_token = address_of(peer, token_place() + sent[FOR_PEER].index(token));
       *at(plan, me.plan.addresses, choice) = {address_of(peer, first_place + entry), by_token};
       if (RELAYS)
         *at(plan, me.plan.node_addresses, choice) = node_address(me, peer, token, by_token);
       if (manifest.head) manifest.entries[entry] = entry_of(first + expert, token);
-    }
+    });
     ROLLED
     for (u32 i = threads() - 1 - thread(); manifest.head && i <= size; i += threads()) {
       *at<u32>(manifest.head, manifest::STARTS, first + i) = starts[i];
@@ -173,15 +190,18 @@ struct Sorter {
   // locate() gives the manifest's target, and is called only after a barrier.
   template <class Locate>
   DEVICE u32 sort(const Rank& me, const Routes& routes, int peer, u8* plan, Locate locate) {
+    const OwnChoices own = {routes};
+    ManifestTarget manifest = {};
     u32 entries = 0;
     for (int first = 0; first < LOCAL_EXPERTS; first += tile(routes)) {
       if (first > 0) sync_block(), clear(routes);
       const int size = greater(0, lesser(tile(routes), experts_on(peer) - first));
-      count(routes, peer, first, size, entries);
-      list(me, routes, peer, first, size, plan, locate());
+      count(own, peer, first, size, entries);
+      manifest = locate();
+      list(me, own, peer, first, size, plan, manifest);
       entries = starts[size];
     }
-    if (u8* manifest = locate().head) write_bitmaps(me, routes, manifest);
+    if (manifest.head) write_bitmaps(me, routes, manifest.head);
     return sizes_tag(entries, sent[FOR_PEER].before[words(routes)]);
   }
 };

@@ -7,6 +7,7 @@
 #include "platform/soft_float.h"
 #include "platform/wave.h"
 #include "rows/formats.h"
+#include "rows/polled.h"
 
 namespace ll_ep {
 
@@ -22,6 +23,38 @@ DEVICE void write_element(u8* row, int channel, float value) {
   if constexpr (DTYPE == BF16) ((u16*)row)[channel] = soft::to_bf16(value);
 }
 
+DEVICE void store_bytes(u8* to, const u8* from, int bytes, Counted) { memcpy(to, from, bytes); }
+
+DEVICE void store_bytes(u8* to, const u8* from, int bytes, Polled way) {
+  for (int at = 0; at < bytes; at += 4) {
+    Packet<4> packet;
+    memcpy(&packet, from + at, 4);
+    way.store(to + at, packet);
+  }
+}
+
+DEVICE int largest_in(const u8* from, int bytes) {
+  int largest = 0;
+  for (int at = 0, word; at + 4 <= bytes; at += 4) {
+    memcpy(&word, from + at, 4);
+    largest = greater(largest, word);
+  }
+  return largest;
+}
+
+// Takes the place of registers, for a row that is polled.
+struct alignas(64) RowOfWords {
+  Packet<4> words[POLLS ? ceil_div(ROW_BYTES, 4) : 1];
+
+  template <class Visit>
+  DEVICE const u8* each_packet(const u8* row, int bytes, Visit visit) {
+    for (int i = 0; i < bytes / 4; ++i) visit(row + 4 * i, words[i]);
+    return (const u8*)words;
+  }
+};
+
+static thread_local RowOfWords landed[TOP_K];
+
 struct WholeRow {
   static constexpr int PIECES = 1;
   const u8* source = nullptr;
@@ -33,11 +66,26 @@ struct WholeRow {
 template <int BYTES, int MAX_DEPTH, bool STREAMING = false, int MAX_WIDTH = 16>
 struct RowCopy : WholeRow {
   static constexpr int PIECE_BYTES = ROW_BYTES;  // no format has more
+  int loaded = BYTES;
 
-  DEVICE void load_some(const u8* row, int, int, Reading) { source = row; }
-  DEVICE void store_some(u8* row, int bytes, int) const { memcpy(row, source, bytes); }
+  DEVICE void load_some(const u8* row, int bytes, int, Reading) { source = row, loaded = bytes; }
   DEVICE void encode(float) {}
-  DEVICE void store(u8* row, u8*, int) const { memcpy(row, source, BYTES); }
+  DEVICE int largest() const { return largest_in(source, loaded); }
+
+  template <class Way = Counted>
+  DEVICE void store_some(u8* row, int bytes, int, Way way = {}) const {
+    store_bytes(row, source, bytes, way);
+  }
+
+  template <class Way = Counted>
+  DEVICE void store(u8* row, u8*, int, Way way = {}) const {
+    store_bytes(row, source, BYTES, way);
+  }
+
+  template <class Visit>
+  DEVICE void each_packet(const u8* row, int bytes, int, Visit visit) {
+    source = landed[0].each_packet(row, bytes, visit);
+  }
 };
 
 struct RowQuantizer : WholeRow {
@@ -55,9 +103,15 @@ struct RowQuantizer : WholeRow {
     for (int i = 0; i < layout.data_bytes; ++i) codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
   }
 
-  DEVICE void store(u8* data, u8* scales, int) const {
-    memcpy(data, codes, layout.data_bytes);
-    memcpy(scales, scale_words, 4 * layout.scale_words);
+  DEVICE int largest() const {
+    return greater(largest_in(codes, layout.data_bytes),
+                   largest_in((const u8*)scale_words, 4 * layout.scale_words));
+  }
+
+  template <class Way = Counted>
+  DEVICE void store(u8* data, u8* scales, int, Way way = {}) const {
+    store_bytes(data, codes, layout.data_bytes, way);
+    store_bytes(scales, (const u8*)scale_words, 4 * layout.scale_words, way);
   }
 
  private:
@@ -109,9 +163,17 @@ __attribute__((noinline)) const u8* sum_rows(const WaveArray<const u8*, TOP_K>& 
 }
 
 // Loads a mover with the sum of weights[k] * rows[k] in the order of k, leaving out null rows.
-template <Format FORMAT, int BATCH>
-DEVICE void load_sum(WholeRow& mover, int, const WaveArray<const u8*, TOP_K>& rows,
-                     const WaveArray<float, TOP_K>& weights) {
+template <Format FORMAT, int BATCH, class Way>
+DEVICE void load_sum(WholeRow& mover, int, WaveArray<const u8*, TOP_K> rows,
+                     const WaveArray<float, TOP_K>& weights, const PolledTerms& polled,
+                     Polls& polls) {
+  for (int k = 0; Way::MAY_POLL && k < TOP_K; ++k) {
+    if (!(polled.awaited >> k & 1)) continue;
+    const auto each = [&](auto visit) { landed[k].each_packet(rows[k], ROW_BYTES, visit); };
+    Polls::begin(each);
+    polls.complete(polled.shift, each);
+    rows.mine[k] = polled.dropped >> k & 1 ? nullptr : (const u8*)landed[k].words;
+  }
   mover.source = sum_rows<FORMAT>(rows, weights);
 }
 

@@ -10,6 +10,7 @@
 #include "platform/wave.h"
 #include "rows/formats.h"
 #include "rows/packet.h"
+#include "rows/polled.h"
 
 namespace ll_ep {
 
@@ -40,29 +41,40 @@ struct RowCopy {
 
   DEVICE void encode(float) {}
 
-  DEVICE void store(u8* row, u8*, int piece) const {
+  DEVICE int largest() const {
+    int most = 0;
+    UNROLLED
+    for (const Packet<WIDTH>& packet : packets) most = greater(most, largest_word(packet));
+    return most;
+  }
+
+  template <class Way = Counted>
+  DEVICE void store(u8* row, u8*, int piece, Way way = {}) const {
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
-      if (inside(piece, i)) packets[i].template store<STREAMING>(row + offset(piece, i));
+      if (inside(piece, i)) way.template store<STREAMING>(row + offset(piece, i), packets[i]);
     }
   }
 
   // The same for a row of another length.
   DEVICE void load_some(const u8* row, int bytes, int piece, Reading reading) {
-    const u8* from = row + u32(offset(piece, 0));
-    const int left = bytes - offset(piece, 0);
-    UNROLLED
-    for (int i = 0; i < DEPTH; ++i) {
-      if (i * WAVE * WIDTH < left) packets[i].load(from + i * WAVE * WIDTH, reading);
-    }
+    each_packet(row, bytes, piece, [&](const u8* from, auto& own) { own.load(from, reading); });
   }
 
-  DEVICE void store_some(u8* row, int bytes, int piece) const {
-    u8* to = row + u32(offset(piece, 0));
+  template <class Way = Counted>
+  DEVICE void store_some(u8* row, int bytes, int piece, Way way = {}) {
+    each_packet(row, bytes, piece,
+                [&](u8* to, auto& own) { way.template store<STREAMING>(to, own); });
+  }
+
+  // Calls visit(address, packet) for this lane's part of such a row.
+  template <class Byte, class Visit>
+  DEVICE void each_packet(Byte* row, int bytes, int piece, Visit visit) {
+    Byte* first = row + u32(offset(piece, 0));
     const int left = bytes - offset(piece, 0);
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
-      if (i * WAVE * WIDTH < left) packets[i].template store<STREAMING>(to + i * WAVE * WIDTH);
+      if (i * WAVE * WIDTH < left) visit(first + i * WAVE * WIDTH, packets[i]);
     }
   }
 };
@@ -77,7 +89,8 @@ struct RowQuantizer {
   const RowLayout layout = row_layout(FP8);
   Packet<WIDTH> packets[DEPTH] = {};
   Packet<16> codes = {};
-  u32 scale = 0;
+  u32 scale = 0;  // a whole word, in the first lane of those that it covers
+  bool has_channels = false;
 
   static DEVICE u32 pieces(const RowLayout&) { return PIECES; }
 
@@ -94,6 +107,7 @@ struct RowQuantizer {
   }
 
   DEVICE void load(const u8* row, int piece) {
+    has_channels = inside(piece, 0);
     UNROLLED
     for (int i = 0; i < DEPTH; ++i) {
       packets[i] = {};
@@ -111,7 +125,11 @@ struct RowQuantizer {
       if (step < group_lanes()) amax = greater(amax, theirs);
     }
     const Scaling scaling = scaling_for(layout.format, amax, global_scale);
-    scale = scaling.scale;
+    scale = has_channels ? scaling.scale : 0;
+    if (!has_float_scales(layout.format)) {
+      scale |= from_lane(scale, lane() ^ group_lanes()) << 8;
+      scale |= from_lane(scale, lane() ^ 2 * group_lanes()) << 16;
+    }
     if (is_format(layout.format, NVFP4)) {
       encode_pairs<8>(scaling.gain, [](float low, float high) {
         return soft::to_e2m1(low) | soft::to_e2m1(high) << 4;
@@ -125,25 +143,28 @@ struct RowQuantizer {
     }
   }
 
+  DEVICE int largest() const { return greater(largest_word(codes), int(scale)); }
+
   // May write up to the next multiple of 16 bytes of data, and zeros up to one of 4 bytes of
   // scales. A wave's few scales are a small store, which costs about a tenth of PCIe's rate.
   // Gathering a token's first would recover that, but adds 1 us to a round trip on an H100.
-  DEVICE void store(u8* data, u8* scales, int piece) const {
-    const u32 index = piece * WAVE + lane(), group = index >> lowest_bit(group_lanes());
-    const bool has_channels = inside(piece, 0), has_scale = (index & (group_lanes() - 1)) == 0;
+  template <class Way = Counted>
+  DEVICE void store(u8* data, u8* scales, int piece, Way way = {}) const {
+    const u32 index = piece * WAVE + lane(), word = index >> lowest_bit(word_lanes());
+    const bool has_word = (index & (word_lanes() - 1)) == 0;
     // Without an else, each of these is one instruction with a predicate.
-    const bool is_narrow = is_format(layout.format, NVFP4),
-               is_float = has_float_scales(layout.format);
-    if (has_channels & !is_narrow) codes.store<true>(data + 16 * index);
+    const bool is_narrow = is_format(layout.format, NVFP4);
+    if (has_channels & !is_narrow) way.store(data + 16 * index, codes);
     if (has_channels & is_narrow)
-      Packet<8>{codes.word[0], codes.word[1]}.store<true>(data + 8 * index);
-    if (has_scale & is_float & has_channels) ((u32*)scales)[group] = scale;
-    if (has_scale & !is_float & (group < 4 * layout.scale_words))
-      scales[group] = has_channels ? scale : 0;
+      way.store(data + 8 * index, Packet<8>{codes.word[0], codes.word[1]});
+    if (has_channels & has_word) way.store(scales + 4 * word, Packet<4>{scale});
   }
 
  private:
   DEVICE int group_lanes() const { return layout.group / CHANNELS; }
+  DEVICE int word_lanes() const {
+    return group_lanes() * (has_float_scales(layout.format) ? 1 : 4);
+  }
 
   template <int PAIR_BITS, class Convert>
   DEVICE void encode_pairs(float gain, Convert convert) {
@@ -158,26 +179,48 @@ struct RowQuantizer {
 
 // Loads a mover with the sum of weights[k] * rows[k] in the order of k, leaving out null rows.
 // BATCH rows are in flight at a time.
-template <Format FORMAT, int BATCH, class Mover>
+template <Format FORMAT, int BATCH, class Way, class Mover>
 DEVICE void load_sum(Mover& mover, int piece, const WaveArray<const u8*, TOP_K>& rows,
-                     const WaveArray<float, TOP_K>& weights) {
+                     const WaveArray<float, TOP_K>& weights, const PolledTerms& polled,
+                     Polls& polls) {
   static_assert(TOP_K <= WAVE, "each lane holds one choice");
+  static_assert(!Way::MAY_POLL || (FORMAT == PLAIN && Mover::DEPTH == 1));
   constexpr int DEPTH = Mover::DEPTH, ELEMENTS = Packet<Mover::WIDTH>::ELEMENTS;
   float sums[DEPTH][greater(ELEMENTS, 2)] = {};
-  u32 remaining = wave_or(lane() < TOP_K && rows.mine[0] ? 1u << lane() : 0);
+  const bool has_term = rows.mine[0];
+  u32 remaining = wave_or(lane() < TOP_K && has_term ? 1u << lane() : 0);
   // Several batches pass over the missing rows. A single one spares itself the search.
   constexpr bool SEARCHES = BATCH < TOP_K;
-  const float own_weight = rows.mine[0] ? weights.mine[0] : 0.0f;
+  const float own_weight = has_term ? weights.mine[0] : 0.0f;
   do {
     Addend<FORMAT, Mover::WIDTH> addends[BATCH][DEPTH] = {};
-    u32 loading = remaining;
+    const u8* sources[BATCH];
+    u32 loading = remaining, awaited = SEARCHES ? 0 : polled.awaited;
+    u32 dropped = SEARCHES ? 0 : polled.dropped;
     UNROLLED
     for (int b = 0; b < BATCH; ++b, loading &= loading - 1) {
       const u8* row = from_lane(rows.mine[0], SEARCHES ? lowest_bit(loading) : b);
-      const bool is_there = SEARCHES ? loading != 0 : row != nullptr;
+      const bool is_there = row && (!SEARCHES || loading);
+      sources[b] = row + Mover::offset(piece, 0);
+      if (SEARCHES && polled.awaited & loading & -loading) awaited |= 1 << b;
+      if (SEARCHES && polled.dropped & loading & -loading) dropped |= 1 << b;
       UNROLLED
       for (int i = 0; i < DEPTH; ++i) {
-        if (is_there && Mover::inside(piece, i)) addends[b][i].load(row, Mover::offset(piece, i));
+        if (!is_there || !Mover::inside(piece, i)) continue;
+        if constexpr (Way::MAY_POLL) poll_words(addends[b][i].packet.word, sources[b]);
+        if constexpr (!Way::MAY_POLL) addends[b][i].load(row, Mover::offset(piece, i));
+      }
+    }
+    if constexpr (Way::MAY_POLL) {
+      polls.complete(polled.shift, [&](auto visit) {
+        UNROLLED
+        for (int b = 0; b < BATCH; ++b) {
+          if (awaited >> b & 1) visit(sources[b], addends[b][0].packet);
+        }
+      });
+      UNROLLED
+      for (int b = 0; b < BATCH; ++b) {
+        if (dropped >> b & 1) addends[b][0].packet = {};
       }
     }
     // Without a branch here, ptxas starts adding after half of the loads, to save registers.

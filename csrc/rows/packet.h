@@ -6,7 +6,7 @@
 namespace ll_ep {
 
 template <int BYTES>
-struct Packet {
+struct alignas(greater(BYTES, 4)) Packet {
   static constexpr int ELEMENTS = BYTES / ELEMENT_BYTES;
   u32 word[ceil_div(BYTES, 4)];
 

@@ -3,6 +3,7 @@
 
 #include "platform/wave.h"
 #include "rows/movers.h"
+#include "rows/polled.h"
 
 namespace ll_ep {
 
@@ -27,7 +28,7 @@ struct ScaledCopy {
   static constexpr int PIECE_WORDS = ceil_div(lesser(Data::PIECE_BYTES, HIDDEN), 32);
   const RowLayout& layout;
   Data data = {};
-  WaveArray<u32, PIECE_WORDS> words = {};
+  WaveArray<Packet<4>, PIECE_WORDS> words = {};
 
   static DEVICE u32 pieces(const RowLayout& layout) {
     return (layout.data_bytes - 1) / Data::PIECE_BYTES + 1;
@@ -35,10 +36,16 @@ struct ScaledCopy {
 
   template <class Visit>
   DEVICE void each_word(int piece, Visit visit) {
-    words.each([&](int i, u32& word) {
-      const int index = piece * PIECE_WORDS + i;
-      if (QUANTIZES && index < layout.scale_words) visit(index, word);
-    });
+    each_scale(piece, [&](int index, Packet<4>& scale) { visit(index, scale.word[0]); });
+  }
+
+  // For `Polls`: the packets of a row in an inbox.
+  DEVICE auto packets(const u8* row, int piece) {
+    return [this, row, piece](auto visit) {
+      data.each_packet(row, layout.data_bytes, piece, visit);
+      const u8* scales = row + layout.scales_at;
+      each_scale(piece, [&](int index, Packet<4>& scale) { visit(scales + 4 * index, scale); });
+    };
   }
 
   DEVICE void load(const u8* row, const u8* scales, int piece, Reading reading = READ_ONCE) {
@@ -48,13 +55,27 @@ struct ScaledCopy {
 
   DEVICE void encode(float) {}
 
-  DEVICE void store_data(u8* row, int piece) const {
-    data.store_some(row, layout.data_bytes, piece);
+  DEVICE int largest() {
+    int most = data.largest();
+    words.each([&](int, const Packet<4>& scale) { most = greater(most, largest_word(scale)); });
+    return most;
   }
 
-  DEVICE void store(u8* row, u8* scales, int piece) {
-    store_data(row, piece);
-    each_word(piece, [&](int index, u32 word) { ((u32*)scales)[index] = word; });
+  DEVICE void store_data(u8* row, int piece) { data.store_some(row, layout.data_bytes, piece); }
+
+  template <class Way = Counted>
+  DEVICE void store(u8* row, u8* scales, int piece, Way way = {}) {
+    data.store_some(row, layout.data_bytes, piece, way);
+    each_scale(piece, [&](int index, Packet<4>& scale) { way.store(scales + 4 * index, scale); });
+  }
+
+ private:
+  template <class Visit>
+  DEVICE void each_scale(int piece, Visit visit) {
+    words.each([&](int i, Packet<4>& scale) {
+      const int index = piece * PIECE_WORDS + i;
+      if (QUANTIZES && index < layout.scale_words) visit(index, scale);
+    });
   }
 };
 

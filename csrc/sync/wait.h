@@ -11,6 +11,7 @@
 namespace ll_ep {
 
 constexpr u64 CHORE_PERIOD_NS = 1000000;  // chores read host memory, too slow for every poll
+constexpr int QUICK_LOOKS = 8;            // a few microseconds, which are not counted as waiting
 constexpr u64 BEATS_PER_TIMEOUT = 8;
 constexpr u64 MAX_TIMEOUTS = 4;  // heartbeats cannot prolong a wait past this
 
@@ -25,6 +26,9 @@ DEVICE void each_watched_peer(Visit visit) {
     if (watched_peer(i) < WORLD) visit(watched_peer(i));
   }
 }
+
+// A barrier for those threads, which all others must reach too.
+DEVICE void sync_watchers() { WORLD > WAVE ? sync_block() : sync_wave(); }
 
 // The time that a wait has lasted while this rank was running. If the whole job is paused, the
 // peers have had no time either, so a gap between two chores counts for one heartbeat at most.
@@ -136,15 +140,18 @@ DEVICE void keep_polling(const Rank& me, bool (&is_due)[WATCHED], int due, IsRea
   }
 }
 
-// Waits for each peer that this thread watches. The first look stands apart from the loop: a kernel
-// is over so soon that it pays for every jump past code that it does not run.
+// Waits for each peer that this thread watches. The first looks stand apart from the loop with its
+// clocks and chores: a kernel is over so soon that it pays for every instruction.
 template <class IsReady, class Drops, class Leaves = NeverLeaves, class Awaits = AwaitsPeerItself>
 DEVICE void wait_for_peers(const Rank& me, IsReady is_ready, Drops drops, Leaves leaves = {},
                            Awaits awaits = {}) {
   bool is_due[WATCHED] = {};
   int due = 0;
   for (int i = 0; i < WATCHED; ++i) {
-    is_due[i] = watched_peer(i) < WORLD && !is_ready(watched_peer(i));
+    is_due[i] = watched_peer(i) < WORLD;
+    ROLLED
+    for (int look = 0; is_due[i] && look < QUICK_LOOKS; ++look)
+      is_due[i] = !is_ready(watched_peer(i));
     due += is_due[i];
   }
   if (__builtin_expect(due > 0, 0)) keep_polling(me, is_due, due, is_ready, drops, leaves, awaits);
@@ -170,16 +177,30 @@ RARE bool gives_up_on_blocks(const Rank& me, Kind kind, WaitClock& clock, u64 el
   return true;
 }
 
-// One thread's wait for other blocks of its kernel. Returns false if it has left, or given up.
-template <class IsOver, class Leaves = NeverLeaves>
-DEVICE bool wait_for_blocks(const Rank& me, Kind kind, IsOver is_over, Leaves leaves = {}) {
-  WaitClock clock = {};
-  ROLLED
-  for (const u64 start_ns = now_ns(); !is_over();) {
+// One thread's wait for what nothing can hold up for long: other blocks of its kernel, or a peer's
+// send that has its credit.
+struct BlockWait {
+  u64 start_ns;
+  WaitClock clock;
+
+  DEVICE void begin() { start_ns = now_ns(), clock = {}; }
+
+  // Called between looks. Returns false if the block has left, or given up.
+  template <class Leaves = NeverLeaves>
+  DEVICE bool goes_on(const Rank& me, Kind kind, Leaves leaves = {}) {
     const u64 elapsed_ns = greater(now_ns(), start_ns) - start_ns;
     relax(elapsed_ns);
-    if (__builtin_expect(elapsed_ns < clock.last_chore_ns + CHORE_PERIOD_NS, 1)) continue;
-    if (leaves(elapsed_ns) || gives_up_on_blocks(me, kind, clock, elapsed_ns)) return false;
+    if (__builtin_expect(elapsed_ns < clock.last_chore_ns + CHORE_PERIOD_NS, 1)) return true;
+    return !leaves(elapsed_ns) && !gives_up_on_blocks(me, kind, clock, elapsed_ns);
+  }
+};
+
+template <class IsOver, class Leaves = NeverLeaves>
+DEVICE bool wait_for_blocks(const Rank& me, Kind kind, IsOver is_over, Leaves leaves = {}) {
+  BlockWait wait;
+  ROLLED
+  for (wait.begin(); !is_over();) {
+    if (!wait.goes_on(me, kind, leaves)) return false;
   }
   return true;
 }

@@ -32,7 +32,7 @@ WORDS = {
     # Arrives with a dispatch, and gives the sizes of its manifest.
     "dispatch_tag": _word(ENTRIES=(18, _CHOICES), TOKENS=(13, "limit::MAX_TOKENS")),
     # Arrives with a combine. The serial names its dispatch, and may wrap around. QUANTIZED is a
-    # place in COMBINE_QUANTS. For JOINT see csrc/routing/combine_mode.h.
+    # place in COMBINE_QUANTS. For the last three see csrc/routing/combine_mode.h.
     "combine_tag": _word(
         SERIAL=(18, "0"),
         PAYLOAD=(2, "WEIGHT_GRADIENTS"),
@@ -41,6 +41,8 @@ WORDS = {
         INPUT=(2, "SLOTS"),
         WITHHELD=(2, "EXPERTS_FAILED"),
         JOINT=(1, "1"),
+        SMALL=(1, "1"),
+        POLLED=(1, "1"),
     ),
     # Arrives with a put, above its tag. LAP tells it from the slot's last one. The others are the
     # lowest bits of how many calls the sender has received: of the put's kind, and of the other.

@@ -17,6 +17,7 @@ def kernels_of(layout: HeapLayout, formats: Collection[Format]) -> dict[str, Any
     """The kernels that get compiled, and the struct that each takes."""
     kernels = structs.KERNELS | (structs.FP8_KERNELS if FP8 in formats else {})
     kernels |= structs.WHOLE_KERNELS if layout.has_whole_calls else {}
+    kernels |= structs.SMALL_KERNELS if layout.has_small_calls else {}
     kernels |= structs.PUT_KERNELS if layout.topology.has_put_peers else {}
     return kernels | (structs.RELAY_KERNELS if layout.topology.relays else {})
 
@@ -41,6 +42,7 @@ def config_header(
         f"#define LL_EP_HAS_PUT_PEERS {int(layout.topology.has_put_peers)}",
         f"#define LL_EP_RELAYS {int(layout.topology.relays)}",
         f"#define LL_EP_HAS_WHOLE_CALLS {int(layout.has_whole_calls)}",
+        f"#define LL_EP_HAS_SMALL_CALLS {int(layout.has_small_calls)}",
         f"#define LL_EP_HAS_FP8 {int(FP8 in formats)}",
         *(f"#define LL_EP_SYMBOL_{k} {s}" for k, s in symbols_of(layout, formats).items()),
         "namespace ll_ep {",
@@ -89,6 +91,11 @@ def _constants(layout: HeapLayout, formats: Collection[Format], platform: str) -
         "RELAYED_SOURCES": topology.relayed_sources(shape.world_size),
         "STAGED_SHARES": constants.STAGED_SHARES,
         "CHUNKS": constants.CHUNKS,
+        "POLLS": layout.polls,
+        "BLANK": constants.BLANK,
+        "ESCAPE": constants.ESCAPE,
+        "MAX_SMALL_LINES": constants.MAX_SMALL_LINES,
+        "SMALL_MANIFEST_BYTES": constants.small_manifest_bytes(shape.world_size),
         "MASKING": layout.masking,
         "IN_PLACE": bool(layout.in_place),
         "SHARED_HEAP": layout.shares_heap,

@@ -158,6 +158,9 @@ MAX_TAG = 2**32 - 1
 MAX_HEAP_BYTES = LINE_BYTES * 2**32  # kernels count lines in 32 bits
 STAGED_SHARES = 3  # staging holds a combine of so many times a rank's even share of the outputs
 CHUNKS = 4  # the most puts that carry one message
+BLANK, ESCAPE = 2**31 - 1, 2**31 - 2  # words of a polled row; see csrc/rows/polled.h
+MAX_SMALL_LINES = 2**16 - 1  # that a small call covers of an inbox
+MAX_POLLING_RANKS = 96  # a block has a line of each one's manifest in its shared memory
 NARROW_SUM_WIDTH = 8  # the bytes of a row that a thread sums when there are few tokens
 BLOCK_CHANNELS = 8  # that share an exponent in the tree's sums
 NARROW_BITS = 12  # for each of them, with quant="block12"
@@ -167,6 +170,11 @@ TREE_THREADS = BLOCK_SIZES[1]  # the most in a block of a kernel that sums by th
 def sum_width(top_k: int) -> int:
     """The bytes of a row that a thread sums. Many outputs for a token would fill its registers."""
     return 16 if top_k <= 8 else NARROW_SUM_WIDTH
+
+
+def small_manifest_bytes(world_size: int) -> int:
+    """The room for a small dispatch's manifest."""
+    return LINE_BYTES * min(max(MAX_POLLING_RANKS // world_size, 1), 12)
 
 
 def routing_blocks(world_size: int) -> int:

@@ -18,11 +18,14 @@ from .constants import (
     LINE_BYTES,
     MAX_ALIGNMENT,
     MAX_BLOCKS,
+    MAX_POLLING_RANKS,
+    MAX_SMALL_LINES,
     SLOTS,
     STAGED_SHARES,
     Half,
     Listing,
     Peers,
+    small_manifest_bytes,
 )
 from .formats import FORMATS, PLAIN, Format
 from .regions import RegionTable
@@ -76,6 +79,8 @@ def _protocol_state(world: int, topology: Topology) -> RegionTable:
     table.add("halted", 8)  # this rank stops, so its losses are not its peers' fault
     table.add("deadline", 8, 2)  # see csrc/sync/failures.h
     table.add("held_slots", 8)  # see csrc/sync/held_slots.h
+    table.add("blank_lines", 8, len(KINDS))  # see csrc/sync/small_calls.h
+    table.add("cut_short", 8)  # see csrc/sync/late_rows.h
     table.add("waited_ns", 8, world)
     table.add("traffic", 8, 3)  # puts, their bytes, and messages of one word
     table.add("expert_tokens", 8, _LOAD_TABLES * most_local_experts(world))
@@ -166,6 +171,9 @@ class HeapLayout:
         self.quantizes = quantizes
         # Puts and masks need a call's send to end before its receive begins.
         self.has_whole_calls = not (topology.has_put_peers or masking)
+        # With puts the network sets the pace. With masks all blocks must agree on a peer's rows.
+        self.polls = self.has_whole_calls and shape.world_size <= MAX_POLLING_RANKS
+        self.has_small_calls = self.polls and shape.hidden % 8 == 0  # rows must be whole words
         self.local_experts = len(shape.experts_of(0))
         # The most rows that one token can give the experts of one rank, and that all of them can.
         self.rows_per_token = min(shape.top_k, self.local_experts)
@@ -203,6 +211,32 @@ class HeapLayout:
             parts.append("pair_outputs")
         return all(getattr(self.needs, part) <= getattr(self.budget, part) for part in parts)
 
+    def thirds(self) -> tuple[int, int]:
+        """The bytes that a small dispatch and a small combine may cover of a slot."""
+        dispatch, combine = (
+            LINE_BYTES * min(slot // LINE_BYTES // 3, MAX_SMALL_LINES)
+            for slot in (self.budget.tokens, self.budget.outputs)
+        )
+        return dispatch, combine
+
+    def most_small_tokens(self) -> int:
+        """With which both calls are small, for any routing and format. It may be negative."""
+        shape, (dispatch, combine) = self.shape, self.thirds()
+        if not self.has_small_calls:
+            return -1
+        room = small_manifest_bytes(shape.world_size)
+        for_entries = room - self.manifest["entries"].offset
+        return min(
+            for_entries // (4 * self.rows_per_token),
+            (dispatch - room) // max(row.token_stride for row in self.row_layouts.values()),
+            combine // (shape.top_k * self.row_layouts[PLAIN].stride),
+        )
+
+    def small_lines(self, format_: Format, tokens: int) -> int:
+        """That a small dispatch covers of a peer's inbox."""
+        rows = tokens * self.row_layouts[format_].token_stride
+        return (small_manifest_bytes(self.shape.world_size) + rows) // LINE_BYTES
+
     def rounds(self, tokens: int) -> int:
         """That a batch takes. Even one of no tokens has a plan to write."""
         return max(ceil_div(tokens, self.shape.max_tokens), 1)
@@ -225,6 +259,7 @@ class HeapLayout:
     def _manifest(self) -> RegionTable:
         table, relays = RegionTable(alignment=16), self.topology.relays
         table.add("header", _size(structs.ManifestHeader))
+        table.add("small_header", self.polls * _size(structs.SmallHeader))
         table.add("node_header", relays * _size(structs.NodeHeader))
         table.add("starts", 4, self.local_experts + 1)  # of each expert's entries
         table.add("rounds", 4)  # in a batch's totals: those that the sender's tokens take
@@ -267,6 +302,7 @@ class HeapLayout:
         table = RegionTable(alignment=LINE_BYTES)
         table.add("serial", 4)  # names the dispatch, and is the same on all ranks
         table.add("poisoned", 4)  # the ranks disagreed on an argument
+        table.add("small_tokens", 4)  # the most on any rank, if all their dispatches were small
         table.add("global_scale", 4)
         table.add("counts", 4, self.local_experts)  # each expert's rows
         table.add("offsets", 4, self.local_experts)  # where they end, if packed
@@ -275,6 +311,7 @@ class HeapLayout:
         table.add("first_places", 4, 1 + relays, world)  # for each source's outputs, by listing
         table.add("notes", 4, world)
         table.add("sent_tags", 4, world)  # what this rank sent to each peer
+        table.add("homes", _size(structs.StoredHome), world)
         table.add("relayed", _size(structs.RelayedSource), sources)
         table.add("sum_starts", 4, sources + relays)  # of each relayed source in `node_terms`
         # For a batch: the most rounds that any rank's tokens take, where each packed expert's rows

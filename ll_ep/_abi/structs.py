@@ -137,6 +137,25 @@ class ManifestHeader:
 
 
 @struct
+class SmallHeader:
+    """What a manifest also says where calls may be polled."""
+
+    alignment = 16
+    lines: U32  # that the dispatch would cover of the inbox, or 0 unless it is small
+    tokens: U32  # of the sender's call
+    sizes: U32  # which a counted dispatch has in its tag
+    bytes: U32  # of the manifest
+
+
+@struct
+class StoredHome:
+    """Whether the experts store a peer's outputs in its inbox, and for which combine."""
+
+    is_open: U32
+    epoch: U32
+
+
+@struct
 class NodeHeader:
     """What a manifest also says on the relay route. Places are in the sender's combine inbox."""
 
@@ -264,6 +283,8 @@ class Rank:
     regions: HeapRegions
     plan: PlanArrays
     message_manifest_bytes: U32  # the room for them in one message
+    dispatch_third: U32  # bytes of a slot; see csrc/sync/small_calls.h
+    combine_third: U32
 
 
 # A kernel's second argument.
@@ -307,6 +328,7 @@ class DispatchSend:
     first_token: U32 = 0  # of x in the caller's batch, for messages
     keeps_own_rows: Flag = False  # the receive reads them from x
     streams: Flag = False  # its puts go in chunks
+    small_lines: U32 = 0  # that it covers of a peer's inbox, if it is small
     scales: ConstBytes = 0  # if x is quantized already
     global_scale: ConstFloats = 0
     data_in_place: U64 = 0  # offsets in the heap, if the result is read in place
@@ -432,6 +454,7 @@ class CombineSend:
     pitch: U32  # from one row of y to the next
     head_rows: U32 = 0  # of each message, which are staged and posted first
     keeps_own_rows: Flag = False  # the receive reads them from y
+    has_homes: Flag = False  # the experts have stored outputs there
     outstanding: Byte = 0  # earlier combines, as far as the host knows
     held_slots: Byte = 0  # in place, a bit for each that this combine gives back
     marked_slots: Byte = 0  # those of them that were marked when they were taken
@@ -444,6 +467,17 @@ class LoneCombineSend:
     send: CombineSend
     choices: KeptChoices
     posters: Posters
+
+
+@struct
+class CombineHomes:
+    """Comes before experts that store their outputs where the next combine would."""
+
+    plan: Bytes
+    y: Bytes
+    homes: Annotated[Pointer, "u64*"]
+    rows: U32  # of y
+    listing: Byte
 
 
 @struct
@@ -557,6 +591,7 @@ KERNELS = {
     "combine_receive_sums": CombineReceive,
     "combine_receive_sums_block12": CombineReceive,
     "combine_receive_leaves": CombineReceive,
+    "combine_homes": CombineHomes,
     "combine_await_readers": AwaitReaders,
     "delay": Delay,
     "read_clock": ReadClock,
@@ -566,6 +601,15 @@ WHOLE_KERNELS = {
     "dispatch_whole_by_rank": WholeDispatch,
     "combine_whole": WholeCombine,
     "combine_whole_few": WholeCombine,
+}
+SMALL_KERNELS = {
+    "dispatch_send_small": DispatchSend,
+    "dispatch_receive_small": DispatchReceive,
+    "dispatch_whole_small": WholeDispatch,
+    "dispatch_whole_by_rank_small": WholeDispatch,
+    "combine_send_small": LoneCombineSend,
+    "combine_receive_small": CombineReceive,
+    "combine_whole_small": WholeCombine,
 }
 FP8_KERNELS = {
     "combine_send_fp8": LoneCombineSend,

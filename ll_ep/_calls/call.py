@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
     raises: bool = True  # what kernels have reported, before sending
     stream: int | None = None  # in place of the current one, after all that this holds
     is_round: bool = False  # of a batch, which waits for it at once
+    follows_gemm: bool = False  # one of ll_ep.moe's, which let the next kernel start early
 
 
 AT_ONCE = Schedule()

@@ -13,6 +13,7 @@ from .._tensors import ALIGNMENT, aligned, for_kernel, overlap
 from .call import AT_ONCE, Call, Round, Schedule
 from .choices import choices_of, choices_of_rows, first_choices
 from .exchange import Exchange
+from .homes import require_their_combine
 from .launches import CombineLaunches, combine_launches, combine_variant
 from .options import CombineOptions, check_combine, merging_for
 from .results import Handle
@@ -45,6 +46,7 @@ class Combine(Round[Tensor]):
 
     kind = COMBINE
     ids: Tensor | None = None  # int64, which DeepEP's low-latency mode is given again
+    _has_homes = False  # at which the experts have stored their outputs
     _kept: tuple[Tensor, Tensor | None] | None = None  # the send's copies of the weights and ids
 
     def __init__(
@@ -83,6 +85,11 @@ class Combine(Round[Tensor]):
             if out is not None:
                 size, meaning = (tokens, shape.hidden), "[tokens, hidden]"
                 out = for_kernel("out", out, size, dtypes, device, meaning)
+
+        if homes := exchange.comm.order.homes:
+            is_as_in_y = prepared.sends_y and prepared.options.payload == Payload.OUTPUTS
+            require_their_combine(homes, handle, y, is_as_in_y)
+            self._has_homes = y is not None
 
         self.exchange = exchange
         self.kernels = exchange.kernels
@@ -145,8 +152,22 @@ class Combine(Round[Tensor]):
         if self.is_batch and not is_fused and y is not None and prepared.sends_y:
             is_large = handle.tokens > self.kernels.few_tokens and not schedule.copies_inputs
             self._reads_y = is_large or handle.rounds > 1
+        polls = self.tokens <= self.kernels.small_tokens and prepared.sends_y and not self.is_batch
+        if self._has_homes and not is_fused:  # that receive can neither poll nor read in place
+            self._reads_y = not (polls or prepared.has_slots)
         hurries = prepared.sums_by_node and schedule.deferred and not schedule.is_round
-        self.variant = combine_variant(is_fused, input_slot, self._reads_y, self.overlaps, hurries)
+        is_small = polls and not (handle.in_place or y is None or self._has_homes)
+        self.variant = combine_variant(
+            is_fused,
+            input_slot,
+            self._reads_y,
+            self.overlaps,
+            hurries,
+            polls,
+            is_small,
+            self._has_homes,
+            schedule.follows_gemm,
+        )
 
         if out is None or out.data_ptr() % ALIGNMENT or (self._reads_y and overlap(out, y)):
             self._sums = exchange.new_rows(self.tokens)
@@ -164,6 +185,7 @@ class Combine(Round[Tensor]):
             outstanding[-1].relay(outstanding[-1].stream)
         if table.relay_arguments:
             self._address_relay(table)
+        self.kernels.comm.order.homes = None
         send = table.send_arguments
         send.plan = self.plan.data_ptr()
         send.y = 0 if y is None else y.data_ptr()

@@ -129,6 +129,11 @@ def row_numbers(layout: HeapLayout, tokens: int) -> Work:
     return Work(ceil_div(max(tokens, 32) * layout.shape.top_k, BLOCK_SIZES[0]), 0)
 
 
+def homes(layout: HeapLayout) -> Work:
+    """A block for each peer."""
+    return Work(layout.shape.world_size, 0)
+
+
 def few_tokens(layout: HeapLayout) -> int:
     """Up to this many, sums are spread over more threads."""
     return _FEW_BYTES // layout.shape.row_bytes

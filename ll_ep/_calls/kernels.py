@@ -1,6 +1,7 @@
 """One rank's kernels for one shape, and the share of the device that they may take."""
 
 import functools
+import math
 import zlib
 from typing import Any, NamedTuple
 
@@ -41,6 +42,13 @@ class Kernels:
         # A fused kernel has the blocks of both halves, which would be more than `max_sms`.
         self.can_fuse = layout.has_whole_calls and sms >= runtime.processors
         self.few_tokens = grids.few_tokens(layout)
+        # Up to this many tokens a call is small, and may be polled.
+        self.small_tokens = layout.most_small_tokens() if runtime.polls else -1
+        # With more, a layer's experts store their outputs at their homes. That takes one more
+        # kernel, and the combine is counted.
+        self.homeless_tokens: float = max(self.few_tokens, self.small_tokens)
+        if sum(comm.mapped) <= 1:
+            self.homeless_tokens = math.inf
         self.streamed_tokens = streaming.streamed_tokens(layout)  # for each kind
         # How long a rank waits for its node's sums, and how long if it hurries.
         self.patience_ns = (grids.long_wait_ns(layout), grids.short_wait_ns(layout))
@@ -75,6 +83,7 @@ def _finish_puts(kernel: Kernel, runtime: Runtime, even_to_lost_peers: bool) -> 
 def _rank_of(comm: Comm, layout: HeapLayout) -> structs.Rank:
     regions = (layout.heap[name] for name in structs.fields_of(structs.HeapRegions))
     arrays = (layout.plan[name] for name in structs.fields_of(structs.PlanArrays))
+    dispatch_third, combine_third = layout.thirds()
     return structs.Rank(
         optional=structs.OptionalRound(),
         heap=comm.memory.data_ptr(),
@@ -88,6 +97,8 @@ def _rank_of(comm: Comm, layout: HeapLayout) -> structs.Rank:
         regions=structs.HeapRegions(*map(_in_lines, regions)),
         plan=structs.PlanArrays(*(array.offset for array in arrays)),
         message_manifest_bytes=layout.budget.message_manifests,
+        dispatch_third=dispatch_third,
+        combine_third=combine_third,
     )
 
 

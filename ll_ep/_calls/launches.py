@@ -82,6 +82,10 @@ class CombineVariant(NamedTuple):
     keeps_own_rows: bool  # in y, from which the receive reads them
     overlaps: bool  # a batch's next round is sent before this one is received
     hurries: bool  # it sums by node, and its caller has other work before the wait
+    polls: bool  # its dispatch may have been small, so that peers may send polled rows
+    is_small: bool  # it may send such rows itself
+    has_homes: bool  # the experts have stored the outputs of mapped peers there
+    follows_gemm: bool  # as its schedule says
 
 
 # Finding a record again takes half as long as making one.
@@ -101,6 +105,8 @@ def dispatch_launches(
     signature = _signature(options, spec.form, variant)
     send_name, send_work, send = _dispatch_send(kernels, spec.form, tokens, signature, variant)
     name, work, receive = _dispatch_receive(kernels, options, spec, tokens, signature, part)
+    small = "_small" * (part is None and send.small_lines > 0)
+    send_name, name = send_name + small, name + small
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     if send_budget >= kernels.runtime.processors:
         send_budget *= grids.send_blocks_per_processor(heap, tokens)
@@ -110,7 +116,7 @@ def dispatch_launches(
         send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
         both = structs.WholeDispatch(send_blocks, send, receive)
         send, receive = both.send, both.receive
-        name = "dispatch_whole_by_rank" if spec.by_rank else "dispatch_whole"
+        name = "dispatch_whole" + "_by_rank" * spec.by_rank + small
         halves = [(send_work, send_budget), (grids.copied_rows(heap, tokens), budget)]
         receives.append(_fused(kernels, DISPATCH, name, halves, BLOCK_SIZES[-1], both))
     else:
@@ -187,6 +193,8 @@ def _dispatch_send(
     send.routes, send.row = routes, _row_layout(kernels, form)
     if rows_slot is not None:
         send.data_in_place, send.scales_in_place = heap.rows_in_place(form.format, rows_slot)
+    elif part is None and tokens <= kernels.small_tokens:
+        send.small_lines = heap.small_lines(form.format, tokens)
     return "dispatch_send", grids.dispatch_send(heap, tokens), send
 
 
@@ -233,32 +241,42 @@ def combine_launches(
     variant: CombineVariant,
 ) -> CombineLaunches:
     heap, comm = kernels.layout, kernels.comm
-    is_fused, input_slot, keeps_own_rows, overlaps, hurries = variant
+    is_fused, input_slot, keeps_own_rows, overlaps, hurries, polls, is_small, has_homes, _ = variant
     send_budget = min(budget, kernels.send_sms, options.send_sms)
     mode = _combine_mode(kernels, options, by_rank, input_slot)
+    mode.tag |= pack("combine_tag", SMALL=is_small)
     format_ = f"_{options.quant}" if mode.fp8 or (mode.in_blocks and options.quant) else ""
     common = {"mode": mode, "pitch": options.pitch or heap.shape.row_bytes}
     common["tokens"] = tokens
-    send = structs.blank(structs.CombineSend, **common, keeps_own_rows=keeps_own_rows)
+    send = structs.blank(structs.CombineSend, **common)
     receive = structs.blank(structs.CombineReceive, **common)
 
-    if mode.input and not heap.topology.has_put_peers:
+    # Spreading few tokens' sums over more threads needs the whole GPU.
+    spreads = tokens <= kernels.few_tokens and budget >= kernels.runtime.processors
+    spreads = spreads and (is_fused or not (keeps_own_rows or mode.fp8))
+    size = "_small" if polls else "_few" * spreads
+    work = (grids.spread_sums if size else grids.sums)(heap, tokens)
+    send.keeps_own_rows, send.has_homes = keeps_own_rows and not polls, has_homes
+
+    only_signals = has_homes and send.keeps_own_rows and not heap.topology.has_put_peers
+    if only_signals:
+        send_work = grids.ONE_BLOCK
+    elif mode.input and not heap.topology.has_put_peers:
         send_work = grids.ONE_BLOCK if mode.listing else grids.row_numbers(heap, tokens)
     elif mode.in_blocks:
         send_work = grids.rank_sums(heap, tokens)
     else:
         send_work = (grids.encoded_rows if mode.fp8 else grids.outputs)(heap, tokens)
-    # Spreading few tokens' sums over more threads needs the whole GPU.
-    spreads = tokens <= kernels.few_tokens and budget >= kernels.runtime.processors
-    spreads = spreads and (is_fused or not (keeps_own_rows or mode.fp8))
-    work = (grids.spread_sums if spreads else grids.sums)(heap, tokens)
 
     if is_fused:
         send_blocks, _ = send_work.grid(send_budget, kernels.runtime.wave)
         both = structs.WholeCombine(send_blocks, send, receive)
-        name = "combine_whole" + "_few" * spreads
-        halves = [(send_work, send_budget), (work, budget)]
-        fused = _fused(kernels, COMBINE, name, halves, grids.BESIDE_EACH_OTHER, both)
+        name = "combine_whole" + size
+        halves = [(send_work, send_budget), (work, budget - only_signals)]
+        most_threads = BLOCK_SIZES[-1] if only_signals else grids.BESIDE_EACH_OTHER
+        fused = _fused(kernels, COMBINE, name, halves, most_threads, both)
+        if variant.follows_gemm and budget >= kernels.runtime.processors:
+            fused = fused._replace(starts_early=True)
         return CombineLaunches([], [], [fused], both.send, both.receive)
 
     # With node sums it is the relay's kernel that posts, unless the outputs overflow staging.
@@ -267,14 +285,14 @@ def combine_launches(
         send.head_rows = streaming.head_of_outputs(heap, tokens, least, put_peers)
     messages = 1 if mode.by_node else heap.shape.world_size
     lone = structs.LoneCombineSend(send, structs.KeptChoices(), structs.Posters())
-    name = "combine_send" + "_sums" * mode.in_blocks + format_
+    name = "combine_send" + "_sums" * mode.in_blocks + format_ + "_small" * is_small
     launch = _send(kernels, COMBINE, name, send_work, send_budget, messages, lone)
     table = CombineLaunches([launch], [], [], lone.send, receive, kept_choices=lone.choices)
     if mode.by_node:
         _add_node_sums(table, kernels, tokens, budget, mode, hurries)
     if comm.flushes:
         table.receive.append(_flush(kernels, COMBINE, budget))
-    name = "combine_receive" + format_ + "_few" * spreads
+    name = "combine_receive" + format_ + size
     receive.overlaps = bool(keeps_own_rows or mode.bits) and overlaps and _can_overlap(kernels)
     if mode.bits:
         name = "combine_receive" + ("_sums" if mode.in_blocks else "_leaves") + format_

@@ -1,7 +1,8 @@
 """Many round trips with fresh data, random delays and no barriers.
 
 Rounds run in bursts. Between bursts the device checks all outputs and draws new inputs, so that
-during one the ranks do little but exchange.
+during one the ranks do little but exchange. Where small calls are polled, every other burst has
+only those, with rows full of the words that have a meaning for polling.
 """
 
 import contextlib
@@ -9,11 +10,13 @@ import itertools
 import random
 import resource
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .. import reference
+from .._abi.constants import BLANK, ESCAPE
 from .._abi.shape import Shape
 from .._buffer import Buffer
 from .._calls import Pending, Received
@@ -30,7 +33,9 @@ _GROWTH_BYTES = 2**26  # more than this after the warm-up is a leak
 # calls outstanding, in which senders have to ask for credit. One round is quantized, and one sums
 # as --reduce says. Then come two batches, the second beside the first one's combine. A rank that
 # has a process to itself makes the first round's calls synchronously, which may fuse their halves.
-_CYCLE = "D0 d0 C0 c0 D1 D2 d1 D3 d2 C1 d3 C2 c1 C3 c2 c3 D4 d4 C4 D7 c4 d7 C7 c7"
+_CALLS = "D0 d0 C0 c0 D1 D2 d1 D3 d2 C1 d3 C2 c1 C3 c2 c3"
+_CYCLE = f"{_CALLS} D4 d4 C4 D7 c4 d7 C7 c7"
+_SMALL_CYCLE = f"{_CALLS} D4 d4 C4 D5 c4 d5 C5 c5 D6 d6 C6 c6 D7 d7 C7 c7"  # without batches
 _ROUNDS_PER_CYCLE, _QUANTIZED, _REDUCED = 8, 3, 2
 _BATCH_ROUNDS = {4: 3, 7: 1}  # by the first of them
 
@@ -39,9 +44,17 @@ class Burst:
     """Some rounds on the ranks of this process, over tensors of `[rank, round, token, ...]`."""
 
     def __init__(
-        self, buffers: Sequence[Buffer], shape: Shape, rounds: int, seed: int, reduce: str
+        self,
+        buffers: Sequence[Buffer],
+        shape: Shape,  # with the most tokens of a round
+        rounds: int,
+        seed: int,
+        reduce: str,
+        is_small: bool,
     ) -> None:
-        self.recipe = checks.Recipe(reduce=reduce)
+        self.recipe, self.is_small = checks.Recipe(reduce=reduce), is_small
+        self.steps = (_SMALL_CYCLE if is_small else _CYCLE).split()
+        self.batch_rounds = {} if is_small else _BATCH_ROUNDS
         self.buffers, self.shape, self.device = buffers, shape, buffers[0].device
         self.generator = torch.Generator(self.device).manual_seed(seed)
         self.random, self.rounds = random.Random(seed), rounds
@@ -59,10 +72,10 @@ class Burst:
 
     def _draw_counts(self) -> None:
         """Half of the calls are full, and the others have any number of tokens."""
-        firsts = [int(step[1]) for step in _CYCLE.split() if step[0] == "D"]
+        firsts = [int(step[1]) for step in self.steps if step[0] == "D"]
         cycles = range(0, self.rounds, _ROUNDS_PER_CYCLE)
         for rank, cycle, first in itertools.product(range(len(self.buffers)), cycles, firsts):
-            most = _BATCH_ROUNDS.get(first, 1) * self.shape.max_tokens
+            most = self.batch_rounds.get(first, 1) * self.shape.max_tokens
             self.counts[rank, cycle + first] = min(self.random.randint(0, 2 * most), most)
             self._of_call(self.sent, rank, cycle + first).fill_(True)
 
@@ -85,10 +98,17 @@ class Burst:
             recv.x[rows] *= self.gains[buffer.local_experts.start + recv.expert_ids[rows]]
             return recv.x
         gains = self.gains[buffer.local_experts.start : buffer.local_experts.stop, None]
-        if self.device.type == "cuda":
-            return recv.dequantize() * gains
-        y, used = recv.dequantize(), max(recv.counts.tolist(), default=0)
-        y[:, :used] *= gains
+        y = recv.dequantize()
+        used = slice(None if self.device.type == "cuda" else max(recv.counts.tolist(), default=0))
+        y[:, used] = self._outputs(y[:, used], gains)
+        return y
+
+    def _outputs(self, rows: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+        """The experts tell the two words apart, and send one of them home."""
+        y = rows * gains
+        if self.is_small:
+            words, outputs = rows.view(torch.int32), y.view(torch.int32)
+            outputs.masked_fill_(words == BLANK, 0).masked_fill_(words == ESCAPE, BLANK)
         return y
 
     def _is_async(self, number: int) -> Any:
@@ -97,13 +117,13 @@ class Burst:
     def _dispatch(self, rank: int, number: int) -> Received | Pending[Received]:
         buffer, (cycle, place) = self.buffers[rank], divmod(number, _ROUNDS_PER_CYCLE)
         inputs = [self._of_call(tensor, rank, number) for tensor in self.tokens]
-        if place not in _BATCH_ROUNDS:
+        if place not in self.batch_rounds:
             quant = "fp8" if place == _QUANTIZED else None
             return buffer.dispatch(
                 *inputs, quant=quant, tag=number, async_op=self._is_async(number)
             )
         is_exact = self.device.type == "cpu" and cycle % 2  # which a graph cannot hold
-        bound = None if is_exact else _BATCH_ROUNDS[place] * self.shape.max_tokens
+        bound = None if is_exact else self.batch_rounds[place] * self.shape.max_tokens
         return buffer.dispatch_any(*inputs, bound=bound, tag=number, async_op=True)
 
     def _step(self, step: str, rank: int, number: int, state: dict) -> None:
@@ -125,7 +145,7 @@ class Burst:
     def _enqueue(self, contexts: Sequence[contextlib.AbstractContextManager]) -> None:
         for first in range(0, self.rounds, _ROUNDS_PER_CYCLE):
             state: dict = {}
-            for step in _CYCLE.split():
+            for step in self.steps:
                 for rank, context in enumerate(contexts):
                     with context:
                         self._step(step[0], rank, first + int(step[1]), state)
@@ -140,6 +160,12 @@ class Burst:
         luck = torch.rand(self.delays.shape, generator=generator, device=self.device)
         self.delays.copy_(luck * 2e3 + luck**128 * 1e5)
         self.out.fill_(torch.nan)
+        if self.is_small:  # a third of the rows have none, and a third little else
+            words = self.tokens.x.view(torch.int32)
+            shares = torch.rand((*words.shape[:-1], 1), generator=generator, device=self.device)
+            luck = torch.rand(words.shape, generator=generator, device=self.device)
+            luck /= (3 * shares - 1).clamp(0, 1) ** 4
+            words.masked_fill_(luck < 1, BLANK).masked_fill_(luck < 0.5, ESCAPE)
 
     def _expected(self) -> torch.Tensor:
         rows = self.tokens.x.clone()
@@ -155,7 +181,7 @@ class Burst:
 
     def _sums(self, rows: torch.Tensor, *choices: torch.Tensor, **groups: Any) -> torch.Tensor:
         ids, weights = (tensor.flatten(0, -2) for tensor in choices)
-        outputs = rows.flatten(0, -2)[:, None] * self.gains[ids]
+        outputs = self._outputs(rows.flatten(0, -2)[:, None], self.gains[ids])
         return reference.combine(outputs, ids, weights, **groups).view_as(rows)
 
     def run(self, first_round: int) -> str | None:
@@ -199,14 +225,18 @@ def _soak(job: Job, buffers: Sequence[Buffer], shape: Shape) -> tuple[str, list[
     )
     rounds = max(cycles, 1) * _ROUNDS_PER_CYCLE
     seed = job.args.seed * shape.world_size + job.group.rank
-    burst = Burst(buffers, shape, rounds, seed, job.args.reduce)
+    kinds = [Burst(buffers, shape, rounds, seed, job.args.reduce, is_small=False)]
+    if (small_tokens := buffers[0]._exchange.kernels.small_tokens) > 0:
+        small = replace(shape, max_tokens=small_tokens)
+        kinds.append(Burst(buffers, small, rounds, seed, job.args.reduce, is_small=True))
     bursts = range(0, job.args.soak, rounds)
     fault, warm = None, _peak_memory(job.device)
     job.group.barrier()
     with progress_bar(job.leads) as bar:
         task = bar.add_task("soak", total=len(bursts))
         for index, first_round in enumerate(bursts):
-            found = burst.run(first_round)  # goes on after a fault, as the other ranks do
+            # It goes on after a fault, as the other ranks do.
+            found = kinds[index % len(kinds)].run(first_round)
             fault = fault or found
             if index <= max(3, len(bursts) // 10):
                 warm = _peak_memory(job.device)

@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._abi.constants import COMBINE, KINDS, SLOTS
 from .._errors import Error, name_ranks
@@ -68,6 +68,13 @@ class Slots:
             self.released_after[slot] = combines
 
 
+class OpenHomes(NamedTuple):
+    """Of the result whose experts may be storing into the next combine's slot."""
+
+    plan: Any
+    y: Any
+
+
 class CallOrder:
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -81,6 +88,7 @@ class CallOrder:
         self.outstanding: list[deque[Any]] = [deque() for _ in KINDS]
         self.batches: list[Any] = [None for _ in KINDS]  # an unfinished one of several rounds
         self.rows, self.inputs = Slots("results in place"), Slots("combine inputs")
+        self.homes: OpenHomes | None = None
         self.masked: set[int] = set()
         self.stream: int | None = None  # of the latest launch
         self.captured = False

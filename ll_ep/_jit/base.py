@@ -71,6 +71,7 @@ class Runtime(ABC):
 
     processors = 1  # blocks that make progress at once
     wave = 32  # threads that run in step
+    polls = False  # awaiting rows by their data is faster here than awaiting a counter
     module = 0  # the driver's handle of the loaded code
 
     def __init__(self, device: torch.device) -> None:

@@ -16,6 +16,8 @@ def torch_stream(device: torch.device, stream: int) -> torch.cuda.Stream:
 
 
 class GpuRuntime(Runtime):
+    polls = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count

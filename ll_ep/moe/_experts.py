@@ -64,11 +64,17 @@ class Experts(nn.Module):
                     f"move the layer with .to('{x.device}', {x.dtype})"
                 )
 
-    def forward(self, x: Input, rows: Rows, out: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self,
+        x: Input,
+        rows: Rows,
+        out: torch.Tensor | None = None,
+        homes: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         """The outputs for `x`, unweighted. The arguments are those of the GEMMs."""
         first = GemmOptions(self.activation, self._gated, quantizes=self.quant is not None)
         up, down = self._matrices()
-        return run_experts(x, rows, out, up.parts(), down.parts(), first)
+        return run_experts(x, rows, out, up.parts(), down.parts(), first, homes)
 
     def _matrices(self) -> tuple[Any, Any]:
         """A module's own way to find its children takes a microsecond for each."""
@@ -76,6 +82,12 @@ class Experts(nn.Module):
 
 
 def run_experts(
-    x: Input, rows: Rows, out: torch.Tensor | None, up: Parts, down: Parts, first: GemmOptions
+    x: Input,
+    rows: Rows,
+    out: torch.Tensor | None,
+    up: Parts,
+    down: Parts,
+    first: GemmOptions,
+    homes: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    return run_gemms((first, _SECOND), x, (up, down), rows, None, out)
+    return run_gemms((first, _SECOND), x, (up, down), rows, None, out, homes)

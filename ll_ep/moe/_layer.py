@@ -18,7 +18,7 @@ from .._tensors import for_kernel, strides_of, unwrapped
 from . import _compiled, _notes
 from ._backward import Routed
 from ._experts import Experts
-from ._round_trips import AT_ONCE, DEFERRED, RoundTrips
+from ._round_trips import AFTER_A_GEMM, AT_ONCE, DEFERRED, RoundTrips
 from ._shards import declare_layer, declare_shard
 from ._tags import next_tag
 from ._weights.forms import FLOATS
@@ -48,6 +48,12 @@ def _contiguous(
         return for_kernel(name, given, size, dtypes, device, meaning)
     tensor = unwrapped(name, given, differentiable=True)
     return for_kernel(name, tensor, size, dtypes, device, meaning, strides_of(tensor)).contiguous()
+
+
+def _is_unobserved(experts: nn.Module) -> bool:
+    """Whether nobody but the combine will look at their outputs."""
+    has_hooks = experts._forward_hooks or nn.modules.module._global_forward_hooks
+    return type(experts) is Experts and not has_hooks and "forward" not in vars(experts)
 
 
 class MoE(nn.Module):
@@ -271,6 +277,8 @@ class MoE(nn.Module):
             trips.attempt(beside)
 
         combines = []
+        if not schedule.deferred and type(self._modules["experts"]) is Experts:
+            schedule = AFTER_A_GEMM
         for call, out in dispatches:
             recv = call.wait() if schedule.deferred else call.result
             y = trips.attempt(self._expert_outputs, recv)
@@ -280,7 +288,12 @@ class MoE(nn.Module):
         return dispatches[0][0].result
 
     def _expert_outputs(self, recv: Received) -> Tensor:
-        in_place = self._in_place and not recv._handle.spec.is_batch
-        out = self.buffer.combine_input(recv) if in_place else None
+        buffer, handle = self.buffer, recv._handle
         experts: Any = self._modules["experts"]  # which is quicker than the attribute
+        is_whole = not handle.spec.is_batch
+        out = buffer.combine_input(recv) if is_whole and self._in_place else None
+        is_large = handle.tokens > buffer._exchange.kernels.homeless_tokens
+        if is_large and is_whole and out is None and _is_unobserved(experts):
+            y = handle.spec.y.allocate(buffer.device)
+            return experts((recv.x, recv.scales), recv, y, buffer.combine_homes(y, recv))
         return experts((recv.x, recv.scales), recv, out)

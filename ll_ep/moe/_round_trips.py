@@ -24,6 +24,7 @@ from .._comm import Reports
 
 T = TypeVar("T")
 AT_ONCE, DEFERRED = Schedule(raises=False), Schedule(deferred=True, raises=False)
+AFTER_A_GEMM = AT_ONCE._replace(follows_gemm=True)
 _COMBINE = CombineOptions()
 
 

@@ -264,7 +264,7 @@ def test_wire_bytes_count_a_row_once_per_remote_rank(cli, trace):
     # Of 4 ranks, 3 are remote to each expert.
     assert result["wire_bytes"]["combine"] == 8 * 3 * 768 * 3 // 4
     rows, routes, entries = 8 * 2 * (384 + 12), 8 * 2 * 3 * 8, 8 * 3 * 4
-    heads = 4 * 80  # of the manifests
+    heads = 4 * 96  # of the manifests
     assert result["wire_bytes"]["dispatch"] == (rows + routes + entries + heads) * 3 // 4
 
 

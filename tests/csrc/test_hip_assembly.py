@@ -48,8 +48,12 @@ def assert_sound(path, names):
     assert re.findall(r"wavefront_size: (\d+)", notes) == ["64"] * len(names)  # and no others
     for name in filter(MOVERS.match, names):
         code = accesses(kernels[name])
-        stores = 2 if re.search("receive_few|send_sums_block12", name) else 4
-        loads = 2 if re.search("receive(_few|.*_fp8|_sums_block12)", name) else 4
+        stores = 2 if re.search("receive_few|_small|send_sums_block12", name) else 4
+        loads = (
+            2
+            if re.search("receive(_few|.*_fp8|_sums_block12)|(receive|whole).*_small", name)
+            else 4
+        )
         assert f"global_store_dwordx{stores}" in code, name
         assert f"global_load_dwordx{loads}" in code, name
         if "receive" not in name:  # a send's only other release comes before a store
@@ -93,6 +97,7 @@ def test_every_kernel_of_a_large_shape(arch, program, tmp_path, monkeypatch):
     path, layout = amdgpu.build(program, arch), program.layout
     names = [*structs.KERNELS, *structs.FP8_KERNELS]
     names += structs.WHOLE_KERNELS if layout.has_whole_calls else []
+    names += structs.SMALL_KERNELS if layout.has_small_calls else []
     names += structs.PUT_KERNELS if layout.topology.has_put_peers else []
     names += structs.RELAY_KERNELS if layout.topology.relays else []
     assert_sound(path, names)

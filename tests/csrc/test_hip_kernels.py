@@ -20,6 +20,7 @@ from helpers import (
     QUANTS,
     RECIPES,
     RELAY,
+    ROOMY,
     SMALL,
     answer,
     assert_round_trip,
@@ -34,12 +35,17 @@ from helpers import (
     tune,
     unguarded,
     wait_all,
+    with_nans_as_sentinels,
+    with_sentinels,
     without,
 )
+from homes import go_home
+from polling import polled_sources, warmed_up
 from processes import check_ranks
 
 import ll_ep
 from ll_ep._abi import structs
+from ll_ep._abi.constants import COMBINE, DISPATCH
 from ll_ep._abi.shape import Shape
 from ll_ep._jit import amdgpu
 from ll_ep._testing import clock
@@ -80,21 +86,24 @@ def once(buffers, shape, rng):
     assert_batch_trip(buffers, batches(shape, rng, counts), Recipe(layout="packed", reduce="local"))
 
 
-def fused(buffers, shape, rng):
+def one_synchronous(buffers, rank, everyones, how):
     """A launch ends before the next begins, so only the rank that comes last can be synchronous."""
+    own, others = buffers[rank], buffers[:rank] + buffers[rank + 1 :]
+    sent = send_all(others, everyones, how)
+    recv = own.dispatch(**how.dispatch_arguments(everyones[rank], own.device))
+    assert list(Arrivals(own, recv).faults(everyones, how)) == []
+    returning = return_all(others, wait_all(sent), how)
+    y = with_nans_as_sentinels(answer(own, recv))
+    y = own.combine_input(recv).copy_(y) if how.combine_input else y
+    outputs = [own.combine(y, recv, **how.combine_arguments()), *wait_all(returning)]
+    for buffer, out in zip([own, *others], outputs, strict=True):
+        assert_same_bits(out, how.expected(buffer, everyones[buffer.rank], distinct))
+
+
+def fused(buffers, shape, rng):
     for number, how in enumerate(WAYS):
         tune_all(buffers, few_tokens=number % 2 * shape.max_tokens)
-        own, everyones = buffers[number % len(buffers)], batches(shape, rng)
-        others = [buffer for buffer in buffers if buffer is not own]
-        sent = send_all(others, everyones, how)
-        recv = own.dispatch(**how.dispatch_arguments(everyones[own.rank], own.device))
-        assert list(Arrivals(own, recv).faults(everyones, how)) == []
-        returning = return_all(others, wait_all(sent), how)
-        y = answer(own, recv)
-        y = own.combine_input(recv).copy_(y) if how.combine_input else y
-        outputs = [own.combine(y, recv, **how.combine_arguments()), *wait_all(returning)]
-        for buffer, out in zip([own, *others], outputs, strict=True):
-            assert_same_bits(out, how.expected(buffer, everyones[buffer.rank], distinct))
+        one_synchronous(buffers, number % len(buffers), batches(shape, rng), how)
 
 
 def with_extremes(buffers, shape, rng):
@@ -104,6 +113,33 @@ def with_extremes(buffers, shape, rng):
             x[:1, 3], x[1:2, 5], x[2:3] = torch.nan, -torch.inf, -0.0
             x[3:4] *= 1e-38
         assert_round_trip(buffers, everyones, quant)
+
+
+def polled(buffers, shape, rng):
+    """Every other call has words that must travel as escapes."""
+    warmed_up(buffers, shape, rng, count=4)
+    ways = [
+        Recipe(),
+        Recipe(),
+        Recipe("fp8", layout="packed"),
+        Recipe("nvfp4"),
+        Recipe("mxfp8", True, layout="rank"),
+    ]
+    for number, how in enumerate(ways):
+        everyones = batches(shape, rng, [4, 0, 1, 3] if number > 1 else [4] * 4)
+        if number % 2 == 0:
+            everyones = [
+                batch._replace(x=with_sentinels(batch.x, rng, 0.005)) for batch in everyones
+            ]
+        one_synchronous(buffers, number % 4, everyones, how)
+        assert (
+            polled_sources(buffers[0], DISPATCH)
+            == polled_sources(buffers[0], COMBINE)
+            == [0, 1, 2, 3]
+        )
+        if number > 0:
+            warmed_up(buffers, shape, rng, count=4)
+    assert_round_trip(buffers, batches(shape, rng, [shape.max_tokens // 2, 1, 1, 1]))
 
 
 def in_batches(buffers, shape, rng):
@@ -124,6 +160,15 @@ def dispatched_again(buffers, shape, rng):
     for buffer, recv in zip(buffers, repeated, strict=True):
         assert_received(buffer, recv, others, how)
     wait_all(return_batches(buffers, repeated))
+
+
+def stored_at_home(buffers, shape, rng):
+    everyones = batches(shape, rng)
+    received = wait_all(send_all(buffers, everyones))
+    ys = [go_home(buffers, buffer, received[buffer.rank])[0] for buffer in buffers]
+    sent = [b.combine(ys[b.rank], received[b.rank], async_op=True) for b in buffers]
+    for out, batch in zip(wait_all(sent), everyones, strict=True):
+        assert_same_bits(out, expected(batch))
 
 
 def in_the_chips_fp8(buffers, shape, rng):
@@ -218,13 +263,22 @@ class Setup:
     usual_arch: str | None = None  # for which plain `make test-amd` runs it
 
 
-COMMON = [in_halves, with_extremes, in_batches, dispatched_again, in_the_chips_fp8, by_the_clock]
+COMMON = [
+    in_halves,
+    with_extremes,
+    in_batches,
+    dispatched_again,
+    stored_at_home,
+    in_the_chips_fp8,
+    by_the_clock,
+]
 SUMS = ("combine_send_sums", "combine_receive_sums")
 HALVES = tuple(name for name in (*structs.KERNELS, *structs.FP8_KERNELS) if name not in SUMS)
 SETUPS = {
     "mapped": Setup(
         SMALL, {}, [*COMMON, fused], (*HALVES, *structs.WHOLE_KERNELS), usual_arch="gfx942"
     ),
+    "polled": Setup(ROOMY, {"in_place": ()}, [polled], tuple(structs.SMALL_KERNELS), "gfx942"),
     "puts and masks": Setup(
         SMALL,
         {"unmapped": [1], "on_timeout": "mask"},

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from helpers import RELAY
-from stress import SUCCESS, stress
+from stress import POLLING, SUCCESS, stress
 
 DIRECT, HIDDEN = {"unmapped": True}, {"HOSTILE_HIDES_PUTS": "1"}
 SUMMING = {"ranks_per_node": 2, "route": "relay"}  # relays sum only for nodes that are subtrees
@@ -58,7 +58,7 @@ SABOTAGE = {
     "no wait for credit": (
         DIRECT,
         {},
-        ("sync/credits.h", " || !with_path(me, index, peer, has_credit)", ""),
+        ("sync/credits.h", " && with_path(me, index, peer, has_received)", ""),
     ),
     "too much credit": (
         DIRECT,
@@ -76,14 +76,40 @@ SABOTAGE = {
         {},
         ("sync/joining.h", "!propose(false)", "true"),
     ),
+    "rows that are not awaited": (POLLING, {}, ("rows/polled.h", "--looks_left < 0", "true")),
+    "an escape before its word": (POLLING, {}, ("rows/polled.h", "release_fence();", "")),
+    "no blanking": (POLLING, {}, ("sync/small_calls.h", "offset < bytes;", "false;")),
+    "polling beyond the blanks": (
+        POLLING,
+        {},
+        (
+            "sync/small_calls.h",
+            "lines <= (word >> first_bit(epoch) & FIELD)",
+            "(word >> first_bit(epoch) & FIELD)",
+        ),
+    ),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "variables"),
-    [(DIRECT, {}), ({"unmapped": [1]}, HIDDEN), (RELAY, {}), (RELAY, HIDDEN), (SUMMING, HIDDEN)],
-    ids=["direct", "some mapped, hidden puts", "relay", "relay, hidden puts", "node sums"],
+    [
+        (DIRECT, {}),
+        ({"unmapped": [1]}, HIDDEN),
+        (RELAY, {}),
+        (RELAY, HIDDEN),
+        (SUMMING, HIDDEN),
+        (POLLING, {}),
+    ],
+    ids=[
+        "direct",
+        "some mapped, hidden puts",
+        "relay",
+        "relay, hidden puts",
+        "node sums",
+        "polled rows",
+    ],
 )
 def test_the_protocol_survives(tmp_path, seed, options, variables):
     result = stress(tmp_path, options, seed, hostile=True, **variables)

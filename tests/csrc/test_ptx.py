@@ -21,6 +21,7 @@ RELAYED = HeapLayout(SMALL, relayed(2))
 MAPPED = HeapLayout(PAIR)
 # Those of each file, from the top.
 FENCES = {
+    "kernels/combine_homes.h": ["acquire"],
     "kernels/combine_post.h": ["release"],
     "kernels/dispatch_fetch.h": ["acquire"],
     "kernels/dispatch_relay.h": ["release"],
@@ -28,19 +29,23 @@ FENCES = {
     "kernels/post.h": ["release"],
     "paths/mapped.h": ["release"],
     "paths/put.h": ["acquire", "release"],
+    "rows/polled.h": ["release", "acquire"],
     "sync/arrivals.h": ["sc", "acquire"],
     "sync/credits.h": ["acquire", "release.gpu"],
     "sync/failures.h": ["release", "release", "acquire", "release"],
     "sync/joining.h": ["acquire", "release"],
     "sync/landing.h": ["acquire", "acquire", "acquire", "release.gpu"],
+    "sync/late_rows.h": ["sc"],
     "sync/overlap.h": ["acquire"],
     "sync/passes.h": ["release.gpu", "acquire"],
     "sync/probes.h": ["release", "release", "acquire", "release", "acquire"],
     "sync/readers.h": ["sc", "acquire", "acquire"],
+    "sync/small_calls.h": ["release.gpu"],
     "transport/copy.h": ["release"],
 }
-FLAGS, STORES = ("flag load", "flag store", "flag update"), ("data store", "row store")
-DATA = ("data load", *STORES)
+FLAGS = ("flag load", "flag store", "flag update")
+STORES = ("data store", "row store", "polled store")
+DATA = ("data load", "polled load", *STORES)
 
 
 def compiled(layout, arch="sm_90", csrc=CSRC, formats=(PLAIN,), only=None):
@@ -86,6 +91,7 @@ def assert_scopes(steps):
     for step in steps:
         if step.kind in FLAGS:
             assert ".sys." in step.opcode and step.opcode.endswith("64"), step
+        assert ".sys." in step.opcode or "polled" not in step.kind, step
         # Such loads could still be under way when the credit returns, or could ignore a fence.
         assert not re.search(r"async(?!\.bulk\.prefetch)|\.nc\b|^(tex|call|brx)", step.opcode), step
 
@@ -106,15 +112,17 @@ def assert_acquires(steps, file):
         if fence.opcode.endswith(".gpu"):
             continue
         assert kinds(fence.last("flag load", "barrier")) == {"flag load"}, fence
-        assert "row store" not in kinds(fence.next("barrier", "row store")), fence
+        rows = {"row store", "polled store"}
+        assert not rows & kinds(fence.next("barrier", *rows)), fence
 
 
 def assert_send(steps):
     assert_acquires(steps, "sync/credits.h")
     updates = some(steps, "flag update", "paths/mapped.h")
     signals = [step for step in updates if ".add." in step.opcode]
-    assert signals
-    for signal in signals:  # stores, barrier, fence, signal
+    first_line = min(signal.line for signal in signals)  # the other is for polled calls
+    for signal in (each for each in signals if each.line == first_line):
+        # Stores, barrier, fence, signal.
         fences = signal.last("fence", "barrier", *DATA)
         assert fences == set(some(fences, "fence", "paths/mapped.h"))
         assert all(kinds(fence.last("barrier", *DATA)) == {"barrier"} for fence in fences)
@@ -122,7 +130,7 @@ def assert_send(steps):
 
 def assert_own_arrival(steps):
     """The same for a receive in the same kernel, with a fence for this GPU."""
-    fences = [step for step in steps if step.kind == "fence" and step.opcode.endswith(".gpu")]
+    fences = [f for f in some(steps, "fence", "sync/credits.h") if f.opcode.endswith(".gpu")]
     assert fences
     for fence in fences:
         assert kinds(fence.last("barrier", *DATA)) == {"barrier"}
@@ -139,6 +147,22 @@ def assert_receive(steps):
     ]
     assert credits
     assert all(kinds(credit.last("barrier", *DATA)) == {"barrier"} for credit in credits)
+
+
+def assert_escapes(steps):
+    """True words, the wave's barrier, a fence, escapes. And on the other side a fence between."""
+    fences = some(steps, "fence", "rows/polled.h")
+    for fence in fences:
+        if fence.line == min(each.line for each in fences):
+            assert kinds(fence.last("wave barrier", "polled store")) == {"wave barrier"}
+        else:
+            assert "polled load" in kinds(fence.last(*DATA)) & kinds(fence.next(*DATA))
+    for fence in some(steps, "fence", "sync/small_calls.h"):  # before the credit
+        assert "flag update" not in {
+            step.kind
+            for step in fence.next("barrier", "flag update")
+            if step.file == "sync/arrivals.h"
+        }
 
 
 def assert_publishes(steps, file):
@@ -198,8 +222,10 @@ def assert_joins(steps):
 def assert_ordered(kernels, has_puts):
     assert_scopes([step for steps in kernels.values() for step in steps])
     for name, steps in kernels.items():
-        if name.startswith("dispatch_whole"):
+        if "whole" in name:
             assert_own_arrival(steps)
+        if "whole" in name and name.endswith("_small"):
+            assert_escapes(steps)
         if "send" in name or "whole" in name:
             assert_send(steps)
         if "receive" in name or "whole" in name:
@@ -257,6 +283,8 @@ WEAKENINGS = {
     "news without a barrier": ("sync/landing.h", "drops);\n    sync_block();", "drops);"),
     "a fetch without a barrier": ("kernels/dispatch_fetch.h", "sync_block();", ""),
     "a verdict without a release": ("sync/joining.h", "release_fence();", ""),
+    "an escape without a fence": ("rows/polled.h", "release_fence();", ""),
+    "an escape ahead of other lanes": ("rows/polled.h", "sync_wave();", ""),
     "a load that ignores fences": ("platform/cuda_data.h", "ld.global.L1", "ld.global.nc.L1"),
 }
 
@@ -264,8 +292,8 @@ WEAKENINGS = {
 # These have every fence between them, and compile in a fraction of the time that all take.
 FEW_KERNELS = {
     RELAYED: ["dispatch_receive_chunks", "dispatch_fetch", "dispatch_relay", "combine_relay"],
-    WITH_PUTS: ["combine_send", "combine_receive_few", "combine_await_readers"],
-    MAPPED: ["dispatch_whole", "dispatch_totals_receive"],
+    WITH_PUTS: ["combine_send", "combine_receive_few", "combine_await_readers", "combine_homes"],
+    MAPPED: ["dispatch_whole_small", "dispatch_totals_receive"],
 }
 
 

@@ -7,14 +7,14 @@ import subprocess
 
 import pytest
 from helpers import RELAY
-from stress import SUCCESS, stress
+from stress import POLLING, SUCCESS, stress
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 FAULTS = {
     "address": (
         "rows/cpu.h",
-        "memcpy(row, source, BYTES)",
-        "memcpy(row, source, BYTES + 8)",
+        "memcpy(to, from, bytes)",
+        "memcpy(to, from, bytes + 8)",
     ),
     "thread": (
         "platform/cpu.h",
@@ -47,7 +47,7 @@ def sanitized(sanitizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"unmapped": [1, 2]}, RELAY], ids=str)
+@pytest.mark.parametrize("options", [{}, {"unmapped": [1, 2]}, RELAY, POLLING], ids=str)
 def test_nothing_is_reported(tmp_path, seed, sanitized, options):
     result = stress(tmp_path, options, seed, **sanitized)
     assert SUCCESS in result.stdout and "Sanitizer" not in result.stderr, result.stderr

@@ -6,6 +6,7 @@ import json
 import sys
 
 import gemms
+import numpy as np
 import pytest
 import torch
 from checkpoints import E2M1
@@ -13,6 +14,7 @@ from gemms import CASES, Case
 from helpers import ALONE, PAIR, assert_same_bits, batches, send_all, wait_all
 from processes import run
 
+import ll_ep
 from ll_ep import moe, reference
 from ll_ep._cli import main
 from ll_ep._cli.bench import layer as layer_suite
@@ -36,12 +38,46 @@ def test_other_dtypes(device, dtype):
         gemms.check(case, dtype, device)
 
 
+def to_homes(dtype, device, seed):
+    """Each row has the bits that it would have in y."""
+    shape, rng = dataclasses.replace(PAIR, dtype=dtype), np.random.default_rng(seed)
+    buffers = ll_ep.Buffer.local(**vars(shape), device=device)
+    weights = torch.randn(2, shape.hidden, shape.hidden, device=device).to(dtype) / 16
+    for layout in ("expert", "packed", "packed"):  # the last takes the launch that was kept
+        received = wait_all(send_all(buffers, batches(shape, rng), Recipe(layout=layout)))
+        outputs = []
+        for goes_home in (False, True):
+            sent = []
+            for buffer, recv in zip(buffers, received, strict=True):
+                y = torch.full_like(recv.x, torch.nan)
+                homes = buffer.combine_homes(y, recv) if goes_home else None
+                moe.down_gemm(recv.x, weights, recv, out=y, homes=homes)
+                sent.append(buffer.combine(y, recv, async_op=True))
+            outputs.append(torch.cat(wait_all(sent)))
+            for buffer in buffers:  # so that no earlier row is left in an inbox
+                inbox = buffer._exchange.layout.heap["combine_inbox"]
+                buffer._comm.memory[inbox.offset : inbox.end].fill_(0x7B)
+        assert outputs[0].isfinite().all()
+        assert_same_bits(*outputs)
+    with pytest.raises(ValueError, match="homes belongs to a dispatch"):
+        moe.down_gemm(recv.x, weights, recv, homes=homes)
+    with pytest.raises(ValueError, match="the result has 128 channels"):
+        moe.down_gemm(recv.x, weights[:, :128], recv, out=y[:, :128], homes=homes)
+    with pytest.raises(TypeError, match="homes has dtype"):
+        moe.down_gemm(recv.x, weights, recv, out=y, homes=homes.int())
+
+
+def test_rows_that_go_to_their_homes(device, seed):
+    to_homes(torch.bfloat16, device, seed)
+
+
 def interpreted(seed):
     torch.manual_seed(seed)
     moe._gemms.functions.plain = None
     # The interpreter has no bfloat16 arithmetic, and leaves the order of its sums to NumPy.
     for case in CASES:
         gemms.check(case, torch.float16, "cpu", alone=False)
+    to_homes(torch.float16, "cpu", seed)
 
 
 @pytest.mark.slow
@@ -211,8 +247,11 @@ def test_bad_arguments(local, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("suite", "time"), [("gemms", "int4_down"), ("layer", "gemms")])
-def test_the_benchmarks_check_and_report(device, suite, time, tmp_path):
+@pytest.mark.parametrize(
+    ("suite", "time", "method"),
+    [("gemms", "int4_down", []), ("layer", "gemms", []), ("layer", "layer", ["--method=mirror"])],
+)
+def test_the_benchmarks_check_and_report(device, suite, time, method, tmp_path):
     flags = ["--experts=4", "--hidden=256", "--top-k=2", "--max-tokens=8", "--ranks=2"]
     flags += [
         f"--device={device}",
@@ -221,7 +260,7 @@ def test_the_benchmarks_check_and_report(device, suite, time, tmp_path):
         "--iterations=1",
         "--intermediate=128",
     ]
-    command = [sys.executable, "-m", "ll_ep", "bench", "--suite", suite, *flags]
+    command = [sys.executable, "-m", "ll_ep", "bench", "--suite", suite, *method, *flags]
     result = run([*command, "--json", tmp_path / "report"])
     assert "tokens per rank" in result.stdout, result.stderr
     assert json.loads((tmp_path / "report").read_text())["results"][0]["us"][time]["p50"] > 0

@@ -1,12 +1,15 @@
 """The GEMMs compile for GPUs that have less to offer than the H100, and fit their shared memory."""
 
 import functools
+import re
 from types import SimpleNamespace
 
 import gemms
+import numpy as np
 import pytest
 import torch
 from gemms import E4M3, Case
+from helpers import ALONE, tokens
 
 from ll_ep import moe
 
@@ -83,6 +86,16 @@ def test_experts_compile(monkeypatch, arch, weights, x, quant):
     for kernel in compiled:
         assert f".target sm_{arch}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_BYTES[arch]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_stores_to_homes_are_wide(monkeypatch, local):
+    (buffer,), rows = local(ALONE, "cpu"), tokens(ALONE, 8, np.random.default_rng(0))
+    recv, compiled = buffer.dispatch(*rows), compile_for_nvidia(80, monkeypatch)
+    y, weights = torch.empty_like(recv.x), torch.ones(4, 256, 256, dtype=torch.bfloat16)
+    moe.down_gemm(recv.x, weights, recv, out=y, homes=buffer.combine_homes(y, recv))
+    assert set(re.findall(r"st\.global\S*", compiled[0].asm["ptx"])) == {"st.global.v4.b32"}
 
 
 def test_amds_fp8_is_refused_on_an_nvidia_gpu(monkeypatch):

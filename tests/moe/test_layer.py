@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gemms import E4M3, E5M2, Case, weights_for
-from helpers import ALONE, IN_PLACE, PAIR, assert_same_bits, join
+from helpers import ALONE, IN_PLACE, PAIR, assert_same_bits, join, launched_by, tune
 from layers import batch_of, layer_for, whole_model
 from processes import check_ranks
 
@@ -55,6 +55,49 @@ def test_the_same_through_relays(seed):
     check_ranks(2, any_batches, "cpu", seed, {"ranks_per_node": 1, "route": "relay"})
 
 
+def stored_at_home(group, device, seed):
+    rng, model = np.random.default_rng(seed + group.rank()), whole_model(seed, PAIR.dtype, device)
+    with (
+        join(group, PAIR, device) as buffer,
+        torch.inference_mode(),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        names = launched_by(buffer, patch)
+        for options in ({}, {"overlap": True, "quant": "fp8"}):
+            layer, batch = (
+                layer_for(buffer, *model, **options),
+                batch_of(7, rng, PAIR.dtype, device),
+            )
+            for shared in (layer.shared, None):  # without it the calls are synchronous
+                layer.shared, outputs = shared, []
+                for most in (8, 2, 2):
+                    tune(buffer, homeless_tokens=most)
+                    names.clear()
+                    outputs.append(layer(*batch))
+                    assert ("combine_homes" in names) == (most == 2)
+                    assert_same_bits(outputs[-1], outputs[0])
+        layer.experts.register_forward_hook(lambda module, inputs, y: 2 * y)
+        assert_same_bits(layer(*batch), 2 * outputs[0])
+
+        layer = layer_for(buffer, *model)
+        right = layer(*batch)
+        with pytest.MonkeyPatch.context() as failing:
+            if group.rank() == 1:
+                failing.setattr("ll_ep.moe._experts.run_gemms", lambda *_: 1 / 0)
+                with pytest.raises(ZeroDivisionError):
+                    layer(*batch)
+            else:
+                needs_them = (batch[1] >= 2).any(1, keepdim=True)
+                assert_same_bits(layer(*batch), right.masked_fill(needs_them, torch.nan))
+                with pytest.raises(ll_ep.Error, match="rank 1"):
+                    buffer.check()
+        assert_same_bits(layer(*batch), right)
+
+
+def test_outputs_that_the_gemm_stores_at_home(device, seed):
+    check_ranks(2, stored_at_home, device, seed)
+
+
 def gradients(group, device, seed, dtype, tolerance):
     rng, rank = np.random.default_rng(seed), group.rank()
     model = whole_model(seed, dtype, device)
@@ -65,7 +108,7 @@ def gradients(group, device, seed, dtype, tolerance):
             ((0, 6), 2),
         ):  # then rank 1 gets no row
             batches = [batch_of(count, rng, dtype, device) for count in counts]
-            batches = [(x, ids.where(ids < ids_below, -1), w) for x, ids, w in batches]
+            batches = [(x, ids.where(ids < 0, ids % ids_below), w) for x, ids, w in batches]
             pulls = [batch_of(count, rng, dtype, device)[0] for count in counts]
             exact = [part.double().requires_grad_() for part in model]
             wide = [

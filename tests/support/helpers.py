@@ -1,7 +1,11 @@
+import re
+from dataclasses import replace
+
 import torch
 
 import ll_ep
 from ll_ep import reference
+from ll_ep._abi.constants import BLANK, ESCAPE
 from ll_ep._abi.shape import Shape
 from ll_ep._testing.checks import Recipe, checked_round_trip, differences, distinct
 from ll_ep._testing.tokens import Tokens
@@ -9,6 +13,7 @@ from ll_ep._testing.tuning import tune
 
 # Tests share this shape where they can, because each new one has to be compiled.
 SMALL = Shape(world_size=4, num_experts=10, hidden=384, top_k=3, max_tokens=8)
+ROOMY = replace(SMALL, max_tokens=48)  # the same kernels, and calls of 8 tokens are small
 PAIR = Shape(world_size=2, num_experts=4, hidden=256, top_k=2, max_tokens=8)
 ALONE = Shape(world_size=1, num_experts=4, hidden=256, top_k=2, max_tokens=8)
 NODES = Shape(world_size=7, num_experts=28, hidden=384, top_k=4, max_tokens=8)
@@ -73,6 +78,21 @@ def crowded(shape, rng, experts):
     ids = torch.tensor(experts).repeat(shape.max_tokens, 1)
     full = batches(shape, rng, [shape.max_tokens] * shape.world_size)
     return [batch._replace(topk_idx=ids) for batch in full]
+
+
+def with_sentinels(tensor, rng, share=0.02):
+    """A copy in which some words look like those that a polled row has a meaning for."""
+    words = tensor.clone(memory_format=torch.contiguous_format).view(torch.int32)
+    sentinels = torch.from_numpy(rng.choice([BLANK, ESCAPE, ESCAPE - 1], words.shape)).to(words)
+    is_planted = torch.from_numpy(rng.random(words.shape) < share).to(words.device)
+    return sentinels.where(is_planted, words).view(tensor.dtype)
+
+
+def with_nans_as_sentinels(y):
+    """Changes no sum: each pair of 16-bit NaNs becomes BLANK or ESCAPE, by its place."""
+    words, is_nan = y.view(torch.int32), y.isnan().unflatten(-1, (-1, 2)).all(-1)
+    sentinels = BLANK - torch.arange(words.shape[-1], dtype=torch.int32, device=y.device) % 2
+    return sentinels.where(is_nan, words).view(y.dtype)
 
 
 def as_recipe(how):
@@ -140,7 +160,9 @@ def launched_by(buffer, monkeypatch):
     names = []
 
     def spy(name, kernel):
-        return lambda *arguments: names.append(name.removesuffix("_few")) or kernel(*arguments)
+        return lambda *arguments: (
+            names.append(re.sub("_few|_small", "", name)) or kernel(*arguments)
+        )
 
     for kernels in buffer._exchange.kernels.by_name:
         for name, kernel in kernels.items():

@@ -10,6 +10,8 @@ KINDS = {
     "wave barrier": r"bar\.warp",
     "fence": r"fence|membar",
     "local": r"(ld|st|atom)(\.volatile)?\.(shared|param|local|const)",
+    "polled load": r"ld\.relaxed.*u32",
+    "polled store": r"st\.relaxed.*u32",
     "flag load": r"ld\.relaxed",
     "flag store": r"st\.relaxed",
     "flag update": r"red\.|atom\.",

@@ -22,7 +22,7 @@ from . import mirror, plot, report
 _SUITES = {
     "exchange": "dispatch and combine",
     "gemms": "one rank's GEMMs in each format, with a cold cache",
-    "layer": "ll_ep.moe.MoE, with a process for each rank",
+    "layer": "ll_ep.moe.MoE, with a process for each rank, or with --method mirror or wire",
 }
 
 _REPORTED = (
@@ -145,7 +145,8 @@ def _settle_suite(args: Namespace, on_gpu: bool) -> None:
         if args.intermediate:
             raise ValueError("--intermediate sizes the experts; add --suite gemms or --suite layer")
         return
-    unused = {"--method": args.method, "--shim": args.shim, "--plot": args.plot}
+    is_in_step = args.suite == "layer" and args.method in report.MIRROR_METHODS
+    unused = {"--method": args.method and not is_in_step, "--shim": args.shim, "--plot": args.plot}
     unused |= {"--free-puts": args.free_puts, "--overlap": args.overlap, "--batch": args.batch}
     unused["an option of the calls"] = options.recipe(args, "none") != Recipe()
     unused[f"--quant {args.quant}"] = args.quant not in ("fp8", "none")
@@ -154,7 +155,7 @@ def _settle_suite(args: Namespace, on_gpu: bool) -> None:
     args.intermediate = args.intermediate or preset(args)[3]
     if args.suite == "gemms":
         args.method, args.cold, args.tokens = "phased", True, args.tokens or [[128]]
-    else:
+    elif not is_in_step:
         args.method = "processes"
         if on_gpu and not job.launched_ranks():
             args.ranks = args.ranks or torch.cuda.device_count()

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..._abi.constants import Peers
 from ..._abi.shape import Shape
 from ..._buffer import Buffer
 from ..._errors import Error
@@ -37,8 +36,6 @@ from .volume import Volume
 
 Times = dict[str, dict[str, float]]
 _ARRANGEMENTS: dict[str, dict[str, Any]] = {
-    "mirror": {"peers": Peers.MIRRORS},
-    "wire": {"peers": Peers.WIRED_MIRRORS},
     "model": {"shares_kernels": False},
     "pcie": {"shares_kernels": False, "memory_of": pcie.memory_of},
 }
@@ -46,9 +43,12 @@ _ARRANGEMENTS: dict[str, dict[str, Any]] = {
 
 def measure(job: Job, shape: Shape, batches: list[Tokens]) -> tuple[dict[str, Any], ...]:
     measurement = Measurement(job, shape, batches)
-    with job.buffers(shape, **_ARRANGEMENTS.get(job.args.method, {})) as buffers:
-        if job.args.method == "wire":
-            mirror.lay_wire(buffers[0])
+    arranged = job.buffers(shape, **_ARRANGEMENTS.get(job.args.method, {}))
+    with (
+        mirror.buffers(job, shape)
+        if job.args.method in report.MIRROR_METHODS
+        else arranged as buffers
+    ):
         setting = setting_of(job, job.args.workload.shape, buffers)
         result = measurement.library(buffers)
     setting["baseline"], result["us"]["baseline"] = measurement.baseline()
@@ -221,7 +221,7 @@ class Measurement:
         parts = (self.shape, [tokens.to(self.job.device) for tokens in self.batches])
         if self.args.method != "mirror":
             return self._time_peer(flashinfer.AllRanks(*parts, self.recipe.quant, self.streams))
-        with self.job.buffers(self.shape, **_ARRANGEMENTS["mirror"]) as (buffer,):
+        with mirror.buffers(self.job, self.shape) as (buffer,):
             clock = self._model_clock(buffer)
             return self._percentiles(flashinfer.in_lock_step(clock, *parts, self.recipe.quant))
 

@@ -15,13 +15,13 @@ from ..job import Job
 from ..output import announce
 from ..setting import setting_of
 from ..workload import Tokens
-from . import weights
+from . import lock_step, report, weights
 from .baseline import AllToAll
 from .peers import Unsuitable, installed
 from .timing import GraphClock, HostClock, Step, percentiles
 
 _PARTS = ("dispatch", "gemms", "combine")
-_LABELINGS = 4  # of the experts, in turn, so that a few tokens do not find theirs in the cache
+_LABELINGS = 4  # of the experts, which the calls take in turn
 _FORMATS: dict[str, Any] = {
     "fp8": (weights.block_fp8, moe.Weights),
     "mxfp4": (weights.mxfp4, moe.Weights.mxfp4),
@@ -97,16 +97,16 @@ def _quantized_layers(
 
 
 def _time_layer(clock: Any, layer: Layer, tokens: Tokens, experts: int) -> list[float]:
-    x, ids, gains = tokens
-    shifts = (turn * experts // _LABELINGS for turn in range(_LABELINGS))
-    labelings = [ids.where(ids < 0, (ids + shift) % experts) for shift in shifts]
-    steps = [functools.partial(layer, x, each, gains) for each in labelings]
+    inputs = lock_step.labelings(tokens, experts, _LABELINGS)
+    steps = [functools.partial(layer, *each) for each in inputs]
     return [time / _LABELINGS for time in clock.total(steps)]
 
 
 @torch.no_grad()
 def measure(job: Job, shape: Shape, batches: list[Tokens]) -> tuple[dict[str, Any], ...]:
     args, tokens = job.args, batches[job.group.rank].to(job.device)
+    if args.method in report.MIRROR_METHODS:
+        return lock_step.measure(job, shape, tokens, _LABELINGS)
     count, inner = len(shape.experts_of(job.group.rank)), args.intermediate
     sizes = ((count, 2 * inner, shape.hidden), (count, shape.hidden, inner))
     experts = moe.Experts(*(weights.unquantized(size, tokens.x) for size in sizes))

@@ -1,10 +1,14 @@
 """One rank in lock step with its peers, which are mirrors of it; see csrc/testing/mirror.h."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
-from ..._abi.constants import LINE_BYTES, MAX_BLOCKS
+from ..._abi.constants import LINE_BYTES, MAX_BLOCKS, Peers
 from ..._abi.shape import Shape
 from ..._buffer import Buffer
+from ..job import Job
 from ..workload import Tokens
 
 WIRED_RANKS = 8  # so that one peer gets a seventh of the rows that leave a rank
@@ -27,3 +31,13 @@ def lay_wire(buffer: Buffer) -> torch.Tensor:
     buffer._comm.kept.append(memory)
     buffer._comm.region("wire").fill_(memory.data_ptr() + lines)
     return memory[lines:]
+
+
+@contextlib.contextmanager
+def buffers(job: Job, shape: Shape) -> Iterator[list[Buffer]]:
+    """The one rank's, for `--method mirror` or `wire`."""
+    is_wired = job.args.method == "wire"
+    with job.buffers(shape, peers=Peers.WIRED_MIRRORS if is_wired else Peers.MIRRORS) as (buffer,):
+        if is_wired:
+            lay_wire(buffer)
+        yield [buffer]

@@ -125,7 +125,7 @@ def _print_exchange(summary: dict[str, Any]) -> None:
 
 def _print_layer(summary: dict[str, Any]) -> None:
     parts = {"dispatch": "  dispatch", "gemms": "  GEMMs", "combine": "  combine"}
-    labels = {"layer": "layer", **parts, "eager": "layer, eagerly"}
+    labels = {"layer": "layer", **parts, "exchange": "  all the rest", "eager": "layer, eagerly"}
     for name in ("fp8", "mxfp4"):
         labels |= {name: f"layer in {name.upper()}", f"{name}_deep_gemm": "  DeepGEMM"}
     if "fp8_deep_gemm" in summary["results"][0]["us"]:

@@ -44,6 +44,9 @@ class HostClock:
     def total(self, *calls: Sequence[Step]) -> list[float]:
         return [sum(parts) for parts in zip(*self.each(*calls), strict=True)]
 
+    def in_turns(self, *rivals: Sequence[Step]) -> list[list[float]]:
+        return [self.total(steps) for steps in rivals]
+
 
 @dataclass
 class GraphClock:
@@ -71,14 +74,19 @@ class GraphClock:
 
     def total(self, *calls: Sequence[Step]) -> list[float]:
         """A sample is the mean over one replay."""
-        graph = self.capture([*itertools.chain(*calls)])
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(self.repeats + 1)]
+        return self.in_turns([*itertools.chain(*calls)])[0]
+
+    def in_turns(self, *rivals: Sequence[Step]) -> list[list[float]]:
+        """The samples of each, whose graphs are replayed alternately."""
+        graphs = [self.capture(steps) for steps in rivals] * self.repeats
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(graphs) + 1)]
         events[0].record()
-        for event in events[1:]:
+        for graph, event in zip(graphs, events[1:], strict=True):
             graph.replay()
             event.record()
         torch.cuda.synchronize()
-        return [a.elapsed_time(b) * 1e3 / self.iterations for a, b in itertools.pairwise(events)]
+        times = [a.elapsed_time(b) * 1e3 / self.iterations for a, b in itertools.pairwise(events)]
+        return [times[i :: len(rivals)] for i in range(len(rivals))]
 
     def each(self, *calls: Sequence[Step]) -> list[list[float]]:
         """Events between the steps keep kernels from overlapping, and take time themselves."""

@@ -17,7 +17,7 @@ from .product import ACTIVATIONS, GPT_OSS, GemmOptions, Product
 from .rows import Rows, SortedRows, check_rows
 
 Input = torch.Tensor | tuple[torch.Tensor, torch.Tensor | None]
-_FLOAT32 = (torch.float32,)
+_FLOAT32, _INT64 = (torch.float32,), (torch.int64,)
 
 
 def up_gemm(
@@ -66,12 +66,15 @@ def down_gemm(
     *,
     row_weights: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
+    homes: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`(x @ w.T + bias) * row_weights`, which are float32, one for each row. See `up_gemm`.
 
-    After `row_weights=recv.row_weights`, give `combine` weights of 1.
+    After `row_weights=recv.row_weights`, give `combine` weights of 1. With
+    `homes=buffer.combine_homes(out, recv)`, each row is stored at its home.
     """
-    return run_gemms((GemmOptions(is_first=False),), x, [Parts.of(weights)], rows, row_weights, out)
+    options = (GemmOptions(is_first=False),)
+    return run_gemms(options, x, [Parts.of(weights)], rows, row_weights, out, homes)
 
 
 def as_weights(weights: Any) -> Weights:
@@ -125,9 +128,10 @@ def run_gemms(
     rows: Any,
     row_weights: Any,
     out: Any,
+    homes: Any = None,
 ) -> torch.Tensor:
-    """Each takes the result of the one before. `row_weights` and `out` are the last one's."""
-    call = launch_cache.describe(options, x, weights, rows, row_weights, out)
+    """Each takes the result of the one before. The last three arguments are the last one's."""
+    call = launch_cache.describe(options, x, weights, rows, row_weights, out, homes)
     if call and (result := launch_cache.launch_again(call, out)) is not None:
         return result
 
@@ -135,6 +139,10 @@ def run_gemms(
     for number, (own, matrices) in enumerate(zip(options, weights, strict=True), start=1):
         factors, target = (row_weights, out) if number == len(options) else (None, None)
         product, needs_gradient = _checked(own, x, matrices, rows, factors, target, dtype)
+        if homes is not None and number == len(options):
+            product = product._replace(
+                homes=_checked_homes(homes, product, rows, out, needs_gradient)
+            )
         if needs_gradient or not (product.x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
             plain.multiply(product)
         elif product.weights.shape[0] and product.out.numel():
@@ -181,7 +189,23 @@ def _checked(
     elif out is None:  # a gradient must not pass through what an unused row happens to hold
         out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
     operands = (x, scales, weights, groups, fan_out)
-    return Product(*operands, gated, activation, row_weights, dtype, out, out_scales), traced
+    return Product(*operands, gated, activation, row_weights, dtype, out, out_scales, None), traced
+
+
+def _checked_homes(homes: Any, p: Product, rows: Any, out: Any, traced: bool) -> torch.Tensor:
+    if not isinstance(rows, Received) or out is None:
+        raise ValueError("homes belongs to a dispatch; pass its recv as rows, and its y as out")
+    if traced:
+        raise ValueError("rows that go to their homes have no gradient; use torch.no_grad()")
+    size, shape = p.out.shape[:-1], rows._handle.spec.shape
+    if (p.out.shape[-1], p.dtype) != (shape.hidden, shape.dtype):
+        raise ValueError(
+            f"the result has {p.out.shape[-1]} channels of {p.dtype}, and homes have room for "
+            f"{shape.hidden} of {shape.dtype}; leave homes out"
+        )
+    has_copies = getattr(homes, "shape", None) == (*size, 2)  # as the benchmark's wire has
+    check_strided("homes", homes, (*size, *[2] * has_copies), _INT64, p.x, "combine_homes's")
+    return homes if has_copies else homes[..., None]
 
 
 def _kernel_launcher() -> Any:

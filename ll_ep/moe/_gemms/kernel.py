@@ -116,8 +116,16 @@ def _multiply_tile(
     if result.scales is not None:  # columns past the last repeat it, so they change no scale
         y, scales = quantize(y, result.items.data.dtype.element_ty)
         tl.store(at(result.scales, expert, targets, tl.program_id(0)), scales, valid)
-    out = at(result.items, expert, targets[:, None], columns[None, :])
-    tl.store(out, y, valid[:, None] & (columns < C.width)[None, :])
+    if C.homes == 0:
+        out = at(result.items, expert, targets[:, None], columns[None, :])
+        tl.store(out, y, valid[:, None] & (columns < C.width)[None, :])
+    for copy in tl.static_range(C.homes):
+        homes = tl.load(at(result.homes, expert, targets, copy), valid, other=0)
+        rows = homes.to(tl.pointer_type(C.dtype))
+        if C.width % 8 == 0:  # so that the stores are wide
+            rows = tl.multiple_of(rows, 16)
+        inside = (homes != 0)[:, None] & (columns < C.width)[None, :]
+        tl.store(rows[:, None] + columns[None, :], y, inside)
 
 
 @triton.jit

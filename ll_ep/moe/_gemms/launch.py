@@ -47,6 +47,7 @@ class Result(NamedTuple):
     items: Strided
     scales: Strided | None  # to write, if the items are FP8
     row_weights: Strided | None
+    homes: Strided | None
 
 
 class Order(NamedTuple):
@@ -75,6 +76,7 @@ class Constants(NamedTuple):
     packed: bool
     gated: bool
     activation: str | None
+    homes: int  # the addresses of each row of the result, or 0
     dtype: Any  # of the result
     bits: int  # of a packed weight, or 0
     group: int  # the channels of packed weights, or the outputs of FP8, that share a scale
@@ -219,7 +221,9 @@ def multiply(p: Product) -> Launch:
     as_fnuz = in_fp8 and p.x.dtype == E4M3_FNUZ
     matrices = matrices._replace(items=_readable("weights", matrices.items, gpu, as_fnuz))
     x = Operand(_readable("x", _strided(p.x), gpu), _strided(p.scales))
-    result = Result(_strided(p.out), _strided(p.out_scales), _by_row(p.row_weights))
+    result = Result(
+        _strided(p.out), _strided(p.out_scales), _by_row(p.row_weights), _strided(p.homes)
+    )
     operands = (x, matrices, result)
 
     groups: Any
@@ -231,7 +235,8 @@ def multiply(p: Product) -> Launch:
         groups = Order(ids, owners, used, room, block, p.fan_out)
     else:
         groups = Runs(_addressable(sort.counts), sort.ends)
-    problem = (experts, width, depth, p.x.ndim == 2, p.gated, p.activation)
+    homes = 0 if p.homes is None else p.homes.shape[-1]
+    problem = (experts, width, depth, p.x.ndim == 2, p.gated, p.activation, homes)
     numbers = (_TYPES[p.dtype], bits, group, in_fp8, gpu.nvidia, gpu.starts_early)
     constants = _constants(*problem, *numbers, rows, *tiling[:4])
     # Only the kernel knows the tiles. Most experts have one, and programs loop over any more.

@@ -27,7 +27,7 @@ class Description(NamedTuple):
     """A call of some GEMMs, each of which takes the result of the one before."""
 
     key: Hashable  # all that the checks and the compiler look at
-    addresses: list[int]  # of x, its scales, the rows' weights, the result, and each matrix's four
+    addresses: list[int]  # of x, its scales, row weights, homes, the result, and each matrix's four
     rows: list[Any]  # the addresses of what says whose rows are which
     stream: int
 
@@ -49,12 +49,12 @@ class _Launch:
         self.new_scales = _allocator(result.scales)
 
     def __call__(self, addresses: Sequence[int], rows: list[Any], stream: int) -> None:
-        x, x_scales, values, scales, bias, factors, out, out_scales, row_weights = [
+        x, x_scales, values, scales, bias, factors, out, out_scales, row_weights, homes = [
             strides and (address, *strides)
             for address, strides in zip(addresses, self._strides, strict=True)
         ]
         weights = (values, self._step, scales, bias, factors)
-        operands = ((x, x_scales), weights, (out, out_scales, row_weights))
+        operands = ((x, x_scales), weights, (out, out_scales, row_weights, homes))
         self._run(stream, *self._kernel, operands, (*rows, *self._sizes_of_rows), *self._last)
 
 
@@ -68,7 +68,7 @@ def launch_again(call: Description, out: torch.Tensor | None) -> torch.Tensor | 
     """The result, unless no call like this one has been kept."""
     if (launches := _LAUNCHES.get(call.key)) is None:
         return None
-    x, x_scales, row_weights, _, *matrices = call.addresses
+    x, x_scales, row_weights, homes, _, *matrices = call.addresses
     results: list[Any] = []  # which the next GEMM reads
     for number, launch in enumerate(launches):
         result = out if out is not None and launch is launches[-1] else launch.new_result()
@@ -76,13 +76,19 @@ def launch_again(call: Description, out: torch.Tensor | None) -> torch.Tensor | 
         results += result, scales
         outputs = (result.data_ptr(), 0 if scales is None else scales.data_ptr())
         matrix = matrices[4 * number : 4 * number + 4]
-        launch((x, x_scales, *matrix, *outputs, row_weights), call.rows, call.stream)
+        launch((x, x_scales, *matrix, *outputs, row_weights, homes), call.rows, call.stream)
         x, x_scales = outputs
     return result
 
 
 def describe(
-    options: Hashable, x: Any, weights: Sequence[Parts], rows: Any, row_weights: Any, out: Any
+    options: Hashable,
+    x: Any,
+    weights: Sequence[Parts],
+    rows: Any,
+    row_weights: Any,
+    out: Any,
+    homes: Any,
 ) -> Description | None:
     """None if a tensor is unusual, needs a gradient, or is not on the current GPU."""
     data, scales = x if type(x) is tuple and len(x) == 2 else (x, None)
@@ -94,7 +100,7 @@ def describe(
             return None
         stream = torch._C._cuda_getCurrentRawStream(index)
     key: list[Any] = [options]
-    tensors = [data, scales, row_weights, out]
+    tensors = [data, scales, row_weights, homes, out]
     for matrix in weights:
         key += matrix.kind, matrix.numbers
         tensors += map(matrix.tensors.get, _OF_A_MATRIX)

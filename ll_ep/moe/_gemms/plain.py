@@ -1,5 +1,6 @@
 """The grouped GEMM in plain PyTorch, for the CPU and for autograd. It reads counts on the host."""
 
+import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -54,7 +55,12 @@ def _outputs(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> to
 def _store(p: Product, target: Any, y: torch.Tensor) -> None:
     if p.out_scales is not None:
         y, p.out_scales[target] = reference.quantize(y)
-    p.out[target] = y.to(p.out.dtype)
+    if p.homes is None:
+        p.out[target] = y.to(p.out.dtype)
+        return
+    for row, addresses in zip(y.to(p.dtype).contiguous(), p.homes[target].tolist(), strict=True):
+        for address in filter(None, addresses):
+            ctypes.memmove(address, row.data_ptr(), row.nbytes)
 
 
 def multiply(p: Product) -> None:

@@ -54,3 +54,4 @@ class Product(NamedTuple):
     dtype: torch.dtype  # of all that is not quantized
     out: torch.Tensor
     out_scales: torch.Tensor | None  # if it is FP8: one for each 128 channels
+    homes: torch.Tensor | None  # in place of `out`: for each row the addresses of its copies, or 0

@@ -56,6 +56,7 @@ inline const Table<Function> LOGIC = {
     OP("lshr_b32", a >> b % 32),
     OP("lshr_b64", a >> b % 64),
     OP("ashr_i32", i32(a) >> b % 32),
+    OP("bfe_i32", signed_field(a, b % 32, b >> 16 & 127)),
     OP("bfe_u32", a >> b % 32 & ((1ull << std::min<u64>(b >> 16 & 127, 32)) - 1)),
 };
 

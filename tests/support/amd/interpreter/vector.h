@@ -12,10 +12,6 @@ namespace cdna::vector {
 inline u32 u24(u32 value) { return value & 0xffffff; }
 inline i64 i24(u32 value) { return i32(value << 8) >> 8; }
 
-inline u32 signed_field(u32 word, u32 shift, u32 bits) {
-  return bits ? i32(u32(i32(word) >> shift) << (32 - bits)) >> (32 - bits) : 0;
-}
-
 // Each byte of `selectors` names one of the eight bytes, a sign bit, or a constant.
 inline u32 permute_bytes(u64 bytes, u32 selectors) {
   u32 result = 0;
@@ -108,6 +104,7 @@ inline const Table<Function> ARITHMETIC = {
     U32("med3_u32", std::clamp(a, std::min(b, c), std::max(b, c))),
     I32("min_i32", std::min(a, b)),
     I32("max_i32", std::max(a, b)),
+    I32("max3_i32", std::max(a, std::max(b, c))),
 
     F32("add_f32", a + b),
     F32("sub_f32", a - b),

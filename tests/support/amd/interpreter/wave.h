@@ -13,6 +13,10 @@ namespace cdna {
 constexpr int LANES = 64;
 using Lanes = std::array<u32, LANES>;
 
+inline u32 signed_field(u32 word, u32 shift, u32 bits) {
+  return bits ? i32(u32(i32(word) >> shift) << (32 - bits)) >> (32 - bits) : 0;
+}
+
 // In ticks of the GPU's wall clock, which has 100 MHz.
 inline u64 now() {
   return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(10);
