@@ -198,3 +198,6 @@ def test_a_replay_before_their_combine_is_noticed(local, rng):
     )
     with pytest.raises(ll_ep.Error, match="replayed a graph"):
         buffers[0].check()
+    for peer in buffers[1:]:
+        with pytest.raises(ll_ep.Error, match="chose experts on rank 0 combined to NaN"):
+            peer.check()
