@@ -107,7 +107,7 @@ CHECKS = {
         check_gradient_through_tanh,
         check_gradients_by_hand,
     ],
-    "layouts.md": [check_grouped_gemm],
+    "layouts.md": [check_grouped_gemm, check_grouped_gemm],
     "migration.md": [check_experts_that_return_their_rows],
     "moe.md": [check_layer, check_gemms_on_fp8],
 }
