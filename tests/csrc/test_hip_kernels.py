@@ -334,6 +334,8 @@ def test_the_kernels_match_the_reference(arch, name, seed):
 
 def padded(group, arch, seed):
     amd.pretend(arch)
+    # With one rank, all its waves load that rank's tag before they ask whose turn it is.
+    amd.trust_barriers_of("dispatch_totals_receive")
     x, ids, weights = tokens(ALONE, 70, np.random.default_rng(seed))
     buffer = deep_ep.ElasticBuffer(None, 2**19, num_max_tokens_per_rank=70, device="cpu")
     options = {"expert_alignment": 16, "do_expand": True, "do_zero_padding": True}
@@ -373,7 +375,9 @@ def planted(group, folder, change, message, seed):
 
 
 NOP, SET_PRIORITY = 0xBF800000, 0xBF8F0001
-WAIT_FOR_A_ROW = r"global_load_dwordx4(?:.*\n)+?\ts_waitcnt vmcnt\(\d+\)"
+# Only rows have several wide loads in flight at once.
+WIDE_LOAD, NO_WAIT = r"global_load_dwordx4.*\n", r"(?:(?!\ts_waitcnt vm).*\n)*?\t"
+WAIT_FOR_A_ROW = rf"{WIDE_LOAD}{NO_WAIT}{WIDE_LOAD}{NO_WAIT}s_waitcnt vmcnt\(\d+\)"
 
 
 @pytest.mark.parametrize(

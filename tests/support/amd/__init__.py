@@ -60,6 +60,10 @@ def kernels_run():
     return {name.removeprefix("ll_ep_") for name in hip().logged_kernels().decode().split()}
 
 
+def trust_barriers_of(kernel):
+    hip().trust_barriers_of(f"ll_ep_{kernel}".encode())
+
+
 def _as_tensor(address, nbytes, device, release):
     raw = (ctypes.c_char * nbytes).from_address(address)
     weakref.finalize(raw, release).atexit = False

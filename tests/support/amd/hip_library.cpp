@@ -18,6 +18,7 @@ struct Mapping {
 };
 
 static std::string calls, kernels_run, fault;
+static std::string trusted_kernel;  // whose barriers are not checked
 static std::map<void*, Mapping> mappings;
 
 #define DONE (calls += std::string(__func__) + " ", hipSuccess)
@@ -41,6 +42,7 @@ static hipError_t fail(const std::string& where, const std::exception& error) {
 
 extern "C" const char* logged_calls() { return calls.c_str(); }
 extern "C" const char* logged_kernels() { return kernels_run.c_str(); }
+extern "C" void trust_barriers_of(const char* kernel) { trusted_kernel = kernel; }
 
 // The interpreter's message takes the place of a name, and so reaches ll_ep's exception.
 const char* hipGetErrorName(hipError_t error) {
@@ -73,6 +75,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
                                  unsigned shared, hipStream_t, void** parameters, void** extra) {
   if (y * z * thread_y * thread_z != 1 || shared || extra) return hipErrorInvalidValue;
   const auto& kernel = *(cdna::Kernel*)function;
+  cdna::SharedMemory::trusts_barriers = kernel.name == trusted_kernel;
   try {
     cdna::Launch(kernel, blocks, threads, parameters).run();
   } catch (const std::exception& error) {

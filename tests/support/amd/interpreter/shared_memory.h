@@ -1,7 +1,8 @@
 // A block's shared memory (LDS), which finds missing barriers.
 //
 // Random turns would show one only by luck. So each byte remembers who has used it since the last
-// barrier, and it is a fault if one wave reads what another writes.
+// barrier, and it is a fault if one wave reads what another writes. The compiler may
+// load ahead of a branch and then drop the value, which looks the same.
 #pragma once
 
 #include "instruction.h"
@@ -12,6 +13,8 @@ enum Use { READ, WRITE };  // atomics count as writes
 
 class SharedMemory {
  public:
+  static inline bool trusts_barriers = false;  // for a kernel that has such a load
+
   explicit SharedMemory(size_t size) : bytes(size, 0x7b), users(size) {}
 
   u8* use(int wave, Use use, u32 address, u32 size) {
@@ -24,7 +27,7 @@ class SharedMemory {
       Users& known = users[i];
       if (known.barriers != barriers) known = {barriers};
       const u32 rivals = use == READ ? known.writers : known.readers;
-      if (rivals & ~(1u << wave)) {
+      if (rivals & ~(1u << wave) && !trusts_barriers) {
         throw Fault("no barrier lies between two waves' uses of shared byte " + std::to_string(i));
       }
       (use == READ ? known.readers : known.writers) |= 1u << wave;
