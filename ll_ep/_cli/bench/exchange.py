@@ -43,12 +43,11 @@ _ARRANGEMENTS: dict[str, dict[str, Any]] = {
 
 def measure(job: Job, shape: Shape, batches: list[Tokens]) -> tuple[dict[str, Any], ...]:
     measurement = Measurement(job, shape, batches)
-    arranged = job.buffers(shape, **_ARRANGEMENTS.get(job.args.method, {}))
-    with (
-        mirror.buffers(job, shape)
-        if job.args.method in report.MIRROR_METHODS
-        else arranged as buffers
-    ):
+    if job.args.method in report.MIRROR_METHODS:
+        arranged = mirror.buffers(job, shape)
+    else:
+        arranged = job.buffers(shape, **_ARRANGEMENTS.get(job.args.method, {}))
+    with arranged as buffers:
         setting = setting_of(job, job.args.workload.shape, buffers)
         result = measurement.library(buffers)
     setting["baseline"], result["us"]["baseline"] = measurement.baseline()
