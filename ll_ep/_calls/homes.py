@@ -56,7 +56,27 @@ def _open(exchange: Exchange, handle: Handle, y: Tensor, homes: Tensor) -> None:
     work = grids.homes(exchange.layout)
     step = kernels.launch_of(COMBINE, "combine_homes", work, budget, arguments)
     launch(kernels, COMBINE, [step], stream, capture, is_left=True)
-    comm.order.homes = OpenHomes(handle.plan, y)
+    comm.order.homes, handle.order = OpenHomes(handle.plan, y, homes), comm.order
+
+
+def _homes_in(handle: Handle, out: Any) -> Tensor | None:
+    """The addresses of the rows of `out`, if it is the y of this result's open homes."""
+    homes = handle.order and handle.order.homes
+    if not homes or homes.plan is not handle.plan or not isinstance(out, Tensor):
+        return None
+    return homes.addresses if out.data_ptr() == homes.y.data_ptr() else None
+
+
+def require_open_homes(handle: Handle, out: Any, given: Tensor | None) -> None:
+    """A GEMM that stored anywhere else would leave the combine to sum an earlier call's rows."""
+    addresses = _homes_in(handle, out)
+    if given is None and addresses is not None:
+        raise ValueError("homes=None, but out was given to combine_homes; pass its result as homes")
+    if given is not None and (addresses is None or given.data_ptr() != addresses.data_ptr()):
+        raise ValueError(
+            "homes belongs to another recv or out, or to a combine that is over; "
+            "call combine_homes(out, recv) before each combine"
+        )
 
 
 def require_their_combine(

@@ -73,6 +73,7 @@ class OpenHomes(NamedTuple):
 
     plan: Any
     y: Any
+    addresses: Any
 
 
 class CallOrder:

@@ -1,6 +1,7 @@
 """The grouped GEMMs."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
 import sys
@@ -18,7 +19,7 @@ import ll_ep
 from ll_ep import moe, reference
 from ll_ep._cli import main
 from ll_ep._cli.bench import layer as layer_suite
-from ll_ep._testing.checks import Recipe
+from ll_ep._testing.checks import Recipe, identity
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +70,30 @@ def to_homes(dtype, device, seed):
 
 def test_rows_that_go_to_their_homes(device, seed):
     to_homes(torch.bfloat16, device, seed)
+
+
+def test_homes_that_are_stale_or_forgotten_are_refused(local, device, rng):
+    buffers = local(PAIR, device)
+    weights = torch.eye(PAIR.hidden, dtype=PAIR.dtype, device=device).repeat(2, 1, 1)
+    earlier = {}
+    for _ in range(3):  # on a GPU the later ones take the launch that was kept
+        everyones, sent = batches(PAIR, rng), []
+        for buffer, recv in zip(buffers, wait_all(send_all(buffers, everyones)), strict=True):
+            y = torch.full_like(recv.x, torch.nan)
+            down = functools.partial(moe.down_gemm, recv.x, weights, recv)
+            homes = buffer.combine_homes(y, recv)
+            stale = earlier.get(buffer.rank, homes.clone())
+            with pytest.raises(ValueError, match="homes=None"):
+                down(out=y)
+            for wrong in ({"out": y, "homes": stale}, {"out": y.clone(), "homes": homes}):
+                with pytest.raises(ValueError, match="another recv or out"):
+                    down(**wrong)
+            sent.append(buffer.combine(down(out=y, homes=homes), recv, async_op=True))
+            with pytest.raises(ValueError, match="a combine that is over"):
+                down(out=y, homes=homes)
+            earlier[buffer.rank] = homes
+        for out, batch in zip(wait_all(sent), everyones, strict=True):
+            assert_same_bits(out, reference.round_trip(*batch, identity))
 
 
 def interpreted(seed):

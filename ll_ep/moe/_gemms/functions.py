@@ -8,6 +8,7 @@ import torch
 
 from ..._abi.shape import ceil_div
 from ..._calls import Received
+from ..._calls.homes import require_open_homes
 from ..._devices import fp8_of, multiplies_fp8
 from ..._errors import Error
 from .._weights.forms import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
@@ -131,6 +132,10 @@ def run_gemms(
     homes: Any = None,
 ) -> torch.Tensor:
     """Each takes the result of the one before. The last three arguments are the last one's."""
+    if homes is not None:
+        _check_homes(homes, rows, out)
+    if isinstance(rows, Received) and not options[-1].is_first:
+        require_open_homes(rows._handle, out, homes)
     call = launch_cache.describe(options, x, weights, rows, row_weights, out, homes)
     if call and (result := launch_cache.launch_again(call, out)) is not None:
         return result
@@ -140,9 +145,9 @@ def run_gemms(
         factors, target = (row_weights, out) if number == len(options) else (None, None)
         product, needs_gradient = _checked(own, x, matrices, rows, factors, target, dtype)
         if homes is not None and number == len(options):
-            product = product._replace(
-                homes=_checked_homes(homes, product, rows, out, needs_gradient)
-            )
+            if needs_gradient:
+                raise ValueError("rows at their homes have no gradient; use torch.no_grad()")
+            product = product._replace(homes=homes if homes.ndim == out.ndim else homes[..., None])
         if needs_gradient or not (product.x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
             plain.multiply(product)
         elif product.weights.shape[0] and product.out.numel():
@@ -192,20 +197,17 @@ def _checked(
     return Product(*operands, gated, activation, row_weights, dtype, out, out_scales, None), traced
 
 
-def _checked_homes(homes: Any, p: Product, rows: Any, out: Any, traced: bool) -> torch.Tensor:
-    if not isinstance(rows, Received) or out is None:
+def _check_homes(homes: Any, rows: Any, out: Any) -> None:
+    if not isinstance(rows, Received) or not isinstance(out, torch.Tensor) or out.ndim == 0:
         raise ValueError("homes belongs to a dispatch; pass its recv as rows, and its y as out")
-    if traced:
-        raise ValueError("rows that go to their homes have no gradient; use torch.no_grad()")
-    size, shape = p.out.shape[:-1], rows._handle.spec.shape
-    if (p.out.shape[-1], p.dtype) != (shape.hidden, shape.dtype):
+    size, shape = out.shape[:-1], rows._handle.spec.shape
+    if (out.shape[-1], out.dtype) != (shape.hidden, shape.dtype):
         raise ValueError(
-            f"the result has {p.out.shape[-1]} channels of {p.dtype}, and homes have room for "
+            f"the result has {out.shape[-1]} channels of {out.dtype}, and homes have room for "
             f"{shape.hidden} of {shape.dtype}; leave homes out"
         )
     has_copies = getattr(homes, "shape", None) == (*size, 2)  # as the benchmark's wire has
-    check_strided("homes", homes, (*size, *[2] * has_copies), _INT64, p.x, "combine_homes's")
-    return homes if has_copies else homes[..., None]
+    check_strided("homes", homes, (*size, *[2] * has_copies), _INT64, out, "combine_homes's")
 
 
 def _kernel_launcher() -> Any:
