@@ -56,4 +56,4 @@ def test_both_gemms_compile_to_the_fp8_units(monkeypatch):
     x = reference.quantize(torch.randn(8, 128), fp8=E4M3_FNUZ)
     moe.Experts(weights, weights, quant="fp8")(x, torch.tensor([8], dtype=torch.int32))
     inputs = [set(re.findall(r"v_mfma_f32_[\dx]+_(\w+)", k.asm["amdgcn"])) for k in compiled]
-    assert inputs == [{"fp8_fp8"}] * 2
+    assert inputs == [{"fp8_fp8"}, set(), {"fp8_fp8"}]  # the second quantizes

@@ -82,7 +82,7 @@ def test_experts_compile(monkeypatch, arch, weights, x, quant):
     matrices, *_ = gemms.weights_for(case, 1, torch.bfloat16, "cpu")
     rows = gemms.input_for(case, 4, torch.bfloat16)[:2]
     moe.Experts(matrices, matrices, quant=quant)(rows, torch.tensor([4], dtype=torch.int32))
-    assert len(compiled) == 2
+    assert len(compiled) == 2 + (quant == "fp8" and arch > 80)  # which has no FP8 to quantize to
     for kernel in compiled:
         assert f".target sm_{arch}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_BYTES[arch]

@@ -104,7 +104,7 @@ def test_the_arguments_of_a_gemm(assert_same_launches, case):
 def test_the_arguments_of_experts(local, rng, assert_same_launches, case, layout):
     (buffer,), experts = local(ALONE, "cpu"), experts_of(case, "cpu")
     recv = buffer.dispatch(*tokens(ALONE, 8, rng), quant="fp8", layout=layout)
-    assert_same_launches(lambda: experts((recv.x, recv.scales), recv), launches=2)
+    assert_same_launches(lambda: experts((recv.x, recv.scales), recv), launches=2 + bool(case.x))
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""What the grouped GEMM does to its sums before it stores them."""
+"""What becomes of the grouped GEMM's sums."""
 
 import triton
 import triton.language as tl

@@ -1,5 +1,6 @@
 """Grouped GEMMs: each row times the matrix of its expert."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -152,9 +153,9 @@ def run_gemms(
             plain.multiply(product)
         elif product.weights.shape[0] and product.out.numel():
             launches.append(_kernel_launcher()(product))
-        x, dtype = (product.out, product.out_scales), product.dtype
-    if call and len(launches) == len(options) and launches[0].kernel:
-        launch_cache.keep(call, launches)
+        x, dtype = product.quantized or product.out, product.dtype
+    if call and len(launches) == len(options) and launches[0][0].kernel:
+        launch_cache.keep(call, itertools.chain(*launches))
     return product.out
 
 
@@ -185,16 +186,18 @@ def _checked(
 
     inputs = (x, weights.values, weights.bias, row_weights)
     traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    out_scales = None
-    if quantizes and not traced and multiplies_fp8(x.device):
-        out = x.new_empty(size, dtype=fp8_of(x.device))
-        # A step of the next GEMM reads one scale of each row, so those lie side by side.
-        across = (*size[:-2], ceil_div(size[-1], BLOCK), size[-2])
-        out_scales = x.new_empty(across, dtype=torch.float32).mT
-    elif out is None:  # a gradient must not pass through what an unused row happens to hold
+    if out is None:  # a gradient must not pass through what an unused row happens to hold
         out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
+    pair = _fp8_like(out) if quantizes and not traced and multiplies_fp8(x.device) else None
     operands = (x, scales, weights, groups, fan_out)
-    return Product(*operands, gated, activation, row_weights, dtype, out, out_scales, None), traced
+    return Product(*operands, gated, activation, row_weights, dtype, out, pair, None), traced
+
+
+def _fp8_like(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    *experts, count, width = rows.shape
+    # A step of the next GEMM reads one scale of each row, so those lie side by side.
+    scales = rows.new_empty((*experts, ceil_div(width, BLOCK), count), dtype=torch.float32).mT
+    return rows.new_empty(rows.shape, dtype=fp8_of(rows.device)), scales
 
 
 def _check_homes(homes: Any, rows: Any, out: Any) -> None:

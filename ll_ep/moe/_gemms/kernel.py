@@ -49,6 +49,10 @@ def _sums(
     SCALED: tl.constexpr = x.scales is not None or (w.scales is not None and C.bits == 0)
     SHRINKAGE: tl.constexpr = 1 if w.factors is None else shrinkage(C.nvidia, C.in_fp8, C.dtype)
     HALVED: tl.constexpr = C.in_fp8 and w.items.data.dtype.element_ty.is_int8()
+    if w.factors is not None and not C.in_fp8:
+        # Widening FP4 leaves no registers for the rows' masks, so spare rows repeat the last.
+        rows = tl.where(valid, rows, tl.max(tl.where(valid, rows, 0)))
+        valid = tl.full(valid.shape, True, tl.int1)
     channels = tl.arange(0, C.step)
     x_at = at(x.items, expert, rows[None, :], channels[:, None])
     w_at = first_step(w, expert, outputs, C)
@@ -113,9 +117,6 @@ def _multiply_tile(
             y = activate(sums.T, C.activation)
         if result.row_weights is not None:
             y *= tl.load(at(result.row_weights, expert, targets, 0), valid)[:, None]
-    if result.scales is not None:  # columns past the last repeat it, so they change no scale
-        y, scales = quantize(y, result.items.data.dtype.element_ty)
-        tl.store(at(result.scales, expert, targets, tl.program_id(0)), scales, valid)
     if C.homes == 0:
         out = at(result.items, expert, targets[:, None], columns[None, :])
         tl.store(out, y, valid[:, None] & (columns < C.width)[None, :])
@@ -126,6 +127,35 @@ def _multiply_tile(
             rows = tl.multiple_of(rows, 16)
         inside = (homes != 0)[:, None] & (columns < C.width)[None, :]
         tl.store(rows[:, None] + columns[None, :], y, inside)
+
+
+@triton.jit
+def _quantize_tile(
+    operands: tl.tuple, expert: tl.tensor, rows: tl.tensor, valid: tl.tensor, C: tl.tuple
+) -> None:
+    x, _, result = operands
+    columns = tl.program_id(0) * C.outputs + tl.arange(0, C.outputs)[None, :]
+    inside = valid[:, None] & (columns < C.width)
+    y = tl.load(at(x.items, expert, rows[:, None], columns), inside, other=0.0)
+    y, scales = quantize(y.to(tl.float32), result.items.data.dtype.element_ty)
+    tl.store(at(result.items, expert, rows[:, None], columns), y, inside)
+    tl.store(at(result.scales, expert, rows, tl.program_id(0)), scales, valid)
+
+
+@triton.jit
+def _run_tile(
+    operands: tl.tuple,
+    expert: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    valid: tl.tensor,
+    C: tl.tuple,
+) -> None:
+    """A launch that writes scales has no weights: it quantizes the results of the one before."""
+    if operands[2].scales is not None:
+        _quantize_tile(operands, expert, targets, valid, C)
+    else:
+        _multiply_tile(operands, expert, sources, targets, valid, C)
 
 
 @triton.jit
@@ -167,13 +197,13 @@ def gemm_on_runs(operands: tl.tuple, runs: tl.tuple, capacity: tl.tensor, C: tl.
         # AMD would use another instruction for so few rows, whose bits may differ.
         if C.nvidia and end - first <= C.rows // 4:
             fewest = first + tl.arange(0, C.rows // 4)
-            _multiply_tile(operands, expert, fewest, fewest, fewest < end, C)
+            _run_tile(operands, expert, fewest, fewest, fewest < end, C)
         elif end - first <= C.rows // 2:
             few = first + tl.arange(0, C.rows // 2)
-            _multiply_tile(operands, expert, few, few, few < end, C)
+            _run_tile(operands, expert, few, few, few < end, C)
         else:
             rows = first + tl.arange(0, C.rows)
-            _multiply_tile(operands, expert, rows, rows, rows < end, C)
+            _run_tile(operands, expert, rows, rows, rows < end, C)
         tile += tl.num_programs(1)
         expert, first, end = _find_tile(runs, tile, C)
 
@@ -185,7 +215,5 @@ def gemm_on_sorted(operands: tl.tuple, order: tl.tuple, capacity: tl.tensor, C: 
     while first < tl.minimum(tl.load(order.length), order.room):
         expert = tl.load(order.experts + first // order.block)
         ids = tl.load(order.ids + first + tl.arange(0, C.rows))
-        _multiply_tile(
-            operands, expert, ids // order.fan_out, ids, (ids >= 0) & (ids < capacity), C
-        )
+        _run_tile(operands, expert, ids // order.fan_out, ids, (ids >= 0) & (ids < capacity), C)
         first += tl.num_programs(1) * C.rows

@@ -50,6 +50,9 @@ class Result(NamedTuple):
     homes: Strided | None
 
 
+Operands = tuple[Operand, Matrices | None, Result]
+
+
 class Order(NamedTuple):
     ids: torch.Tensor
     experts: torch.Tensor
@@ -104,7 +107,7 @@ class Launch(NamedTuple):
 
     kernel: Any  # compiled, or None under Triton's interpreter
     grid: tuple[int, int, int]
-    operands: tuple[Operand, Matrices, Result]
+    operands: Operands
     rows: Runs | Order
     capacity: int
     constants: Constants
@@ -180,15 +183,7 @@ def _tiling(p: Product, gpu: Capacities, in_fp8: bool) -> Tiling:
         tiling = Tiling(128, 128, 3, 4) if in_fp8 else Tiling(64, 128, 3, 4)
     if p.dtype == torch.float32 and not in_fp8:
         tiling = tiling._replace(stages=2)
-    if not gpu.is_roomy:
-        tiling = tiling._replace(outputs=64, stages=2)
-    if p.out_scales is None:
-        return tiling
-    # A program must hold all the outputs that share a scale, which leaves less room for steps.
-    # That costs an MXFP4 layer about 30 us at 128 tokens.
-    step = min(tiling.step, 64) if weights.scales is None else tiling.step
-    stages = min(tiling.stages, 4) if gpu.is_roomy else 1 + in_fp8
-    return Tiling(BLOCK * (1 + p.gated), step, stages, 8)
+    return tiling if gpu.is_roomy else tiling._replace(outputs=64, stages=2)
 
 
 def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
@@ -212,8 +207,7 @@ def _matrices(w: Weights, step: int) -> tuple[Matrices, int, int]:
     return Matrices(items, stride, scales, bias), 0, BLOCK if by_block else 1
 
 
-def multiply(p: Product) -> Launch:
-    (experts, _, depth), (capacity, width) = p.weights.shape, p.out.shape[-2:]
+def multiply(p: Product) -> list[Launch]:
     gpu = _capacities(p.x.device)
     in_fp8 = _in_fp8(p, gpu)
     tiling = _tiling(p, gpu, in_fp8)
@@ -221,11 +215,27 @@ def multiply(p: Product) -> Launch:
     as_fnuz = in_fp8 and p.x.dtype == E4M3_FNUZ
     matrices = matrices._replace(items=_readable("weights", matrices.items, gpu, as_fnuz))
     x = Operand(_readable("x", _strided(p.x), gpu), _strided(p.scales))
-    result = Result(
-        _strided(p.out), _strided(p.out_scales), _by_row(p.row_weights), _strided(p.homes)
-    )
-    operands = (x, matrices, result)
+    result = Result(_strided(p.out), None, _by_row(p.row_weights), _strided(p.homes))
+    launches = [_launch(p, (x, matrices, result), tiling, bits, group, in_fp8)]
+    if p.quantized:
+        # To do this in the epilogue, a program would have to hold all the outputs that share a
+        # scale. Such large tiles cost more time than this launch does.
+        data, scales = map(_strided, p.quantized)
+        operands = (Operand(result.items, None), None, Result(data, scales, None, None))
+        launches.append(_launch(p._replace(gated=False), operands, Tiling(BLOCK, 0, 1, 4)))
+    return launches
 
+
+def _launch(
+    p: Product,
+    operands: Operands,
+    tiling: Tiling,
+    bits: int = 0,
+    group: int = 0,
+    in_fp8: bool = False,
+) -> Launch:
+    (experts, _, depth), (capacity, width) = p.weights.shape, p.out.shape[-2:]
+    gpu = _capacities(p.x.device)
     groups: Any
     kernel, groups, rows = gemm_on_runs, p.rows, _ROWS
     if isinstance(sort := p.rows, SortedRows):

@@ -5,7 +5,7 @@ and a decode step asks for the same in every layer.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,12 +37,13 @@ class _Launch:
 
     def __init__(self, launch: Any) -> None:
         x, w, result = launch.operands
-        parts = (*x, w.items, w.scales, w.bias, w.factors, *result)
+        matrix = (w.items, w.scales, w.bias, w.factors) if w else (None,) * 4
+        parts = (*x, *matrix, *result)
         self._strides = [part and part[1:] for part in parts]
         self._run = functools.partial(launch.kernel.run, *launch.grid)
         # No hooks for Triton's profiler: calling them takes microseconds, even if none is set.
         self._kernel = (launch.kernel.function, launch.kernel.packed_metadata, None, None, None)
-        self._step = w.step
+        self.has_weights, self._step = w is not None, w and w.step
         self._sizes_of_rows = launch.rows[3:]
         self._last = (launch.capacity, launch.constants)
         self.new_result = _allocator(result.items)
@@ -53,12 +54,12 @@ class _Launch:
             strides and (address, *strides)
             for address, strides in zip(addresses, self._strides, strict=True)
         ]
-        weights = (values, self._step, scales, bias, factors)
+        weights = values and (values, self._step, scales, bias, factors)
         operands = ((x, x_scales), weights, (out, out_scales, row_weights, homes))
         self._run(stream, *self._kernel, operands, (*rows, *self._sizes_of_rows), *self._last)
 
 
-def keep(call: Description, launches: Sequence[Any]) -> None:
+def keep(call: Description, launches: Iterable[Any]) -> None:
     if len(_LAUNCHES) >= _KEPT_CALLS:
         _LAUNCHES.clear()
     _LAUNCHES[call.key] = list(map(_Launch, launches))
@@ -70,14 +71,15 @@ def launch_again(call: Description, out: torch.Tensor | None) -> torch.Tensor | 
         return None
     x, x_scales, row_weights, homes, _, *matrices = call.addresses
     results: list[Any] = []  # which the next GEMM reads
-    for number, launch in enumerate(launches):
+    for launch in launches:
         result = out if out is not None and launch is launches[-1] else launch.new_result()
         scales = launch.new_scales and launch.new_scales()
         results += result, scales
         outputs = (result.data_ptr(), 0 if scales is None else scales.data_ptr())
-        matrix = matrices[4 * number : 4 * number + 4]
-        launch((x, x_scales, *matrix, *outputs, row_weights, homes), call.rows, call.stream)
+        launch((x, x_scales, *matrices[:4], *outputs, row_weights, homes), call.rows, call.stream)
         x, x_scales = outputs
+        if launch.has_weights:
+            del matrices[:4]
     return result
 
 

@@ -53,8 +53,9 @@ def _outputs(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> to
 
 
 def _store(p: Product, target: Any, y: torch.Tensor) -> None:
-    if p.out_scales is not None:
-        y, p.out_scales[target] = reference.quantize(y)
+    if p.quantized:
+        data, scales = p.quantized
+        data[target], scales[target] = reference.quantize(y.to(p.dtype), fp8=data.dtype)
     if p.homes is None:
         p.out[target] = y.to(p.out.dtype)
         return

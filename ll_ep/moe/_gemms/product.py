@@ -53,5 +53,5 @@ class Product(NamedTuple):
     row_weights: torch.Tensor | None
     dtype: torch.dtype  # of all that is not quantized
     out: torch.Tensor
-    out_scales: torch.Tensor | None  # if it is FP8: one for each 128 channels
+    quantized: tuple[torch.Tensor, torch.Tensor] | None  # gets `out` again, as FP8 and its scales
     homes: torch.Tensor | None  # in place of `out`: for each row the addresses of its copies, or 0
