@@ -194,6 +194,14 @@ def test_experts_that_quantize_their_intermediate_rows(device, case):
         assert_same_bits(quantizing(alone, counts.eq(17).int())[0, :inner], got[75])
 
 
+@torch.no_grad()
+def test_quantized_activations_may_pass_the_range_of_float16(device):
+    one = torch.eye(128, dtype=torch.float16, device=device)[None]
+    experts = moe.Experts(one * 32, one / 1024, activation="relu2", quant="fp8")
+    got = experts(one[0, :4] * 28, torch.tensor([4], dtype=torch.int32, device=device))
+    assert_same_bits(got, one[0, :4] * 784)  # by way of (32 * 28)^2 = 802,816
+
+
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4"])
 def test_every_fp4_value_with_every_scale_is_exact(device, kind):
     """Rows of the identity read the weights out. Each channel of a step meets each code."""

@@ -186,9 +186,14 @@ def _checked(
 
     inputs = (x, weights.values, weights.bias, row_weights)
     traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    if out is None:  # a gradient must not pass through what an unused row happens to hold
+    pair = None
+    if quantizes and not traced and multiplies_fp8(x.device):
+        out = x.new_empty(
+            size, dtype=torch.bfloat16
+        )  # float16 could overflow where the pair does not
+        pair = _fp8_like(out)
+    elif out is None:  # a gradient must not pass through what an unused row happens to hold
         out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
-    pair = _fp8_like(out) if quantizes and not traced and multiplies_fp8(x.device) else None
     operands = (x, scales, weights, groups, fan_out)
     return Product(*operands, gated, activation, row_weights, dtype, out, pair, None), traced
 

@@ -55,7 +55,7 @@ def _outputs(p: Product, x: torch.Tensor, matrix: torch.Tensor, bias: Any) -> to
 def _store(p: Product, target: Any, y: torch.Tensor) -> None:
     if p.quantized:
         data, scales = p.quantized
-        data[target], scales[target] = reference.quantize(y.to(p.dtype), fp8=data.dtype)
+        data[target], scales[target] = reference.quantize(y.to(p.out.dtype), fp8=data.dtype)
     if p.homes is None:
         p.out[target] = y.to(p.out.dtype)
         return
