@@ -155,7 +155,11 @@ def assert_close(case, got, x, matrix, bias, row_weights):
     unit = torch.finfo(got.dtype).eps
     per_term = (case.depth + 8) * 2**-24
     per_term += unit / 2 if case.weights in (4, 8) else 0  # integers are scaled in that dtype
-    per_term += 2**-12 if case.x and case.weights in (case.x, "mxfp4") else 0  # FP8 tensor cores
+    if case.x and case.weights in (case.x, "mxfp4"):
+        # Hopper's FP8 tensor cores cut each term off 13 bits below the largest, or below the sum so
+        # far. That costs more with MXFP4, whose groups differ in size: 3.1 * 2^-12 at worst, in
+        # nine million sums of a bit-exact model.
+        per_term += 2**-10 if case.weights == "mxfp4" else 2**-12
     sums, slack = x @ matrix.T + bias, per_term * (x.abs() @ matrix.abs().T + bias.abs())
     if case.kind == "down":
         right, slack = sums * row_weights[:, None], slack * row_weights[:, None]
