@@ -166,7 +166,8 @@ SABOTAGE = {
 def soak_finds_a_fault(group, rng, route):
     with join(group, SOAKED, "cuda", transport="nvshmem", route=route) as buffer:
         tune(buffer, streamed_tokens=(8, 8))
-        burst = Burst([buffer], SOAKED, 32, int(rng.integers(2**31)) + buffer.rank, "node")
+        seed = int(rng.integers(2**31)) + buffer.rank
+        burst = Burst([buffer], SOAKED, 32, seed, "node", is_small=False)
         for number in range(100):
             faults = torch.tensor(int(burst.run(number) is not None))
             dist.all_reduce(faults, group=group)
