@@ -44,9 +44,12 @@ def _faults_of(name: str, result: dict[str, Any], model: Any) -> Iterator[str]:
     if "metrics" in result and not result["metrics"]:
         yield "/metrics has nothing of ll_ep"
     if steps := result.get("timed"):
-        step_us, exchange_us = map(statistics.median, zip(*steps, strict=True))
-        share = f"{exchange_us:.0f} us of it, or {exchange_us / step_us:.0%}"
-        print(f"  a decode step's graph takes {step_us:.0f} us, and the exchange {share}")
+        # The rank whose experts end first waits for the others, and that counts as exchange.
+        step_us, exchanges = statistics.median(step for step, _ in steps), [us for _, us in steps]
+        least, most = (
+            f"{us:.0f} us ({us / step_us:.0%})" for us in (min(exchanges), max(exchanges))
+        )
+        print(f"  a decode step's graph takes {step_us:.0f} us, and the exchange {least} to {most}")
     elif lane.is_timed:
         yield "no step was timed; run this lane alone"
     for step, answers in result["answers"].items():
