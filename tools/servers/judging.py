@@ -46,9 +46,7 @@ def _faults_of(name: str, result: dict[str, Any], model: Any) -> Iterator[str]:
     if steps := result.get("timed"):
         # The rank whose experts end first waits for the others, and that counts as exchange.
         step_us, exchanges = statistics.median(step for step, _ in steps), [us for _, us in steps]
-        least, most = (
-            f"{us:.0f} us ({us / step_us:.0%})" for us in (min(exchanges), max(exchanges))
-        )
+        least, *_, most = (f"{us:.0f} us ({us / step_us:.0%})" for us in sorted(exchanges))
         print(f"  a decode step's graph takes {step_us:.0f} us, and the exchange {least} to {most}")
     elif lane.is_timed:
         yield "no step was timed; run this lane alone"

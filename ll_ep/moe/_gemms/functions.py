@@ -188,9 +188,8 @@ def _checked(
     traced = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     pair = None
     if quantizes and not traced and multiplies_fp8(x.device):
-        out = x.new_empty(
-            size, dtype=torch.bfloat16
-        )  # float16 could overflow where the pair does not
+        # Float16 would overflow at values that FP8 and a scale can hold.
+        out = x.new_empty(size, dtype=torch.bfloat16)
         pair = _fp8_like(out)
     elif out is None:  # a gradient must not pass through what an unused row happens to hold
         out = (x.new_zeros if traced else x.new_empty)(size, dtype=dtype)
