@@ -11,6 +11,7 @@ SUMMING = {"ranks_per_node": 2, "route": "relay"}  # relays sum only for nodes t
 PUT = "transport::put_with_signal(me, me.peers[recipient], put.target, put.source,"
 APART = f"{PUT} put.bytes, {{put.signal.word}}); with_bytes = false; {PUT}"
 ADD = "ADD_TO_WORD, me, peer, signal.word, nullptr, signal.amount);  // after the put"
+CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)  # of a rank that follows a wrong manifest
 # The buffers' options, the transport's, and the edit.
 SABOTAGE = {
     "a signal apart from its put": (
@@ -121,5 +122,5 @@ def test_the_protocol_survives(tmp_path, seed, options, variables):
 def test_it_fails_with(tmp_path, seed, fault):
     options, variables, edit = SABOTAGE[fault]
     result = stress(tmp_path, options, seed, hostile=True, edit=edit, **variables)
-    noticed = "failed: " in result.stdout or result.returncode == -signal.SIGSEGV
-    assert noticed, result.stdout + result.stderr
+    noticed = "failed: " in result.stdout or -result.returncode in CRASHES
+    assert noticed, f"status {result.returncode}: {result.stdout}{result.stderr}"

@@ -5,6 +5,7 @@ It runs as a process of its own, because sabotaged kernels may crash:
 """
 
 import ctypes
+import itertools
 import json
 import os
 import shutil
@@ -103,20 +104,21 @@ def two_at_a_time(rng, sends):
 
 
 def play_small_calls(buffer, seed):
-    """Most are polled. Now and then one is larger than the last in its slot, or not small."""
+    """Most are polled. Some are larger than the last in their slot, and a few are not small."""
     rng, recipes = np.random.default_rng(seed), [Recipe(), Recipe("fp8", layout="rank")]
     own = np.random.default_rng(seed + 1 + buffer.rank)
 
-    def drawn():
-        counts = rng.choice([8, 3, 0, 40], SMALL.world_size, p=[0.8, 0.1, 0.07, 0.03])
+    def drawn(most=40):
+        counts = rng.choice([8, 3, 0, 40], SMALL.world_size, p=[0.8, 0.1, 0.07, 0.03]).clip(0, most)
         everyones = batches(SMALL, rng, counts)
         return [batch._replace(x=with_sentinels(batch.x, rng, 0.002)) for batch in everyones]
 
     def answered(recv):
         return with_nans_as_sentinels(answer(buffer, recv)), recv
 
-    for recipe in recipes * 4:
-        data = [drawn() for _ in range(6)]
+    # Calls of 2 tokens blank only a part of what those before them left for those after them.
+    for recipe, sizes in itertools.product(recipes * 3, ([40] * 6, [8, 8, 2, 2, 8, 8])):
+        data = [drawn(most) for most in sizes]
         received = two_at_a_time(own, (partial(send_all, [buffer], each, recipe) for each in data))
         for recv, everyones in zip(received, data, strict=True):
             assert list(Arrivals(buffer, recv).faults(everyones, recipe)) == []
