@@ -120,7 +120,12 @@ def test_the_protocol_survives(tmp_path, seed, options, variables):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", SABOTAGE)
 def test_it_fails_with(tmp_path, seed, fault):
+    """The threads' timing decides whether a race shows. One of these hides in 2% of the runs."""
     options, variables, edit = SABOTAGE[fault]
-    result = stress(tmp_path, options, seed, hostile=True, edit=edit, **variables)
-    noticed = "failed: " in result.stdout or -result.returncode in CRASHES
-    assert noticed, f"status {result.returncode}: {result.stdout}{result.stderr}"
+    for attempt in range(3):
+        folder = tmp_path / str(attempt)
+        result = stress(folder, options, seed + attempt, hostile=True, edit=edit, **variables)
+        if "failed: " in result.stdout or -result.returncode in CRASHES:
+            return
+        assert SUCCESS in result.stdout, f"status {result.returncode}: {result.stderr}"
+    pytest.fail("three runs were exact, so the stress does not show this fault")
