@@ -71,7 +71,10 @@ def require_open_homes(handle: Handle, out: Any, given: Tensor | None) -> None:
     """A GEMM that stored anywhere else would leave the combine to sum an earlier call's rows."""
     addresses = _homes_in(handle, out)
     if given is None and addresses is not None:
-        raise ValueError("homes=None, but out was given to combine_homes; pass its result as homes")
+        raise ValueError(
+            "homes=None, but out was given to combine_homes; "
+            "pass its result to down_gemm as homes, or leave combine_homes out"
+        )
     if given is not None and (addresses is None or given.data_ptr() != addresses.data_ptr()):
         raise ValueError(
             "homes belongs to another recv or out, or to a combine that is over; "

@@ -85,6 +85,8 @@ def test_homes_that_are_stale_or_forgotten_are_refused(local, device, rng):
             stale = earlier.get(buffer.rank, homes.clone())
             with pytest.raises(ValueError, match="homes=None"):
                 down(out=y)
+            with pytest.raises(ValueError, match="homes=None"):
+                moe.up_gemm(recv.x, weights, recv, out=y)
             for wrong in ({"out": y, "homes": stale}, {"out": y.clone(), "homes": homes}):
                 with pytest.raises(ValueError, match="another recv or out"):
                     down(**wrong)

@@ -135,7 +135,7 @@ def run_gemms(
     """Each takes the result of the one before. The last three arguments are the last one's."""
     if homes is not None:
         _check_homes(homes, rows, out)
-    if isinstance(rows, Received) and not options[-1].is_first:
+    if isinstance(rows, Received):
         require_open_homes(rows._handle, out, homes)
     call = launch_cache.describe(options, x, weights, rows, row_weights, out, homes)
     if call and (result := launch_cache.launch_again(call, out)) is not None:
