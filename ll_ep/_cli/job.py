@@ -50,8 +50,10 @@ class Job:
         self.leads = self.group.rank == 0
         self.hosts = self.group.all_gather(socket.gethostname())
         self.device = self.group.attempt(self._pick_device)
-        neighbours = self.hosts.count(socket.gethostname())
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // neighbours))
+        # In a container with a quota, more threads than it allows make every check crawl.
+        if "OMP_NUM_THREADS" not in os.environ:
+            neighbours = self.hosts.count(socket.gethostname())
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // neighbours))
 
     def _pick_device(self) -> torch.device:
         device = check_device(self.args.device)

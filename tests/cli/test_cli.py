@@ -1,6 +1,7 @@
 """The ll-ep command."""
 
 import json
+import os
 import re
 import sys
 
@@ -308,6 +309,17 @@ def test_the_bench_speaks_before_pytorch_is_loaded_and_before_each_size():
     assert_is_report(json.loads(succeeded(result)))
     assert result.stderr.index("loading PyTorch") < result.stderr.index(" torch")
     assert "--tokens 8 (2 of 2)" in result.stderr
+
+
+def test_a_command_takes_all_cores_unless_the_user_limits_its_threads(cli, monkeypatch):
+    counts, command = [], [*VERIFY, "--ranks=4", "--transport=local", "--device=cpu"]
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    cli(*command)
+    assert counts == []
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    cli(*command)
+    assert counts == [len(os.sched_getaffinity(0))]
 
 
 def test_contradictory_flags(cli):
