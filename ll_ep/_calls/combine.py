@@ -185,7 +185,8 @@ class Combine(Round[Tensor]):
             outstanding[-1].relay(outstanding[-1].stream)
         if table.relay_arguments:
             self._address_relay(table)
-        self.kernels.comm.order.homes = None
+        if self.kernels.comm.order.homes:
+            self.kernels.comm.order.close_homes()
         send = table.send_arguments
         send.plan = self.plan.data_ptr()
         send.y = 0 if y is None else y.data_ptr()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._abi import structs
 from .._abi.constants import COMBINE, SLOTS, Peers
-from .._comm.order import OpenHomes
+from .._comm.order import OpenHomes, all_open_homes
 from .._errors import Error
 from .._tensors import for_kernel, require_aligned
 from . import grids
@@ -56,26 +56,26 @@ def _open(exchange: Exchange, handle: Handle, y: Tensor, homes: Tensor) -> None:
     work = grids.homes(exchange.layout)
     step = kernels.launch_of(COMBINE, "combine_homes", work, budget, arguments)
     launch(kernels, COMBINE, [step], stream, capture, is_left=True)
-    comm.order.homes, handle.order = OpenHomes(handle.plan, y, homes), comm.order
+    comm.order.open_homes(OpenHomes(handle.plan, y, homes))
 
 
-def _homes_in(handle: Handle, out: Any) -> Tensor | None:
-    """The addresses of the rows of `out`, if it is the y of this result's open homes."""
-    homes = handle.order and handle.order.homes
-    if not homes or homes.plan is not handle.plan or not isinstance(out, Tensor):
-        return None
-    return homes.addresses if out.data_ptr() == homes.y.data_ptr() else None
+def require_no_homes(out: Tensor) -> None:
+    """A GEMM that stored in y would leave the combine to sum an earlier call's rows."""
+    for homes in all_open_homes():
+        if 0 <= out.data_ptr() - homes.y.data_ptr() < homes.y.nbytes:
+            raise ValueError(
+                "homes=None, but out was given to combine_homes; "
+                "pass its result to down_gemm as homes, or leave combine_homes out"
+            )
 
 
-def require_open_homes(handle: Handle, out: Any, given: Tensor | None) -> None:
-    """A GEMM that stored anywhere else would leave the combine to sum an earlier call's rows."""
-    addresses = _homes_in(handle, out)
-    if given is None and addresses is not None:
-        raise ValueError(
-            "homes=None, but out was given to combine_homes; "
-            "pass its result to down_gemm as homes, or leave combine_homes out"
-        )
-    if given is not None and (addresses is None or given.data_ptr() != addresses.data_ptr()):
+def require_open_homes(handle: Handle, out: Tensor, given: Tensor) -> None:
+    if not any(
+        homes.plan is handle.plan
+        and homes.y.data_ptr() == out.data_ptr()
+        and homes.addresses.data_ptr() == given.data_ptr()
+        for homes in all_open_homes()
+    ):
         raise ValueError(
             "homes belongs to another recv or out, or to a combine that is over; "
             "call combine_homes(out, recv) before each combine"

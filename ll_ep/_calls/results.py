@@ -40,8 +40,6 @@ class Handle:
     resets = 0  # when it took a slot
     is_spent = False  # it has been combined, which gave its slots back
 
-    order: Any = None  # once it has been given homes: the `CallOrder` that knows if they are open
-
     def __init__(
         self,
         owner: str,  # the key of the exchange that made it

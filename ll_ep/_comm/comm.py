@@ -263,6 +263,7 @@ class Comm:
             self.close(HURRIED_SECONDS)
 
     def _release(self, patience: float) -> None:
+        self.order.close_homes()
         if os.getpid() != self._process and self.device.type == "cuda":
             return  # the parent owns all of it
         is_idle = True

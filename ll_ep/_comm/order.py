@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -76,6 +77,15 @@ class OpenHomes(NamedTuple):
     addresses: Any
 
 
+_WITH_HOMES: "weakref.WeakValueDictionary[int, CallOrder]" = weakref.WeakValueDictionary()
+
+
+def all_open_homes() -> list[OpenHomes]:
+    """Of every buffer in the process, since a GEMM that is given only counts names none."""
+    orders = [reference() for reference in _WITH_HOMES.valuerefs()]  # a copy, as threads add some
+    return [homes for order in orders if order and (homes := order.homes)]
+
+
 class CallOrder:
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -89,10 +99,18 @@ class CallOrder:
         self.outstanding: list[deque[Any]] = [deque() for _ in KINDS]
         self.batches: list[Any] = [None for _ in KINDS]  # an unfinished one of several rounds
         self.rows, self.inputs = Slots("results in place"), Slots("combine inputs")
-        self.homes: OpenHomes | None = None
+        self.close_homes()
         self.masked: set[int] = set()
         self.stream: int | None = None  # of the latest launch
         self.captured = False
+
+    def open_homes(self, homes: OpenHomes) -> None:
+        self.homes: OpenHomes | None = homes
+        _WITH_HOMES[id(self)] = self
+
+    def close_homes(self) -> None:
+        self.homes = None
+        _WITH_HOMES.pop(id(self), None)
 
     def received(self, kind: int) -> int:
         return self.sent[kind] - len(self.outstanding[kind])

@@ -98,6 +98,25 @@ def test_homes_that_are_stale_or_forgotten_are_refused(local, device, rng):
             assert_same_bits(out, reference.round_trip(*batch, identity))
 
 
+@pytest.mark.parametrize("end", ["reset", "close"])
+def test_counts_do_not_fill_y_until_its_homes_are_forgotten(local, device, rng, end):
+    buffers = local(PAIR, device)
+    weights = torch.eye(PAIR.hidden, dtype=PAIR.dtype, device=device).repeat(2, 1, 1)
+    recv = wait_all(send_all(buffers, batches(PAIR, rng)))[0]
+    x, counts = torch.randn_like(recv.x), torch.full_like(recv.counts, recv.x.shape[1])
+    before, y, after = torch.full((3, *x.shape), torch.nan, dtype=x.dtype, device=device)
+    buffers[0].combine_homes(y, recv)
+    for experts in (slice(None), slice(1, None)):
+        with pytest.raises(ValueError, match="homes=None"):
+            moe.down_gemm(x[experts], weights[experts], counts[experts], out=y[experts])
+    for neighbour in (before, after):
+        assert_same_bits(moe.down_gemm(x, weights, counts, out=neighbour), x)
+    assert y.isnan().all()
+    for buffer in buffers:
+        getattr(buffer, end)()
+    assert_same_bits(moe.down_gemm(x, weights, counts, out=y), x)
+
+
 def interpreted(seed):
     torch.manual_seed(seed)
     moe._gemms.functions.plain = None

@@ -9,7 +9,7 @@ import torch
 
 from ..._abi.shape import ceil_div
 from ..._calls import Received
-from ..._calls.homes import require_open_homes
+from ..._calls.homes import require_no_homes, require_open_homes
 from ..._devices import fp8_of, multiplies_fp8
 from ..._errors import Error
 from .._weights.forms import BLOCK, FLOATS, FP8, IntegerWeights, Weights, check_strided
@@ -135,8 +135,9 @@ def run_gemms(
     """Each takes the result of the one before. The last three arguments are the last one's."""
     if homes is not None:
         _check_homes(homes, rows, out)
-    if isinstance(rows, Received):
         require_open_homes(rows._handle, out, homes)
+    elif isinstance(out, torch.Tensor):
+        require_no_homes(out)
     call = launch_cache.describe(options, x, weights, rows, row_weights, out, homes)
     if call and (result := launch_cache.launch_again(call, out)) is not None:
         return result
